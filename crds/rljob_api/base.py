@@ -1,0 +1,73 @@
+"""The base of every API model, and rules that hold both offline and in the API server."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+Json = dict[str, Any]
+
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=40)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
+Line = Annotated[str, Field(min_length=1, max_length=2048)]
+Text = Annotated[str, Field(min_length=1, max_length=65536)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One constraint, in CEL for the API server and in Python for `rljob validate`."""
+
+    message: str
+    cel: str
+    holds: Callable[[Any], object]
+    cel_message: str | None = None
+    explain: Callable[[Any], str] | None = None
+
+
+def exactly_one(*names: str) -> Rule:
+    fields = [to_camel(name) for name in names]
+    return Rule(
+        f"set exactly one of {', '.join(fields)}",
+        " + ".join(f"(has(self.{field}) ? 1 : 0)" for field in fields) + " == 1",
+        lambda self: sum(getattr(self, name) is not None for name in names) == 1,
+    )
+
+
+def _add_rules(schema: Json, model: type["Model"]) -> None:
+    if model.rules:
+        schema["x-kubernetes-validations"] = [
+            {"rule": rule.cel, "message": rule.message}
+            | ({"messageExpression": rule.cel_message} if rule.cel_message else {})
+            for rule in model.rules
+        ]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        json_schema_extra=_add_rules,
+    )
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _follow_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.explain(self) if rule.explain else rule.message)
+        return self
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)

@@ -1,0 +1,106 @@
+"""The CustomResourceDefinition, generated from the models."""
+
+from collections.abc import Sequence
+
+from rljob_api.base import Json
+from rljob_api.job import EDITABLE, GROUP, PLURAL, VERSION, RLJob
+
+_COLUMNS = (
+    ("Phase", "string", ".status.phase"),
+    ("Step", "integer", ".status.step"),
+    ("Metric", "string", ".spec.stop.metric"),
+    ("Value", "number", ".status.validation.value"),
+    ("Threshold", "number", ".spec.stop.threshold"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+
+
+def crd() -> Json:
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Removing the CRD would delete every RLJob with it.
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": "RLJob", "plural": PLURAL, "singular": "rljob", "shortNames": ["rlj"]},
+            "versions": [
+                {
+                    "name": VERSION,
+                    "served": True,
+                    "storage": True,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": [
+                        {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
+                    ],
+                    "schema": {"openAPIV3Schema": schema()},
+                }
+            ],
+        },
+    }
+
+
+def schema() -> Json:
+    source = RLJob.model_json_schema()
+    root = _structural(source, source.pop("$defs"))
+    fields = root["properties"]
+    fields |= {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
+    del fields["status"]["default"]
+    root["required"] = ["spec"]
+    fields["spec"]["x-kubernetes-validations"] += _frozen(fields["spec"], "")
+    return root
+
+
+def field_names(path: Sequence[str | int]) -> list[str]:
+    node = schema()
+    for part in path:
+        node = node["items"] if isinstance(part, int) else node["properties"][part]
+    return list(node.get("properties", ()))
+
+
+def _structural(node: Json, definitions: Json) -> Json:
+    """Pydantic's JSON Schema in the subset that Kubernetes takes: no references, unions or nulls."""
+    node = dict(node)
+    if "anyOf" in node:
+        (only,) = (option for option in node.pop("anyOf") if option.get("type") != "null")
+        node = only | node
+    if "$ref" in node:
+        node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+    node.pop("title", None)
+    if node.get("default", ...) is None:
+        del node["default"]
+    for bound, key in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if key in node:
+            node[bound], node[key] = node[key], True
+    if "enum" in node:
+        node["maxLength"] = max(map(len, node["enum"]))  # CEL's cost estimate needs a bound
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    extra = node.pop("additionalProperties", False)
+    if extra is True:
+        node["x-kubernetes-preserve-unknown-fields"] = True
+    elif extra:
+        node["additionalProperties"] = _structural(extra, definitions)
+    if "properties" in node:
+        node["properties"] = {name: _structural(field, definitions) for name, field in node["properties"].items()}
+        if "default" in node:  # the API server checks a default against the rules before it fills in the fields
+            node["default"] = {name: f["default"] for name, f in node["properties"].items() if "default" in f}
+    return node
+
+
+def _frozen(node: Json, prefix: str) -> list[Json]:
+    rules = []
+    for name, field in node["properties"].items():
+        path = prefix + name
+        if any(editable.startswith(f"{path}.") for editable in EDITABLE):
+            rules += _frozen(field, f"{path}.")
+        elif path not in EDITABLE:
+            new, old = f"self.{path}", f"oldSelf.{path}"
+            rules.append(
+                {
+                    "rule": f"has({new}) == has({old}) && (!has({new}) || {new} == {old})",
+                    "message": f"{path} cannot be edited: only {', '.join(EDITABLE)} can",
+                }
+            )
+    return rules

@@ -1,0 +1,33 @@
+"""Failures that reach the user as one sentence."""
+
+
+class JobError(Exception):
+    """A failure with a known cause. `reason` is what the job's status shows."""
+
+    reason = "Error"
+    exit_status = 1
+
+
+class InputError(JobError):
+    """The manifest, the data or the user's code is at fault."""
+
+    reason = "InvalidInput"
+    exit_status = 2
+
+
+class Diverged(JobError):
+    reason = "Diverged"
+
+
+class NoLearningSignal(JobError):
+    reason = "NoLearningSignal"
+
+
+class Interrupted(JobError):
+    """The process was asked to stop, and can be resumed."""
+
+    reason = "Interrupted"
+
+
+# Another attempt would end the same way, so it would only burn GPU time.
+FINAL_REASONS = (InputError.reason, Diverged.reason, NoLearningSignal.reason)

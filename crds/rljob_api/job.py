@@ -1,0 +1,194 @@
+"""The RLJob, and the rules that span its parts."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from rljob_api.base import Count, Model, Natural, Rule, exactly_one
+from rljob_api.inputs import Data, Pretrained, Reward
+from rljob_api.placement import Generation, Storage, Trainer
+from rljob_api.status import Status
+from rljob_api.training import Checkpoint, Grpo, Logging, Optimizer, RewardModel, Stop, Validation
+
+GROUP, VERSION, PLURAL = "rljob.dev", "v1alpha1", "rljobs"
+API_VERSION = f"{GROUP}/{VERSION}"
+EDITABLE = (
+    "stop",
+    "maxSteps",
+    "generation.replicas",
+    "suspend",
+    "backoffLimit",
+    "activeDeadlineSeconds",
+    "ttlSecondsAfterFinished",
+)
+
+_NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
+_VERIFIABLE = "self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))"
+
+
+def _reports(job_kind: str, cel: str, applies: Callable[["Spec"], object], metrics: list[str]) -> Rule:
+    return Rule(
+        f"stop.metric: {job_kind} reports only {', '.join(metrics)}",
+        f"{_NO_STOP} || !({cel}) || self.stop.metric in {metrics}",
+        lambda self: not self.stop_metric or not applies(self) or self.stop_metric in metrics,
+    )
+
+
+def _set_names_in_cel() -> str:
+    # join() is estimated to cost more than the API server allows, so the names are spelled out.
+    rest = (f"(size(self.data.validation) > {i} ? ', ' + self.data.validation[{i}].name : '')" for i in range(1, 8))
+    return " + ".join(["self.data.validation[0].name", *rest])
+
+
+class Spec(Model):
+    """What to train, on what, and until when."""
+
+    model: Pretrained
+    data: Data
+    grpo: Grpo | None = None
+    reward_model: RewardModel | None = None
+    rewards: list[Reward] = Field([], max_length=16)
+    """The terms of a policy's reward, which are summed."""
+    optimizer: Optimizer = Optimizer()
+    validation: Validation = Validation()
+    stop: Stop | None = None
+    checkpoint: Checkpoint = Checkpoint()
+    logging: Logging = Logging()
+    max_steps: Count = 1000
+    """The job ends here if the stop rule has not ended it. May be edited while the job runs."""
+    seed: Natural = 0
+    """Seeds the order of the data, sampling and new weights."""
+    trainer: Trainer = Trainer()
+    generation: Generation = Generation()
+    storage: Storage = Storage()
+    suspend: bool = False
+    """Save a checkpoint and free every pod until this is false again."""
+    backoff_limit: Natural = 6
+    """How many failed attempts are retried. Evictions and preemptions do not count."""
+    active_deadline_seconds: Count | None = None
+    """The job fails this long after it started or was last resumed."""
+    ttl_seconds_after_finished: Natural | None = None
+    """The RLJob is deleted this long after it finished. Its checkpoints stay."""
+
+    rules = (
+        exactly_one("grpo", "reward_model"),
+        Rule(
+            "rewards: grpo needs at least one, and rewardModel takes none",
+            "has(self.grpo) == (size(self.rewards) > 0)",
+            lambda self: (self.grpo is not None) == bool(self.rewards),
+        ),
+        Rule(
+            "stop needs a validation set to measure: add one to data.validation",
+            f"{_NO_STOP} || size(self.data.validation) > 0",
+            lambda self: not self.stop_metric or self.data.validation,
+        ),
+        Rule(
+            "stop.dataset must name one of data.validation",
+            "!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)",
+            lambda self: not self.stop or self.stop.dataset in (None, *self.validation_names),
+            cel_message=f"'stop.dataset must name one of data.validation: ' + {_set_names_in_cel()}",
+            explain=lambda self: f"stop.dataset must name one of data.validation: {', '.join(self.validation_names)}",
+        ),
+        _reports(
+            "a reward-model job",
+            "has(self.rewardModel)",
+            lambda self: self.reward_model,
+            ["accuracy", "loss", "rewards_chosen_mean", "rewards_rejected_mean"],
+        ),
+        _reports(
+            "a GRPO job",
+            f"has(self.grpo) && {_VERIFIABLE}",
+            lambda self: self.grpo and self.verifiable,
+            ["accuracy", "reward", "pass_at_k", "mean_tokens", "truncation_rate"],
+        ),
+        _reports(
+            "a GRPO job with no math, exactMatch or regex reward",
+            f"has(self.grpo) && !{_VERIFIABLE}",
+            lambda self: self.grpo and not self.verifiable,
+            ["reward", "mean_tokens", "truncation_rate"],
+        ),
+        Rule(
+            "stop.consecutive is more than the validations that maxSteps and validation.everySteps allow",
+            f"{_NO_STOP} || self.stop.consecutive <= (self.validation.atStart ? 1 : 0)"
+            " + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps",
+            lambda self: (
+                not self.stop_metric
+                or self.stop.consecutive <= self.validation.at_start - (-self.max_steps // self.validation.every_steps)
+            ),
+        ),
+        Rule(
+            "generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA",
+            "self.generation.weightTransfer != 'nccl' || (self.generation.engine == 'vllm'"
+            " && self.generation.gpus > 0 && self.trainer.gpus > 0 && !has(self.model.lora))",
+            lambda self: (
+                self.generation.weight_transfer != "nccl"
+                or (self.generation.engine == "vllm" and self.generation.gpus and self.trainer.gpus)
+                and not self.model.lora
+            ),
+        ),
+    )
+
+    @property
+    def stop_metric(self) -> str | None:
+        return self.stop.metric if self.stop else None
+
+    @property
+    def validation_names(self) -> list[str]:
+        return [source.name for source in self.data.validation]
+
+    @property
+    def verifiable(self) -> list[int]:
+        """The rewards that decide `accuracy`. Beside a check of the answer, a regex only checks form."""
+        answers = [place for place, reward in enumerate(self.rewards) if reward.needs_answer]
+        return answers or [place for place, reward in enumerate(self.rewards) if reward.regex]
+
+    @property
+    def vllm_replicas(self) -> int:
+        return self.generation.replicas if self.grpo and self.generation.engine == "vllm" else 0
+
+    @property
+    def config_maps(self) -> list[str]:
+        sources = [self.data.train, *self.data.validation]
+        names = {source.config_map.name for source in sources if source.config_map}
+        return sorted(names | {r.python.config_map for r in self.rewards if r.python and r.python.config_map})
+
+    @property
+    def upstream_jobs(self) -> list[str]:
+        return sorted({r.model.from_job for r in self.rewards if r.model and r.model.from_job})
+
+
+class Metadata(Model):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 0
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+
+
+# The name starts those of Services (DNS-1035 labels) and of a StatefulSet (52 characters at most).
+_NAME = "^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$"
+
+
+class RLJob(Model):
+    """Reinforcement-learning post-training of a language model, until validation reaches a threshold."""
+
+    api_version: Literal["rljob.dev/v1alpha1"]
+    kind: Literal["RLJob"]
+    metadata: Metadata
+    spec: Spec
+    status: Status = Status()
+
+    rules = (
+        Rule(
+            "metadata.name also names Services and pods, so it must start with a letter and have at most 40"
+            " lower-case letters, digits and hyphens",
+            f"self.metadata.name.matches('{_NAME}')",
+            lambda self: re.fullmatch(_NAME, self.metadata.name),
+        ),
+    )

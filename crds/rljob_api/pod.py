@@ -1,0 +1,19 @@
+"""What the operator gives a pod, and the pod relies on."""
+
+TRAINER_PORT = 9400  # /metrics and /progress, on rank 0
+RENDEZVOUS_PORT = 29500
+GENERATION_PORT = 8000
+
+# Environment variables
+JOB_FILE = "RLJOB_FILE"
+OUTPUT = "RLJOB_OUTPUT"
+CONFIG_MAPS = "RLJOB_CONFIG_MAPS"  # a folder with one folder for each ConfigMap
+REWARD_MODELS = "RLJOB_REWARD_MODELS"  # a folder with one model for each fromJob
+REPORT_FILE = "RLJOB_REPORT_FILE"
+TOKEN = "RLJOB_TOKEN"
+ADDRESS = "RLJOB_ADDRESS"  # the one address that this pod's servers bind
+WORKER = "RLJOB_WORKER"
+POD_INDEX = "RLJOB_POD_INDEX"
+LEADER = "RLJOB_LEADER"  # host:port at which the ranks meet
+GENERATION = "RLJOB_GENERATION"  # host:port,...; a host may resolve to many replicas
+PORT = "RLJOB_PORT"

@@ -1,0 +1,130 @@
+"""What a trainer tells the operator, and what the operator tells the user."""
+
+import json
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from rljob_api.base import Model
+
+Metrics = dict[str, dict[str, float]]
+Phase = Literal["Pending", "Starting", "Running", "Suspended", "Complete", "Failed"]
+TERMINATION_MESSAGE_BYTES = 4096
+
+
+class Observation(Model):
+    # A newer trainer or operator may have written fields that this one does not know.
+    model_config = ConfigDict(extra="ignore")
+
+
+class Validated(Observation):
+    """The latest validation."""
+
+    step: int
+    """The step that was measured."""
+    metrics: Metrics
+    """Each validation set's metrics."""
+    value: float | None = None
+    """The value of the stop metric."""
+
+
+class Best(Observation):
+    """The saved step with the best value of the stop metric."""
+
+    step: int
+    """The step."""
+    value: float
+    """Its value."""
+    checkpoint: str
+    """Its folder, relative to the run folder."""
+
+
+class Progress(Observation):
+    step: int | None = None
+    """The last finished step."""
+    validation: Validated | None = None
+    best: Best | None = None
+    checkpoint: str | None = None
+    """The newest checkpoint, relative to the run folder."""
+    metrics: Metrics | None = None
+    """The last step's train and rollout metrics, once an attempt has ended."""
+
+
+class Report(Progress):
+    """Served by rank 0 while it runs, and left as its termination message."""
+
+    reason: str | None = None
+    message: str | None = None
+
+    def to_termination_message(self) -> str:
+        """The report as JSON that the kubelet will not cut, giving up the least important parts first."""
+        headline = self.validation and self.validation.but(metrics={})
+        message = self.message or ""
+        for changes in (
+            {},
+            {"metrics": None},
+            {"metrics": None, "message": message[:1500]},
+            {"metrics": None, "message": message[:500], "validation": headline},
+        ):
+            text = json.dumps(self.but(**changes).to_json(), separators=(",", ":"), ensure_ascii=False)
+            encoded = text.encode(errors="replace")
+            if len(encoded) <= TERMINATION_MESSAGE_BYTES:
+                break
+        return encoded.decode()
+
+
+class Condition(Observation):
+    """One fact about the job."""
+
+    type: str
+    """Running, Suspended, Complete, Failed, Stalled or SharedStorage."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """The cause, in one word."""
+    message: str = ""
+    """The cause, in a sentence."""
+    last_transition_time: str
+    """When status last changed."""
+
+
+class Location(Observation):
+    """A folder on a volume."""
+
+    claim_name: str
+    """The volume's claim."""
+    path: str
+    """The folder, relative to the volume's root."""
+
+
+class Status(Progress):
+    """What the job is doing, and what it has reached."""
+
+    phase: Phase | None = None
+    """Pending, Starting, Running, Suspended, Complete or Failed."""
+    conditions: list[Condition] | None = None
+    """Standard conditions."""
+    attempts: int | None = None
+    """How many times the job's pods have been started."""
+    failures: int | None = None
+    """The attempts that count against backoffLimit."""
+    retry_time: str | None = None
+    """Set between attempts: the next one starts no earlier."""
+    image: str | None = None
+    """The image of this attempt. An upgrade of the operator leaves it alone."""
+    run_folder: Location | None = None
+    reward_models: dict[str, Location] | None = None
+    """The model that each fromJob reward uses."""
+    start_time: str | None = None
+    """When the job started or was last resumed."""
+    completion_time: str | None = None
+    """When it became Complete or Failed."""
+    observed_generation: int | None = None
+    """The metadata.generation that this status answers."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Complete", "Failed")
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions or [] if condition.type == kind), None)

@@ -1,0 +1,61 @@
+"""When a job is done, and which of its steps are the best."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rljob_api.job import Spec
+from rljob_api.status import Metrics
+from rljob_api.training import LOWER_IS_BETTER, Stop
+
+THRESHOLD_REACHED, MAX_STEPS_REACHED = "ThresholdReached", "MaxStepsReached"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The one number that a job is judged by."""
+
+    dataset: str
+    metric: str
+    sign: int
+
+    def value(self, metrics: Metrics) -> float | None:
+        value = metrics.get(self.dataset, {}).get(self.metric)
+        return value if value is not None and math.isfinite(value) else None
+
+    def passes(self, metrics: Metrics, threshold: float) -> bool:
+        value = self.value(metrics)
+        # A mean of rewards such as 0.1 can miss an equal threshold by a rounding error.
+        return value is not None and (
+            self.sign * value >= self.sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
+        )
+
+    def ranking(self, validations: Mapping[int, Metrics]) -> list[int]:
+        """Steps from best to worst. Of two equal steps the later comes first."""
+        values = {step: self.value(metrics) for step, metrics in validations.items()}
+        scored = [(self.sign * value, step) for step, value in values.items() if value is not None]
+        return [step for _, step in sorted(scored, reverse=True)]
+
+
+def goal_of(spec: Spec) -> Goal:
+    stop = spec.stop or Stop()
+    metric = stop.metric or ("accuracy" if spec.reward_model or spec.verifiable else "reward")
+    direction = stop.direction or ("AtMost" if metric in LOWER_IS_BETTER else "AtLeast")
+    return Goal(stop.dataset or next(iter(spec.validation_names), ""), metric, 1 if direction == "AtLeast" else -1)
+
+
+def judge(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> str | None:
+    """The reason to stop at the end of `step`, or None to go on."""
+    if spec.stop and spec.stop.threshold is not None and step in validations:
+        goal, recent = goal_of(spec), sorted(validations)[-spec.stop.consecutive :]
+        if sum(goal.passes(validations[at], spec.stop.threshold) for at in recent) == spec.stop.consecutive:
+            return THRESHOLD_REACHED
+    return MAX_STEPS_REACHED if step >= spec.max_steps else None
+
+
+def validates(spec: Spec, step: int) -> bool:
+    if not spec.data.validation:
+        return False
+    if step == 0:
+        return spec.validation.at_start
+    return step % spec.validation.every_steps == 0 or step >= spec.max_steps

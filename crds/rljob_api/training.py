@@ -1,0 +1,247 @@
+"""How a job trains, and when it stops."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rljob_api.base import Count, Label, Line, Model, Natural, Rule
+
+
+class Advantage(Model):
+    """How a group's rewards become advantages."""
+
+    leave_one_out: bool = False
+    """The baseline is the mean of the group's other samples, not of all."""
+    normalize: bool = True
+    """Divide by the group's standard deviation."""
+
+
+class Loss(Model):
+    """The policy loss."""
+
+    objective: Literal["ppo", "cispo"] = "ppo"
+    """ppo clips the update; cispo clips only the weight of each token."""
+    ratio_level: Literal["token", "sequence"] = "token"
+    """sequence is GSPO: one probability ratio for a whole answer."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The ratio is clipped below at 1 - clipLow."""
+    clip_high: float = Field(0.2, ge=0)
+    """The ratio is clipped above at 1 + clipHigh."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Bounds the loss of a token with a negative advantage at this multiple of it."""
+    importance_sampling: Literal["none", "full", "truncate", "mask"] | None = None
+    """Corrects for the engine's distribution. By default truncate when maxStaleness > 0, else none."""
+    importance_min: float | None = Field(None, ge=0)
+    """Under mask, a token with a smaller weight is left out. By default 0.5."""
+    importance_max: float | None = Field(None, gt=0)
+    """The largest importance weight under truncate and mask. By default 2."""
+    kl_coefficient: float = Field(0, ge=0)
+    """Weight of the KL penalty against the starting model. At 0 no reference model is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """The estimator of KL divergence."""
+    normalize: Literal["token", "sequence"] = "token"
+    """Whether every token or every answer weighs the same."""
+
+    rules = (
+        Rule(
+            "cispo takes neither dualClip nor ratioLevel: sequence",
+            "self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')",
+            lambda self: self.objective != "cispo" or (self.dual_clip is None and self.ratio_level == "token"),
+        ),
+        Rule(
+            "importanceMin needs importanceSampling: mask",
+            "!has(self.importanceMin) || (has(self.importanceSampling) && self.importanceSampling == 'mask')",
+            lambda self: self.importance_min is None or self.importance_sampling == "mask",
+        ),
+        Rule(
+            "importanceMax needs importanceSampling: truncate or mask",
+            "!has(self.importanceMax)"
+            " || (has(self.importanceSampling) && self.importanceSampling in ['truncate', 'mask'])",
+            lambda self: self.importance_max is None or self.importance_sampling in ("truncate", "mask"),
+        ),
+        Rule(
+            "importanceMin must be below importanceMax",
+            "!has(self.importanceSampling) || self.importanceSampling != 'mask' ||"
+            " (has(self.importanceMin) ? self.importanceMin : 0.5)"
+            " < (has(self.importanceMax) ? self.importanceMax : 2.0)",
+            lambda self: self.importance_sampling != "mask" or self.importance_bounds[0] < self.importance_bounds[1],
+        ),
+    )
+
+    @property
+    def importance_bounds(self) -> tuple[float, float]:
+        return 0.5 if self.importance_min is None else self.importance_min, self.importance_max or 2.0
+
+
+class DynamicSampling(Model):
+    """Replace groups whose rewards are all equal, since they teach nothing."""
+
+    max_rounds: int = Field(8, ge=2, le=1000)
+    """A step samples at most this many times promptsPerStep groups, then trains on what it has."""
+
+
+class Overlong(Model):
+    """What happens to answers that come near maxNewTokens or are cut off there."""
+
+    buffer_tokens: Natural = 0
+    """The penalty grows linearly over this many tokens before maxNewTokens."""
+    penalty: float = Field(1, ge=0)
+    """Taken from the reward of an answer of maxNewTokens, when bufferTokens is above 0."""
+    filter: bool = False
+    """Leave answers that were cut off out of the loss."""
+
+
+class Grpo(Model):
+    """Train a policy with GRPO."""
+
+    prompts_per_step: Count = 32
+    """Data rows in a step."""
+    generations_per_prompt: int = Field(8, ge=2, le=1024)
+    """Answers to each row. They are compared with each other, so there must be two or more."""
+    max_new_tokens: Count = 512
+    """The longest answer."""
+    temperature: float = Field(1, ge=0.01, le=2)
+    """Sampling temperature."""
+    top_p: float = Field(1, gt=0, le=1)
+    """Sample only from the likeliest tokens that make up this probability."""
+    updates_per_step: Count = 1
+    """A step's answers are split into this many optimizer updates."""
+    max_staleness: int = Field(0, ge=0, le=64)
+    """How many steps generation may run ahead of training. 0 is synchronous."""
+    dynamic_sampling: DynamicSampling | None = None
+    overlong: Overlong = Overlong()
+    advantage: Advantage = Advantage()
+    loss: Loss = Loss()
+
+    rules = (
+        Rule(
+            "updatesPerStep cannot exceed promptsPerStep times generationsPerPrompt",
+            "self.updatesPerStep <= self.promptsPerStep * self.generationsPerPrompt",
+            lambda self: self.updates_per_step <= self.prompts_per_step * self.generations_per_prompt,
+        ),
+        Rule(
+            "overlong.bufferTokens cannot exceed maxNewTokens",
+            "self.overlong.bufferTokens <= self.maxNewTokens",
+            lambda self: self.overlong.buffer_tokens <= self.max_new_tokens,
+        ),
+    )
+
+    @property
+    def effective_loss(self) -> Loss:
+        if self.max_staleness and self.loss.importance_sampling is None:
+            return self.loss.but(importance_sampling="truncate")
+        return self.loss
+
+
+class RewardModel(Model):
+    """Train a Bradley-Terry reward model on preference pairs."""
+
+    pairs_per_step: Count = 32
+    """Pairs in a step."""
+    max_tokens: Count = 2048
+    """A longer conversation is cut here and counted. A pair that becomes equal is skipped and counted."""
+
+
+class Optimizer(Model):
+    """AdamW and its learning-rate schedule."""
+
+    learning_rate: float = Field(1e-6, ge=0)
+    """The peak learning rate."""
+    weight_decay: float = Field(0, ge=0)
+    """Decoupled weight decay, for matrices only."""
+    warmup_steps: Natural = 0
+    """The rate rises linearly over this many steps."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls toward 0 at maxSteps."""
+    max_grad_norm: float = Field(1, ge=0)
+    """Gradients are clipped to this norm. 0 turns clipping off."""
+
+
+class Validation(Model):
+    """When and how the validation sets are measured. The last step always is."""
+
+    every_steps: Count = 10
+    """Steps between validations."""
+    at_start: bool = True
+    """Validate before any training, as step 0."""
+    samples_per_prompt: int = Field(1, ge=1, le=1024)
+    """Answers to each row: the k of pass_at_k."""
+    temperature: float | None = Field(None, ge=0, le=2)
+    """By default 0 for one sample, else grpo.temperature."""
+
+    rules = (
+        Rule(
+            "at temperature 0 all samples are the same: raise it, or set samplesPerPrompt to 1",
+            "self.samplesPerPrompt == 1 || !has(self.temperature) || self.temperature > 0.0",
+            lambda self: self.samples_per_prompt == 1 or self.temperature != 0,
+        ),
+    )
+
+
+SHARES = ["accuracy", "pass_at_k", "truncation_rate"]
+NEVER_NEGATIVE = ["loss", "mean_tokens"]
+LOWER_IS_BETTER = ["loss", "truncation_rate"]
+
+
+class Stop(Model):
+    """End the job at the first validation that reaches a threshold. May be edited while the job runs."""
+
+    metric: Label | None = None
+    """The validation metric to watch."""
+    threshold: float | None = None
+    """The value to reach. Reaching it exactly counts."""
+    dataset: Label | None = None
+    """The validation set to watch. By default the first."""
+    direction: Literal["AtLeast", "AtMost"] | None = None
+    """By default AtMost for loss and truncation_rate, else AtLeast."""
+    consecutive: Count = 1
+    """This many validations in a row must pass."""
+
+    rules = (
+        Rule(
+            "metric and threshold go together: set both or neither",
+            "has(self.metric) == has(self.threshold)",
+            lambda self: (self.metric is None) == (self.threshold is None),
+        ),
+        Rule(
+            "this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%",
+            f"!has(self.metric) || !has(self.threshold) || !(self.metric in {SHARES})"
+            " || (self.threshold >= 0.0 && self.threshold <= 1.0)",
+            lambda self: self.metric not in SHARES or 0 <= self.threshold <= 1,
+        ),
+        Rule(
+            "this metric is never negative, so the threshold cannot be",
+            f"!has(self.metric) || !has(self.threshold) || !(self.metric in {NEVER_NEGATIVE}) || self.threshold >= 0.0",
+            lambda self: self.metric not in NEVER_NEGATIVE or self.threshold >= 0,
+        ),
+    )
+
+
+class Checkpoint(Model):
+    """When checkpoints are written, and which are kept. The last step is always saved."""
+
+    every_steps: Count = 50
+    """Steps between checkpoints."""
+    keep_last: Count = 2
+    """How many of the newest are kept."""
+    keep_best: Natural = 1
+    """How many of the best validated steps are saved and kept as well."""
+
+
+class Wandb(Model):
+    """Also log to Weights & Biases. Give WANDB_API_KEY through trainer.template."""
+
+    project: Line = "rljob"
+    """The project."""
+    entity: Line | None = None
+    """The team or user."""
+
+
+class Logging(Model):
+    """What is logged beside metrics.jsonl and Prometheus."""
+
+    samples: Natural = 0
+    """Answers written to samples.jsonl each step."""
+    wandb: Wandb | None = None
+    tensorboard: bool = False
+    """Also write TensorBoard events, in the run folder."""

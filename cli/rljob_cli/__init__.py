@@ -1,0 +1,1 @@
+"""The `rljob` command. A command imports what it needs when it runs, so most never load torch."""

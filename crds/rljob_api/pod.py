@@ -3,6 +3,7 @@
 TRAINER_PORT = 9400  # /metrics and /progress, on rank 0
 RENDEZVOUS_PORT = 29500
 GENERATION_PORT = 8000
+GRACE_SECONDS = 300  # for a trainer to finish its update and save
 
 # Environment variables
 JOB_FILE = "RLJOB_FILE"

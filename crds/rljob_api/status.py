@@ -48,6 +48,8 @@ class Progress(Observation):
     """The newest checkpoint, relative to the run folder."""
     metrics: Metrics | None = None
     """The last step's train and rollout metrics, once an attempt has ended."""
+    warnings: list[str] | None = None
+    """What the trainer wants known, such as rows that it skipped."""
 
 
 class Report(Progress):
@@ -63,8 +65,8 @@ class Report(Progress):
         for changes in (
             {},
             {"metrics": None},
-            {"metrics": None, "message": message[:1500]},
-            {"metrics": None, "message": message[:500], "validation": headline},
+            {"metrics": None, "warnings": None, "message": message[:1500]},
+            {"metrics": None, "warnings": None, "message": message[:500], "validation": headline},
         ):
             text = json.dumps(self.but(**changes).to_json(), separators=(",", ":"), ensure_ascii=False)
             encoded = text.encode(errors="replace")

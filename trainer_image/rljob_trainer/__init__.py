@@ -1,0 +1,1 @@
+"""The trainer. Importing this package imports no torch."""

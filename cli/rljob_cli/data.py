@@ -1,0 +1,72 @@
+"""`rljob data` and `rljob score`: the trainer's reader and rewards, on their own."""
+
+import asyncio
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from rljob_api import InputError
+from rljob_api.inputs import Columns, Math, Source
+from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
+from rljob_trainer.rewards.terms import ExactMatchTerm, MathTerm, Replies
+from rljob_trainer.types import Messages, Row
+
+
+def source_of(file: str, settings: list[str]) -> Source:
+    columns = {role: name for role, _, name in (setting.partition("=") for setting in settings)}
+    for role, name in columns.items():
+        if role not in Columns.model_fields or not name:
+            raise InputError(f"--column {role}: write ROLE=NAME, where ROLE is one of {', '.join(Columns.model_fields)}.")
+    if not file:
+        raise InputError("FILE is empty.")
+    return Source(uri=file, columns=Columns(**columns))
+
+
+def rows_of(source: Source) -> Iterator[dict[str, Any]]:
+    records = read_cells(source)
+    first = next(records)
+    if holds_preferences(first):
+        for pair in (pair for cells in chain([first], records) for pair in to_preferences(cells, None)):
+            yield {"prompt": pair.prompt, "chosen": _reply(pair.chosen), "rejected": _reply(pair.rejected)}
+    else:
+        has_answers = False
+        for cells in chain([first], records):
+            has_answers = has_answers or cells.find("answer") is not None
+            row = to_row(cells, None, needs_answer=has_answers)
+            yield {"prompt": row.prompt, "answer": row.answer}
+
+
+def data(arguments: Namespace) -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    for row in rows_of(source_of(arguments.file, arguments.column)):
+        print(json.dumps(row, ensure_ascii=False, default=str))
+
+
+def score(arguments: Namespace) -> None:
+    async def score_all() -> None:
+        term = MathTerm(Math().timeout_seconds) if arguments.reward == "math" else ExactMatchTerm()
+        try:
+            for cells in read_cells(source_of(arguments.file, [])):
+                marks = await term.score(_replies(cells))
+                if marks.timeouts:
+                    print(f"rljob: {cells.where}: the check ran out of time, which scores 0.", file=sys.stderr)
+                print(marks.values[0])
+        finally:
+            await term.close()
+
+    asyncio.run(score_all())
+
+
+def _replies(cells: Cells) -> Replies:
+    if not (column := cells.named("completion")):
+        raise cells.error(f'there is no column "completion". {cells.listing}')
+    row = Row(cells.where, [], cells.text(cells.require("answer")).strip(), False, cells.values)
+    return Replies(row, [cells.text(column, may_be_empty=True)], [[]])
+
+
+def _reply(messages: Messages) -> str | Messages:
+    return messages[0]["content"] if len(messages) == 1 and messages[0]["role"] == "assistant" else messages

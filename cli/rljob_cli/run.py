@@ -1,0 +1,140 @@
+"""`rljob run`: does on this machine what the operator does in a cluster."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rljob_api import InputError, Report, RLJob, Spec, pod
+from rljob_api.errors import JobError
+from rljob_api.manifest import Manifest, read_manifest
+from rljob_trainer.environment import Environment
+from rljob_trainer.generation.server import find_vllm
+from rljob_trainer.launch import exit_status, launch
+from rljob_trainer.processes import die_with_parent, free_port
+
+
+def run(arguments: Namespace) -> None:
+    manifest = read_manifest(arguments.file, arguments.set)
+    jobs, output = _in_order(manifest), arguments.output.resolve()
+    with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
+        scratch = Path(temporary)
+        for name, files in manifest.config_maps.items():
+            (scratch / "maps" / name).mkdir(parents=True)
+            for key, content in files.items():
+                (scratch / "maps" / name / key).write_bytes(content)
+        (scratch / "models").mkdir()
+        for job in jobs:
+            name = job.metadata.name
+            folder = output / name if len(jobs) > 1 else output
+            job = job.but(spec=_relative_to(job.spec, arguments.file.resolve().parent))
+            report = _run_one(job, folder, scratch, arguments.metrics_port)
+            if status := exit_status(report):
+                message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
+                raise (InputError if status == InputError.exit_status else JobError)(message)
+            print((folder / "result.json").read_text(), end="", flush=True)
+            checkpoint = report.best.checkpoint if report.best else report.checkpoint
+            (scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
+
+
+def _in_order(manifest: Manifest) -> list[RLJob]:
+    jobs = {job.metadata.name: job for job in manifest.jobs}
+    for name, job in jobs.items():
+        for missing in set(job.spec.config_maps) - manifest.config_maps.keys():
+            raise InputError(f"{name} needs the ConfigMap {missing}, which is not among the file's documents.")
+        for other in job.spec.upstream_jobs:
+            if other not in jobs or not jobs[other].spec.reward_model:
+                raise InputError(f"{name} has fromJob: {other}, but the file has no reward-model job of that name.")
+        if job.spec.vllm_replicas:
+            find_vllm()
+    return sorted(manifest.jobs, key=lambda job: bool(job.spec.upstream_jobs))
+
+
+def _relative_to(spec: Spec, base: Path) -> Spec:
+    def path(uri: str | None) -> str | None:
+        return uri if not uri or "://" in uri else os.path.normpath(base / os.path.expanduser(uri))
+
+    def folder(name: str | None) -> str | None:
+        return path(name) if name and (name.startswith((".", "~")) or (base / name).is_dir()) else name
+
+    train, *validation = (source.but(uri=path(source.uri)) for source in (spec.data.train, *spec.data.validation))
+    rewards = [each.but(model=each.model and each.model.but(name=folder(each.model.name))) for each in spec.rewards]
+    model, data = spec.model.but(name=folder(spec.model.name)), spec.data.but(train=train, validation=validation)
+    return spec.but(model=model, data=data, rewards=rewards)
+
+
+def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) -> Report:
+    spec, file = job.spec, scratch / f"{job.metadata.name}.json"
+    file.write_text(json.dumps(job.to_json()))
+    variables = {
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        **os.environ,
+        pod.JOB_FILE: str(file),
+        pod.REPORT_FILE: str(file.with_suffix(".report")),
+        pod.OUTPUT: str(folder),
+        pod.CONFIG_MAPS: str(scratch / "maps"),
+        pod.REWARD_MODELS: str(scratch / "models"),
+        pod.TOKEN: secrets.token_urlsafe(32),
+        pod.ADDRESS: "127.0.0.1",
+        pod.LEADER: f"127.0.0.1:{free_port()}",
+    }
+    crashed: list[Path] = []
+    with ExitStack() as exits:
+        servers = (exits.enter_context(_vllm(spec, at, variables, crashed)) for at in range(spec.vllm_replicas))
+        variables[pod.GENERATION] = ",".join(servers)
+        if metrics_port:
+            variables[pod.PORT] = str(metrics_port)
+        try:
+            report = launch(Environment(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
+        except KeyboardInterrupt:
+            if not crashed:
+                raise
+    if crashed:
+        ending = "\n".join(crashed[0].read_text(errors="replace").splitlines()[-10:])
+        raise JobError(f"vLLM has ended. The end of {crashed[0]}:\n{ending}")
+    return report
+
+
+@contextmanager
+def _vllm(spec: Spec, index: int, variables: dict[str, str], crashed: list[Path]) -> Iterator[str]:
+    """Starts one server, on the GPUs after the trainer's and the earlier servers'."""
+    port, name, gpus = free_port(), f"generation-{index}", spec.generation.gpus
+    own = variables | {pod.PORT: str(port), pod.WORKER: name}
+    if gpus:
+        first = spec.trainer.replicas * spec.trainer.gpus + index * gpus
+        visible = variables.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(first + gpus)))
+        own["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[first : first + gpus])
+    log = Path(variables[pod.OUTPUT], "logs", f"{name}.log")
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("a") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "rljob_trainer.generation.server"],
+            env=own,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+        )
+    leaving = threading.Event()
+
+    def watch() -> None:
+        server.wait()
+        if not leaving.is_set() and not crashed:
+            crashed.append(log)
+            os.kill(os.getpid(), signal.SIGINT)  # the trainer saves and stops, rather than wait for it
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        leaving.set()
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)

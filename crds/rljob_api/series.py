@@ -1,0 +1,41 @@
+"""The Prometheus gauges of a job. The trainer serves them while it runs, and the operator afterwards."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rljob_api.job import Spec
+from rljob_api.status import Metrics
+from rljob_api.stop_rule import goal_of
+
+Gauge = tuple[str, dict[str, str], float]
+_LABEL_OF = {"tokens_by_worker": "worker", "reward_by_name": "reward"}
+
+
+def gauges(spec: Spec, step: int | None, last: Metrics, validation: Metrics) -> Iterator[Gauge]:
+    """`last` has the last step's train and rollout metrics."""
+    yield "rljob_max_steps", {}, spec.max_steps
+    if step is not None:
+        yield "rljob_step", {}, step
+        yield "rljob_weights_version", {}, step
+    for section, values in last.items():
+        for name, value in values.items():
+            family, _, member = name.partition("/")
+            yield f"rljob_{section}_{family}", {_LABEL_OF.get(family, "name"): member} if member else {}, value
+    for dataset, values in validation.items():
+        for metric, value in values.items():
+            yield "rljob_validation", {"dataset": dataset, "metric": metric}, value
+    if spec.stop and spec.stop.threshold is not None:
+        goal = goal_of(spec)
+        yield "rljob_stop_threshold", {"dataset": goal.dataset, "metric": goal.metric}, spec.stop.threshold
+
+
+def families(samples: Iterable[Gauge], kind: str = "gauge") -> list[Any]:
+    from prometheus_client.core import Metric
+
+    found: dict[str, Metric] = {}
+    for name, labels, value in samples:
+        if name not in found:
+            base = name.removesuffix("_total") if kind == "counter" else name
+            found[name] = Metric(base, base.removeprefix("rljob_").replace("_", " ").capitalize() + ".", kind)
+        found[name].add_sample(name, labels, value)
+    return list(found.values())

@@ -1,0 +1,164 @@
+"""From a file in any format to records: a place, for messages, and the values by column."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Set
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TextIO
+
+import ijson
+
+from rljob_api import InputError
+from rljob_api.text import open_text
+from rljob_trainer.data.files import local_files
+
+MAX_ROW_CHARACTERS, MAX_DEPTH = 16 * 2**20, 64
+Record = tuple[str, dict[str, Any]]
+_WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items)"\s*:\s*\[')
+
+
+def read_records(uri: str, wanted: Set[str]) -> Iterator[Record]:
+    """`wanted` holds column names in lower case: a table's header is the row that has them."""
+    for path, name in local_files(uri):
+        with path.open("rb") as file:
+            magic = file.read(4)
+        if magic == b"PAR1":
+            yield from _parquet(path, name)
+        elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise InputError(f"{name} is a workbook or a zip archive. Save it as CSV.")
+        else:
+            try:
+                with open_text(path, name) as text:
+                    yield from _text(text, name, wanted)
+            except UnicodeError:
+                raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
+
+
+def _text(text: TextIO, name: str, wanted: Set[str]) -> Iterator[Record]:
+    head = text.read(1 << 16)
+    text.seek(0)
+    if "\0" in head:
+        raise UnicodeError
+    suffix, start = Path(name.lower().removesuffix(".gz")).suffix, head.lstrip()
+    if wrapper := _WRAPPER.match(head):
+        return _json(text, name, f"{wrapper[1]}.item")
+    if re.match(r"\[\s*[{\]]", start) or (suffix == ".json" and start.startswith("[")):
+        return _json(text, name, "item")
+    if re.match(r"\{[ \t]*\n", start):
+        return _json(text, name, "")
+    if suffix in (".jsonl", ".ndjson", ".json") or start.startswith('{"'):
+        return _json_lines(text, name)
+    return _table(text, name, head, "\t,;|" if suffix == ".tsv" else ",;\t|", wanted)
+
+
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name}, line {number}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
+        yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+
+
+def _json_lines(text: TextIO, name: str) -> Iterator[Record]:
+    for number, line in enumerate(_lines(text, name), 1):
+        where = f"{name}, line {number}"
+        if line.strip():
+            try:
+                yield _record(where, json.loads(line))
+            except RecursionError:
+                raise InputError(f"{where}: a row may be nested at most {MAX_DEPTH} deep.") from None
+            except ValueError as error:
+                cause = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else error
+                raise InputError(f"{where}: not valid JSON: {cause}. Each line must be one object.") from None
+
+
+def _json(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
+    number = size = 0
+
+    def read(count: int) -> bytes:
+        nonlocal size
+        size += count
+        if size > MAX_ROW_CHARACTERS + 2 * count:
+            raise InputError(f"{name}, row {number + 1}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
+        return text.read(count).encode()
+
+    def events() -> Iterator[tuple[str, Any]]:
+        depth = 0
+        for event, value in ijson.basic_parse(SimpleNamespace(read=read), multiple_values=True):
+            depth += event.startswith("start_") - event.startswith("end_")
+            if depth > MAX_DEPTH:
+                raise InputError(f"{name}, row {number + 1}: a row may be nested at most {MAX_DEPTH} deep.")
+            yield event, float(value) if event == "number" and not isinstance(value, int) else value
+
+    try:
+        for number, value in enumerate(ijson.items(ijson.parse(events()), prefix), 1):
+            size = 0
+            yield _record(f"{name}, row {number}", value)
+    except ijson.JSONError as error:
+        raise InputError(f"{name}, row {number + 1}: not valid JSON: {str(error).splitlines()[0]}") from None
+
+
+def _parquet(path: Path, name: str) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
+            yield from (_record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"{name} is not a whole Parquet file: {error}") from None
+
+
+def _record(where: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: a row must be an object with named columns.")
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):  # type: ignore[misc]
+            return where, {key.strip(): item for key, item in value.items()}
+    raise InputError(f"{where}: a row may be nested at most {MAX_DEPTH} deep.")
+
+
+def _find_header(head: str, delimiters: str, wanted: Set[str]) -> tuple[str, int]:
+    """The delimiter, and how many rows of title or blank come before the header."""
+    best, found = (0, 0), (delimiters[0], 0)
+    for delimiter in delimiters:
+        for index, cells in enumerate(islice(csv.reader(StringIO(head), delimiter=delimiter), 30)):
+            names = {cell.strip().strip('"').casefold() for cell in cells} - {""}
+            fit = (len(names & wanted), len(names) > 1)
+            if fit > best:
+                best, found = fit, (delimiter, index)
+    return found
+
+
+def _table(text: TextIO, name: str, head: str, delimiters: str, wanted: Set[str]) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    delimiter, skip = _find_header(head, delimiters, wanted)
+    reader = csv.reader(_lines(text, name), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for index, raw in enumerate(reader):
+            where, line = f"{name}, line {line}", reader.line_num + 1
+            cells = [cell.strip() for cell in raw]
+            if index < skip or not any(cells) or cells == header:
+                continue
+            if not header:
+                header = cells
+                if twice := next((each for each in header if each and header.count(each) > 1), None):
+                    raise InputError(f'{where}: two columns are named "{twice}".')
+            elif any(cells[max(place for place, each in enumerate(header) if each) + 1 :]):
+                raise InputError(
+                    f"{where}: the row has more cells than the header. Put quotes around text that has {delimiter!r}."
+                )
+            else:
+                cells += [""] * (len(header) - len(cells))
+                yield where, {column: cell for column, cell in zip(header, cells, strict=False) if column}
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {line}: {error}. A cell that starts with a quote must end with one, and doubles any inside."
+        ) from None

@@ -1,0 +1,151 @@
+"""Sampling from a Network. Answers that are equal so far are one row, and finished rows leave the batch."""
+
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import GenerationConfig
+
+from rljob_trainer.generation.engine import Request
+from rljob_trainer.model.attention import Attend, tree_attention
+from rljob_trainer.model.logits import sampling_logprobs
+from rljob_trainer.model.network import Network
+from rljob_trainer.model.packing import build_tree
+from rljob_trainer.types import Completion
+
+Finished = list[tuple[int, list[Completion]]]  # requests, by index, that the last token completed
+
+
+class Answers:
+    """The answers to requests that differ only in prompt and seed, as they grow."""
+
+    def __init__(self, requests: Sequence[Request], stop_ids: Set[int]) -> None:
+        self._like, self._stop_ids = requests[0], stop_ids
+        count = self._like.count
+        # Each answer has its own random numbers, so it does not depend on what else is in the batch.
+        generators = (torch.Generator().manual_seed(request.seed) for request in requests)
+        self._noise = torch.cat([torch.rand(count, self._like.max_tokens, generator=each) for each in generators])
+        self.ids: list[list[int]] = [[] for _ in self._noise]
+        self._logprobs: list[list[float]] = [[] for _ in self._noise]
+        self._unfinished = [count] * len(requests)
+        self.row_of = {answer: answer // count for answer in range(len(self.ids))}  # for answers still being written
+
+    def extend(self, logits: Tensor) -> Finished:
+        like, answers = self._like, list(self.row_of)
+        rows = torch.tensor(list(self.row_of.values()), device=logits.device)
+        logprobs = sampling_logprobs(logits, like.temperature or 1, like.top_p)
+        if like.temperature:
+            cumulative = logprobs.exp().nan_to_num_(1.0).cumsum_(-1)[rows]
+            noise = 1 - self._noise[answers, len(self.ids[answers[0]])].to(logits.device)
+            tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:])[:, 0]
+        else:
+            tokens = logprobs.argmax(-1)[rows]
+        finished = []
+        for answer, token, logprob in zip(answers, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
+            self.ids[answer].append(token)
+            self._logprobs[answer].append(logprob)
+            if token in self._stop_ids or len(self.ids[answer]) == like.max_tokens:
+                del self.row_of[answer]
+                request = answer // like.count
+                self._unfinished[request] -= 1
+                if not self._unfinished[request]:
+                    own = range(request * like.count, (request + 1) * like.count)
+                    finished.append((request, [self._completion(each) for each in own]))
+        return finished
+
+    def _completion(self, answer: int) -> Completion:
+        return Completion(self.ids[answer], self._logprobs[answer], self.ids[answer][-1] not in self._stop_ids)
+
+
+class Cache:
+    """Keys and values, one slot a row. Prompts are aligned at their ends, so all rows write the same column."""
+
+    def __init__(self, slots: int, columns: int) -> None:
+        self._shape = slots, columns
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def filling(self, attend: Attend, nodes: Tensor) -> Attend:
+        """Wraps the prompts' pass. `nodes` is [prompts, width]: where in the tree each column is."""
+
+        def fill(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            slots, columns = self._shape
+            keys, values = (each.new_empty(slots, each.shape[1], columns, each.shape[3]) for each in (key, value))
+            for store, source in ((keys, key), (values, value)):
+                store[: len(nodes), :, : nodes.shape[1]] = source[0][:, nodes].transpose(0, 1)
+            self._layers[layer] = keys, values
+            return attend(layer, query, key, value, scale)
+
+        return fill
+
+    def copy(self, sources: Tensor, targets: Tensor, columns: int) -> None:
+        for layer in self._layers.values():
+            for store in layer:
+                used = store[:, :, :columns]
+                used.index_copy_(0, targets, used.index_select(0, sources))
+
+    def stepping(self, mask: Tensor) -> Attend:
+        rows, columns = mask.shape
+
+        def step(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            keys, values = (store[:rows, :, :columns] for store in self._layers[layer])
+            keys[:, :, -1:], values[:, :, -1:] = key, value
+            grouped = query.reshape(rows, keys.shape[1], -1, query.shape[-1])  # heads that share keys read them once
+            output = scaled_dot_product_attention(grouped, keys, values, mask[:, None, None], scale=scale)
+            return output.reshape(rows, query.shape[1], 1, -1)
+
+        return step
+
+
+def assign_slots(parents: list[int]) -> list[int]:
+    """Slots 0 to n - 1 for n rows. As many as can keep their parent's, which saves copying it."""
+    heirs = {parent: at for at, parent in enumerate(parents) if parent < len(parents)}
+    free = (slot for slot in range(len(parents)) if slot not in heirs)
+    return [parent if heirs.get(parent) == at else next(free) for at, parent in enumerate(parents)]
+
+
+def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
+    """Yields after every token. The caller holds no_grad and the network's precision."""
+    answers, head = Answers(requests, stop_ids), network.model.get_output_embeddings()
+    tree = build_tree([request.prompt for request in requests])
+    lengths = [len(nodes) for nodes in tree.nodes]
+    width = max(lengths)
+    cache = Cache(len(answers.ids), width + requests[0].max_tokens)
+    nodes = network.tensor([[0] * (width - len(own)) + own for own in tree.nodes])
+    states = network.tree_states(tree, cache.filling(tree_attention(tree, network.device), nodes))[nodes[:, -1]]
+    for written in range(requests[0].max_tokens):
+        yield answers.extend(head(states))
+        branch_of = {answer: (row, answers.ids[answer][-1]) for answer, row in answers.row_of.items()}
+        branches = list(dict.fromkeys(branch_of.values()))
+        if not branches:
+            return
+        slot_of = dict(zip(branches, assign_slots([parent for parent, _ in branches]), strict=True))
+        answers.row_of = {answer: slot_of[branch] for answer, branch in branch_of.items()}
+        branches.sort(key=slot_of.__getitem__)
+        if moves := [(parent, slot) for slot, (parent, _) in enumerate(branches) if parent != slot]:
+            sources, targets = network.tensor(moves).T
+            cache.copy(sources, targets, width + written)
+        lengths = [lengths[parent] for parent, _ in branches]
+        mask = torch.arange(width + written + 1, device=network.device) >= width - network.tensor(lengths)[:, None]
+        tokens, positions = [[token] for _, token in branches], [[length + written] for length in lengths]
+        states = network.states(tokens, positions, cache.stepping(mask))[:, 0]
+
+
+def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
+    """For a model that trees do not fit: transformers runs it, a prompt at a time, and we still draw the tokens."""
+    network.model.generation_config = GenerationConfig()  # or its own top_k and penalties would apply
+    for at, request in enumerate(requests):
+        answers, finished = Answers([request], stop_ids), Finished()
+
+        def draw(_: Tensor, logits: Tensor, answers: Answers = answers, finished: Any = finished) -> Tensor:
+            if answers.row_of:
+                answers.row_of = {answer: answer for answer in answers.row_of}
+                finished += answers.extend(logits)
+            drawn = network.tensor([ids[-1:] for ids in answers.ids])
+            return torch.full_like(logits, -torch.inf).scatter(1, drawn, 0)
+
+        prompts = network.tensor([request.prompt] * request.count)
+        config = GenerationConfig(max_new_tokens=request.max_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0)
+        network.model.generate(prompts, config, [draw], attention_mask=torch.ones_like(prompts))
+        yield [(at, finished[0][1])]

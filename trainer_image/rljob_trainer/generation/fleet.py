@@ -1,0 +1,177 @@
+"""The vLLM engine: any number of replicas, which may come and go."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from typing import Any
+
+from rljob_api.errors import InputError, JobError
+from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.generation.replica import Refused, Replica, Unreachable
+from rljob_trainer.generation.transfer import VolumeTransfer
+from rljob_trainer.model.weights import Weights
+from rljob_trainer.types import Completion
+
+log = logging.getLogger(__name__)
+POLL_SECONDS = 1.0
+MAX_REQUEST_FAILURES, MAX_LOAD_FAILURES = 20, 5
+
+
+class VllmEngine:
+    def __init__(self, addresses: list[str], token: str, transfer: VolumeTransfer, stop_ids: list[int]) -> None:
+        self._addresses, self._token, self._transfer, self._stop_ids = addresses, token, transfer, stop_ids
+        self._replicas: dict[str, Replica] = {}
+        self._wanted = self._staged = -1  # the newest version published, and the newest that can be loaded
+        self._changed = asyncio.Condition()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._staging: asyncio.Task[None] | None = None
+        self._failure: BaseException | None = None
+
+    async def publish(self, weights: Weights | None, version: int) -> None:
+        """Returns at once: the files are written and loaded while the trainer goes on."""
+        assert weights
+        if self._staging:
+            await self._staging
+        else:
+            self._spawn(self._discover())
+        self._wanted, self._staging = version, self._spawn(self._stage(weights, version))
+
+    async def generate(self, request: Request) -> Response:
+        oldest, failed_on = self._wanted, None
+        for _ in range(MAX_REQUEST_FAILURES):
+            replica, version = await self._least_busy(oldest, avoid=failed_on)
+            replica.busy += 1
+            try:
+                with self._transfer.using(version):
+                    reply = await replica.post("/v1/completions", self._body(request, version))
+                return Response([_completion(choice, request) for choice in reply["choices"]], version, replica.name)
+            except (Unreachable, Refused) as error:
+                log.warning("A request to %s failed, and is sent again: %s", replica.name, error)
+                failed_on, cause = replica, error
+            finally:
+                replica.busy -= 1
+            await asyncio.sleep(POLL_SECONDS)
+        raise JobError(f"A request to vLLM failed {MAX_REQUEST_FAILURES} times, the last time because {cause}")
+
+    async def close(self) -> None:
+        if self._staging:
+            await asyncio.wait([self._staging])  # its thread cannot be cancelled, and would write after the clean-up
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._transfer.close()
+
+    async def _least_busy(self, oldest: int, avoid: Replica | None) -> tuple[Replica, int]:
+        async with self._changed:
+            while not self._failure:
+                # Replicas that are still loading count too, or the first one to finish would get every group.
+                live = [each for each in self._replicas.values() if each.version is not None]
+                best = min(live, key=lambda r: (r is avoid, r.busy, r.version != self._wanted), default=None)
+                if best and best.version is not None and best.version == self._staged >= oldest:
+                    return best, best.version
+                await self._changed.wait()
+            raise self._failure
+
+    def _body(self, request: Request, version: int) -> dict[str, Any]:
+        return {
+            "model": self._transfer.model_name(version),
+            "prompt": request.prompt,
+            "n": request.count,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "seed": request.seed,
+            "stop_token_ids": self._stop_ids,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+
+    def _spawn(self, work: Any) -> asyncio.Task[None]:
+        async def watched() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._failure = error
+                await self._announce()
+
+        task = asyncio.create_task(watched())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _announce(self) -> None:
+        async with self._changed:
+            self._changed.notify_all()
+
+    async def _stage(self, weights: Weights, version: int) -> None:
+        await self._transfer.stage(weights, version)
+        self._staged = version
+        await self._announce()
+        await self._transfer.prune(version)
+
+    async def _discover(self) -> None:
+        tended: dict[str, asyncio.Task[None]] = {}
+        while True:
+            with suppress(socket.gaierror):  # no pod has an address yet, or DNS is down: keep what is known
+                urls = {url for address in self._addresses for url in await _resolve(address)}
+                for url in tended.keys() - urls:
+                    tended.pop(url).cancel()
+                tended |= {url: self._spawn(self._tend(url)) for url in urls - tended.keys()}
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _tend(self, url: str) -> None:
+        """Keeps whatever process is at `url` on the newest weights."""
+        failures = 0
+        while True:
+            replica = self._replicas[url] = Replica(url, self._token)
+            try:
+                await replica.check()
+                while True:
+                    if replica.version == (version := self._staged) or version < 0:
+                        await self._rest(version)
+                        if self._staged == version:
+                            await replica.check()
+                    else:
+                        await self._load(replica, version)
+                        failures = 0
+            except Unreachable as error:
+                if replica.version is not None:
+                    log.warning("%s is out of reach: %s", replica.name, error)
+            except Refused as error:
+                if (failures := failures + 1) >= MAX_LOAD_FAILURES:
+                    raise JobError(f"{replica.name} cannot load new weights: {error}") from None
+            finally:
+                await replica.close()
+                await self._announce()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _load(self, replica: Replica, version: int) -> None:
+        await self._transfer.load(replica, version)
+        if replica.version is None:
+            log.info("%s has joined, with the weights of step %d.", replica.name, version)
+        replica.version = version
+        await self._announce()
+
+    async def _rest(self, version: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS), self._changed:
+                await self._changed.wait_for(lambda: self._staged != version)
+
+
+async def _resolve(address: str) -> set[str]:
+    host, _, port = address.rpartition(":")
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return {f"http://{f'[{ip}]' if ':' in ip else ip}:{port}" for ip in (str(entry[4][0]) for entry in found)}
+
+
+def _completion(choice: dict[str, Any], request: Request) -> Completion:
+    ids, reason = choice["token_ids"], choice["finish_reason"]
+    if reason not in ("stop", "length") or not ids:
+        raise Refused(f"an answer ended with {reason!r}")
+    if reason == "length" and len(ids) < request.max_tokens:
+        raise InputError(
+            f"vLLM cut an answer at {len(ids)} tokens, short of grpo.maxNewTokens: its --max-model-len is too small"
+            f" for a prompt of {len(request.prompt)}."
+        )
+    return Completion(ids, choice["logprobs"]["token_logprobs"], reason == "length")

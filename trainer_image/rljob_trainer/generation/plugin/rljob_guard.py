@@ -1,0 +1,40 @@
+"""Middleware that vLLM loads. It is alone in its folder, so that nothing else joins vLLM's import path.
+
+vLLM's own API key leaves the routes that replace weights open, so every route but /health and /metrics needs
+the job's token. A request may also name the process that it is meant for: one that has restarted since holds
+the starting weights again, and must not answer.
+"""
+
+import hmac
+import os
+from typing import Any
+
+OPEN_ROUTES = ("/health", "/metrics")
+
+
+class Guard:
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._authorization = f"Bearer {os.environ['RLJOB_TOKEN']}".encode()
+        self._boot, self._worker = os.environ["RLJOB_BOOT"].encode(), os.environ["RLJOB_WORKER"].encode()
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def send_signed(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                signature = [(b"x-rljob-boot", self._boot), (b"x-rljob-worker", self._worker)]
+                message = message | {"headers": [*message.get("headers", ()), *signature]}
+            await send(message)
+
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope["path"], dict(scope["headers"]))
+        if not refusal:
+            await self._app(scope, receive, send_signed)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": refusal, "headers": []})
+            await send({"type": "http.response.body", "body": b""})
+
+    def _refusal(self, path: str, headers: dict[bytes, bytes]) -> int | None:
+        if path not in OPEN_ROUTES and not hmac.compare_digest(headers.get(b"authorization", b""), self._authorization):
+            return 401
+        return 409 if headers.get(b"x-rljob-boot", self._boot) != self._boot else None

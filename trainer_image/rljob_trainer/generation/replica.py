@@ -1,0 +1,63 @@
+"""The connection to one vLLM process."""
+
+import json
+from typing import Any
+
+import aiohttp
+
+from rljob_api.errors import InputError, JobError
+
+HEALTH_SECONDS = 60
+
+
+class Unreachable(Exception):
+    """The process has gone or restarted, or has not come up."""
+
+
+class Refused(Exception):
+    """The process answered with an error of its own."""
+
+
+class Replica:
+    def __init__(self, url: str, token: str) -> None:
+        self.url = self.name = url
+        self.version: int | None = None  # of the weights that it is known to hold
+        self.busy = 0
+        self._headers = {"authorization": f"Bearer {token}"}
+        self._session = aiohttp.ClientSession(
+            url,
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM closes idle connections after 5 s
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        )
+
+    async def check(self) -> None:
+        """The first call ties this object to the process that answers."""
+        try:
+            async with self._session.get(
+                "/health", headers=self._headers, timeout=aiohttp.ClientTimeout(HEALTH_SECONDS, sock_connect=10)
+            ) as reply:
+                reply.raise_for_status()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreachable(repr(error)) from None
+        self._headers["x-rljob-boot"], self.name = reply.headers["x-rljob-boot"], reply.headers["x-rljob-worker"]
+
+    async def post(self, route: str, body: Any = None, **query: str) -> Any:
+        try:
+            async with self._session.post(route, json=body, params=query, headers=self._headers) as reply:
+                status, text = reply.status, await reply.text()
+        except (aiohttp.ClientError, TimeoutError, RuntimeError) as error:  # the last: the session was closed
+            raise Unreachable(repr(error)) from None
+        if status == 401:
+            raise JobError(f"{self.name} does not accept the job's token.")
+        if status == 409:
+            raise Unreachable("it has restarted")
+        if status == 400:
+            raise InputError(f"vLLM refused {route}: {text:.500}")
+        if status != 200:
+            raise Refused(f"{route} answered {status}: {text:.500}")
+        return json.loads(text) if text.startswith("{") else None
+
+    async def close(self) -> None:
+        """Also fails the requests that wait on it, so that they go elsewhere."""
+        self.version = None
+        await self._session.close()

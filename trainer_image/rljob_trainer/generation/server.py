@@ -1,0 +1,88 @@
+"""The command of a generation pod: it becomes `vllm serve`, set up for its job."""
+
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from rljob_api import InputError, Spec, pod
+from rljob_trainer.environment import Environment
+
+SERVED_NAME = "policy"
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+
+
+def find_vllm() -> str:
+    if program := shutil.which("vllm") or shutil.which("vllm", path=Path(sys.executable).parent):
+        return program
+    raise InputError("vllm is not on PATH. Install rljob[vllm], or set spec.generation.engine=transformers.")
+
+
+def arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
+    assert spec.grpo
+    prompt_tokens = spec.data.max_prompt_tokens
+    options: dict[str, object] = {
+        "host": address,
+        "port": port,
+        "served-model-name": SERVED_NAME,
+        "dtype": dtype,
+        "tensor-parallel-size": max(spec.generation.gpus, 1),
+        "max-model-len": prompt_tokens + spec.grpo.max_new_tokens if prompt_tokens else "auto",
+        "generation-config": "vllm",  # and not the model's own top_k or penalties
+        "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
+        "middleware": "rljob_guard.Guard",
+    }
+    flags = ["--disable-uvicorn-access-log"]
+    if spec.model.revision:
+        options["revision"] = spec.model.revision
+    if spec.model.trust_remote_code:
+        flags.append("--trust-remote-code")
+    if not spec.generation.gpus:
+        flags.append("--enforce-eager")
+    if spec.generation.weight_transfer == "nccl":
+        options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    if spec.model.lora:
+        flags.append("--enable-lora")
+        options["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
+        options["max-loras"] = min(spec.grpo.max_staleness + 1, 8)
+    own = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    return ["serve", spec.model.name, *own, *flags, *spec.generation.args]
+
+
+def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": inherited[pod.ADDRESS]}
+    if not spec.generation.gpus:
+        defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    search = [str(Path(__file__).with_name("plugin")), *filter(None, [inherited.get("PYTHONPATH")])]
+    return {
+        **defaults,
+        **inherited,
+        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that pause and reload
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if spec.model.lora else "0",
+        "PYTHONPATH": os.pathsep.join(search),
+        "RLJOB_BOOT": secrets.token_hex(8),
+    }
+
+
+def main() -> None:
+    spec = Environment(os.environ).job().spec
+    dtype: str = spec.model.dtype
+    if dtype == "auto":
+        import torch
+
+        from rljob_trainer.model.hardware import compute_dtype
+
+        dtype = str(compute_dtype(dtype, torch.device("cuda" if spec.generation.gpus else "cpu"))).partition(".")[2]
+    try:
+        program = find_vllm()
+    except InputError as error:
+        sys.exit(str(error))
+    port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))
+    os.execve(program, [program, *arguments(spec, dtype, os.environ[pod.ADDRESS], port)], variables(spec, os.environ))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The model: loading it, running it over prefix trees, and updating it."""

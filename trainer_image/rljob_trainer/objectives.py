@@ -1,0 +1,146 @@
+"""Losses and advantages. docs/metrics.md has the formulas.
+
+Only trained tokens are passed, flat: N tokens of S sequences. Losses are divided by totals over the whole
+optimizer step, so those of its micro-batches add up to the step's, however it is split.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rljob_api import Advantage, Loss
+from rljob_trainer.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
+
+LOGPROB_ERROR_BOUNDS = [1e-5, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+
+
+def policy_loss(
+    logprobs: Tensor,  # [N]
+    *,
+    old_logprobs: Tensor,  # [N]
+    generation_logprobs: Tensor,  # [N]
+    reference_logprobs: Tensor | None = None,  # [N]
+    lengths: Tensor | Sequence[int],  # [S]
+    advantages: Tensor | Sequence[float],  # [S]
+    total_tokens: int,
+    total_sequences: int,
+    config: Loss,
+) -> tuple[Tensor, Stats]:
+    cur, old, gen = logprobs, old_logprobs.detach(), generation_logprobs.detach()
+    lengths = torch.as_tensor(lengths, device=cur.device, dtype=torch.long)
+    owner = torch.repeat_interleave(lengths, output_size=len(cur))  # each token's sequence
+    length = lengths[owner].to(cur.dtype)
+    advantage = torch.as_tensor(advantages, device=cur.device, dtype=cur.dtype)[owner]
+    share = 1 / (length * total_sequences) if config.normalize == "sequence" else 1 / max(total_tokens, 1)
+
+    log_ratio, log_weight = cur - old, old - gen
+    if config.ratio_level == "sequence":
+        zeros = cur.new_zeros(len(lengths))
+        log_ratio = zeros.index_add(0, owner, log_ratio)[owner] / length
+        log_weight = zeros.index_add(0, owner, log_weight)[owner]
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    weight = _importance(log_weight.exp(), config)
+
+    if config.objective == "cispo":
+        term = -advantage * clipped.detach() * cur
+    else:
+        term = torch.maximum(-advantage * ratio, -advantage * clipped)
+    if config.dual_clip is not None:
+        term = torch.where(advantage < 0, torch.minimum(term, -advantage * config.dual_clip), term)
+    if config.importance_sampling not in (None, "none"):
+        term = term * weight
+    loss = (term * share).sum()
+
+    penalty = cur.new_zeros(())
+    if config.kl_coefficient:
+        if reference_logprobs is None:
+            raise ValueError("klCoefficient is above 0, so policy_loss needs reference_logprobs")
+        divergence = _kl((reference_logprobs.detach() - cur).clamp(-20, 20), config.kl_estimator)
+        # The factor is 1, and carries the gradient of the distribution that the tokens were drawn from.
+        penalty = (((cur - cur.detach()).exp() * divergence).clamp(-10, 10) * share).sum()
+        loss = loss + config.kl_coefficient * penalty
+
+    totals = {
+        "loss": Total(loss.detach().double()),
+        "kl_penalty": Total(penalty.detach().double()),
+        "tokens": Total(len(cur)),
+        "sequences": Total(len(lengths)),
+    }
+    tokens = (each.detach().double() for each in (cur, old, gen, ratio, clipped, weight))
+    return loss, _token_stats(config.kl_estimator, *tokens) | totals
+
+
+def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tuple[Tensor, Stats]:
+    """Bradley-Terry, from scores of shape [P]."""
+    loss = -torch.nn.functional.logsigmoid(chosen - rejected).sum() / total_pairs
+    return loss, Stats(
+        {
+            "loss": Total(loss.detach().double()),
+            "accuracy": _mean(chosen > rejected),
+            "rewards_chosen_mean": _mean(chosen),
+            "rewards_rejected_mean": _mean(rejected),
+            "pairs": Total(len(chosen)),
+        }
+    )
+
+
+def group_baselines(rewards: Tensor, *, config: Advantage) -> Tensor:
+    size, total = rewards.shape[-1], rewards.sum(-1, keepdim=True)
+    return (total - rewards) / (size - 1) if config.leave_one_out else (total / size).expand_as(rewards)
+
+
+def group_advantages(rewards: Tensor, *, config: Advantage) -> Tensor:
+    """From rewards of shape [groups, generations]."""
+    # Counted from the group's first reward, equal rewards are exactly 0 whatever their size.
+    shifted = rewards.double() - rewards[..., :1].double()
+    advantages = shifted
+    if rewards.shape[-1] > 1:
+        advantages = shifted - group_baselines(shifted, config=config)
+        if config.normalize:
+            advantages = advantages / (shifted.std(-1, keepdim=True) + 1e-6)
+    return advantages.to(rewards.dtype if rewards.is_floating_point() else torch.float32)
+
+
+def _importance(weight: Tensor, config: Loss) -> Tensor:
+    low, high = config.importance_bounds
+    if config.importance_sampling == "truncate":
+        return weight.clamp(max=high)
+    if config.importance_sampling == "mask":
+        return torch.where((weight >= low) & (weight <= high), weight, 0)
+    return weight
+
+
+def _kl(x: Tensor, estimator: str) -> Tensor:
+    if estimator == "k1":
+        return -x
+    return x * x / 2 if estimator == "k2" else x.expm1() - x
+
+
+def _mean(values: Tensor) -> Mean:
+    return Mean(values.detach().double().sum(), len(values))
+
+
+def _token_stats(
+    estimator: str, cur: Tensor, old: Tensor, gen: Tensor, ratio: Tensor, clipped: Tensor, weight: Tensor
+) -> Stats:
+    if not len(cur):
+        return Stats()
+    error, middle = (gen - old).abs(), torch.logaddexp(old, gen) - math.log(2)
+    bounds = torch.tensor([*LOGPROB_ERROR_BOUNDS, math.inf], dtype=error.dtype).to(error.device, non_blocking=True)
+    below = (error[:, None] <= bounds).sum(0)
+    entries: dict[str, Statistic] = {
+        "clip_fraction": _mean(ratio != clipped),
+        "token_mult_prob_error": _mean(error.exp()),
+        "gen_kl_error": _mean(_kl(old - gen, estimator)),
+        "policy_kl_error": _mean(_kl(gen - old, estimator)),
+        "js_divergence_error": _mean((_kl(old - middle, "k3") + _kl(gen - middle, "k3")) / 2),
+        "sampling_importance_ratio": _mean(weight),
+        "approx_entropy": _mean(-(cur - gen).exp() * cur),
+        "token_logprob_error": Histogram(LOGPROB_ERROR_BOUNDS, below.diff(prepend=below.new_zeros(1)), error.sum()),
+    }
+    for name, values in (("probs_ratio", ratio), ("probs_ratio_clamped", clipped)):
+        entries |= {name: _mean(values), f"{name}_min": Min(values.min()), f"{name}_max": Max(values.max())}
+    return Stats(entries)

@@ -1,0 +1,147 @@
+"""One rank of a job: sets everything up, runs the loop, and reports how it ended."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+import transformers
+
+from rljob_api import Report, pod
+from rljob_api.errors import JobError
+from rljob_trainer.chat import Chat
+from rljob_trainer.environment import Environment
+from rljob_trainer.loop import Loop
+from rljob_trainer.outcome import leave_report, start_logging
+from rljob_trainer.processes import die_with_parent
+from rljob_trainer.redact import redact
+from rljob_trainer.run.board import Board, finite
+from rljob_trainer.run.checkpoints import Checkpoints, State
+from rljob_trainer.run.disk import out_of_space, write_json
+from rljob_trainer.run.folder import RunFolder
+from rljob_trainer.sinks import trackers
+from rljob_trainer.sinks.console import Console
+from rljob_trainer.sinks.journal import Journal
+from rljob_trainer.sinks.prometheus import Endpoint
+from rljob_trainer.sinks.sink import Sink
+from rljob_trainer.tasks.policy import PolicyTask
+from rljob_trainer.tasks.preference import PreferenceTask
+from rljob_trainer.tasks.task import Context, Task
+from rljob_trainer.types import StepRecord
+from rljob_trainer.watchdog import Watchdog
+from rljob_trainer.world import join
+
+log = logging.getLogger("rljob_trainer")
+
+
+class Rank:
+    def __init__(self, environment: Environment, rank: int, size: int, local_rank: int) -> None:
+        self._environment, self._job, self._place = environment, environment.job(), (rank, size, local_rank)
+        self._exits = ExitStack()
+        self._board: Board | None = None
+
+    def run(self) -> Report:
+        with self._exits:
+            try:
+                return self._report(self._train())
+            except JobError as error:
+                return self._report(error.reason, str(error))
+            except Exception as error:
+                full = out_of_space(error, self._environment.output)
+                if not full:
+                    log.exception("The trainer failed.")
+                if isinstance(error, torch.OutOfMemoryError):
+                    advice = "Lower trainer.microBatchTokens, or set trainer.activationCheckpointing."
+                    return self._report("OutOfMemory", f"Out of GPU memory. {advice} {error!s:.300}")
+                return self._report(JobError.reason, str(full or f"{type(error).__name__}: {error}"))
+
+    def _train(self) -> str:
+        environment, exits = self._environment, self._exits
+        spec = environment.locate(self._job.spec)
+        watchdog = exits.enter_context(closing(Watchdog(spec.trainer.step_timeout_seconds, self._give_up)))
+        world = join(*self._place, spec.trainer.gpus, environment.variables.get(pod.LEADER, ""), environment.address)
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+
+        context = Context(spec, environment, world, Chat(spec.model))
+        task: Task = exits.enter_context(closing(PolicyTask(context) if spec.grpo else PreferenceTask(context)))
+        checkpoints = Checkpoints(environment.output, world, context.chat)
+        board = Board(spec, checkpoints.steps, context.warnings)
+        resumed = world.lead(lambda: self._open_folder(task, checkpoints))
+        exits.callback(checkpoints.close)  # every way out waits for a write under way, and only then unlocks
+        state = resumed or State(StepRecord(0), {}, None)
+        board.validations, self._board = state.validations, board if world.leads else None
+
+        torch.manual_seed(spec.seed)  # for a new score head or adapter, which all ranks must agree on
+        task.start(state.task)
+        if resumed:
+            checkpoints.load(state.record.step, task.learner)
+            log.info("Resumed at step %d.", state.record.step)
+        sinks = self._open_sinks(board, state.record.step) if world.leads else []
+        self._catch_signals(context.stopping)  # until now there was nothing to save
+        context.clock.lap()
+        reason = Loop(context, task, checkpoints, board, sinks, watchdog).run(state.record)
+        world.lead(lambda: _write_result(self._folder.result, board, reason))
+        return reason
+
+    def _open_folder(self, task: Task, checkpoints: Checkpoints) -> State | None:
+        checksum = task.check_inputs()
+        self._folder = self._exits.enter_context(closing(RunFolder(self._environment.output)))
+        self._folder.claim(self._job.metadata.name, self._job.spec, checksum)
+        return checkpoints.latest()
+
+    def _open_sinks(self, board: Board, step: int) -> list[Sink]:
+        environment, name, spec = self._environment, self._job.metadata.name, board.spec
+        self._folder.result.unlink(missing_ok=True)
+        sinks: list[Sink] = [Journal(environment.output, step), Console(name, step, spec.max_steps)]
+        if port := environment.variables.get(pod.PORT):
+            sinks.append(Endpoint(name, board, environment.address, int(port)))
+        if spec.logging.tensorboard:
+            sinks.append(trackers.tensorboard(environment.output, step))
+        if spec.logging.wandb:
+            sinks.append(trackers.wandb(environment.output, name, spec.logging.wandb))
+        return [self._exits.enter_context(closing(sink)) for sink in sinks]
+
+    def _catch_signals(self, stopping: threading.Event) -> None:
+        def stop(signum: int, _: object) -> None:
+            if stopping.is_set() and signum == signal.SIGINT:
+                raise KeyboardInterrupt
+            stopping.set()
+
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            self._exits.callback(signal.signal, signum, signal.signal(signum, stop))
+
+    def _report(self, reason: str, message: str | None = None) -> Report:
+        message = message and redact(message)
+        report = self._board.closing_report(reason, message) if self._board else Report(reason=reason, message=message)
+        leave_report(self._environment, report, leader=self._place[0] == 0)
+        return report
+
+    def _give_up(self, message: str) -> None:
+        log.error(message)
+        self._report("NoProgress", message)
+        os._exit(1)
+
+
+def _write_result(path: Path, board: Board, reason: str) -> None:
+    report = board.report()
+    result = {"reason": reason, "step": report.step, "checkpoint": report.checkpoint}
+    result |= {"validation": finite(board.record.validation) if board.record else {}}  # type: ignore[dict-item]
+    write_json(path, result | {key: value for key, value in report.to_json().items() if key in ("best", "warnings")})
+
+
+if __name__ == "__main__":  # under torchrun
+    die_with_parent()
+    process = Environment(os.environ)
+    local, per_pod = int(process["LOCAL_RANK"]), int(process["LOCAL_WORLD_SIZE"])
+    number, pods = int(process.variables.get(pod.POD_INDEX, 0)) * per_pod + local, int(sys.argv[1])
+    start_logging(process, quiet=number > 0)
+    ending = Rank(process, number, pods * per_pod, local).run()
+    sys.stderr.flush()
+    # An ending that all ranks agreed on is no crash: torchrun would kill the leader before it has reported.
+    # And tearing down a process group can wait for ever on a rank that has gone.
+    os._exit(1 if ending.reason in (JobError.reason, "OutOfMemory") else 0)

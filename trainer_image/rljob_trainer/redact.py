@@ -1,0 +1,21 @@
+"""Keeping secrets out of logs and of the job's status."""
+
+import logging
+import os
+import re
+
+_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
+_ADDRESS = re.compile(r"(\w+://)(?:[^/\s@]*:[^/\s@]*@)?([^\s?'\"]*)(\?[^\s'\"]*=[^\s'\",]*)?")
+
+
+def redact(text: str) -> str:
+    """Removes the values of secret-looking environment variables, and passwords and queries from addresses."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
+            text = text.replace(value, "***")
+    return _ADDRESS.sub(r"\1\2", text)
+
+
+class RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))

@@ -1,0 +1,57 @@
+"""What the leader knows of the run, for the operator to read."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rljob_api import Report, Spec
+from rljob_api.status import Best, Metrics, Validated
+from rljob_api.stop_rule import goal_of
+from rljob_trainer.run.checkpoints import checkpoint_name
+from rljob_trainer.run.retention import best_first, kept
+from rljob_trainer.types import StepRecord
+
+
+@dataclass
+class Board:
+    spec: Spec
+    saved: Callable[[], list[int]]
+    warnings: list[str]
+    record: StepRecord | None = None
+    validations: dict[int, Metrics] = field(default_factory=dict)
+    # The status may still show the report before the last, if the operator has not written the last yet.
+    _served: deque[Report] = field(default_factory=lambda: deque(maxlen=2))
+
+    def report(self) -> Report:
+        saved, validations, goal = self.saved(), self.validations, goal_of(self.spec)
+        report = Report(
+            step=self.record.step if self.record else None,
+            checkpoint=checkpoint_name(saved[-1]) if saved else None,
+            warnings=self.warnings[:10] or None,
+        )
+        if validations:
+            step, metrics = max(validations.items())
+            report = report.but(validation=Validated(step=step, metrics=finite(metrics), value=goal.value(metrics)))
+        for step in best_first(self.spec, saved, validations)[:1]:
+            value = validations[step][goal.dataset][goal.metric]
+            report = report.but(best=Best(step=step, value=value, checkpoint=checkpoint_name(step)))
+        return report
+
+    def serve(self) -> Report:
+        self._served.append(self.report())
+        return self._served[-1]
+
+    def closing_report(self, reason: str, message: str | None = None) -> Report:
+        record = self.record or StepRecord(0)
+        metrics = finite({"train": record.train.summary(), "rollout": record.rollout.summary()})
+        return self.report().but(reason=reason, message=message, metrics=metrics)
+
+    def keep(self, saved: list[int]) -> set[int]:
+        named = {name for each in list(self._served) for name in (each.checkpoint, each.best and each.best.checkpoint)}
+        return kept(self.spec, saved, self.validations) | {step for step in saved if checkpoint_name(step) in named}
+
+
+def finite(metrics: Metrics) -> Metrics:
+    """JSON, and so the status, has no NaN."""
+    return {group: {k: v for k, v in values.items() if math.isfinite(v)} for group, values in metrics.items()}

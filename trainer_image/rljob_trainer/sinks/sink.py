@@ -1,0 +1,43 @@
+"""What all sinks share."""
+
+import math
+from typing import Any, Protocol
+
+from rljob_trainer.stats import Stats
+from rljob_trainer.types import StepRecord
+
+
+class Sink(Protocol):
+    def emit(self, record: StepRecord) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def to_line(record: StepRecord) -> dict[str, Any]:
+    """A line of metrics.jsonl. What is not finite becomes null."""
+    return {
+        "step": record.step,
+        "train": _section(record.train),
+        "rollout": _section(record.rollout),
+        "timing": record.timing,
+        "validation": {name: _nested(metrics) for name, metrics in record.validation.items()},
+    }
+
+
+def scalars(record: StepRecord) -> dict[str, float]:
+    sections = {"train": record.train.summary(), "rollout": record.rollout.summary(), "timing": record.timing}
+    sections |= {f"validation/{name}": metrics for name, metrics in record.validation.items()}
+    return {f"{section}/{name}": value for section, values in sections.items() for name, value in values.items()}
+
+
+def _section(stats: Stats) -> dict[str, Any]:
+    histograms = {name: {"bounds": each.bounds, "counts": each.counts} for name, each in stats.histograms().items()}
+    return _nested(stats.summary()) | ({"histograms": histograms} if histograms else {})
+
+
+def _nested(values: dict[str, float]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for name, value in sorted(values.items()):
+        family, _, member = name.partition("/")
+        (result.setdefault(family, {}) if member else result)[member or name] = value if math.isfinite(value) else None
+    return result

@@ -1,0 +1,1 @@
+"""What differs between training a policy and training a reward model."""

@@ -1,0 +1,75 @@
+"""A Bradley-Terry reward model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from rljob_api.status import Metrics
+from rljob_trainer.data.datasets import load_pairs
+from rljob_trainer.data.store import row_for
+from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.network import load_network
+from rljob_trainer.model.packing import token_budget
+from rljob_trainer.objectives import preference_loss
+from rljob_trainer.stats import Stats, Total
+from rljob_trainer.tasks.task import Context
+from rljob_trainer.types import Pair, StepRecord
+
+VALIDATION_PAIRS_AT_ONCE = 1024
+
+
+def accumulate(learner: Learner, pairs: list[Pair]) -> Stats:
+    stats = learner.accumulate(learner.share(pairs), lambda _, scores: _loss(scores, len(pairs)))
+    return stats | {"tokens": Total(sum(len(pair.chosen) + len(pair.rejected) for pair in pairs))}
+
+
+def _loss(scores: Tensor, total_pairs: int) -> tuple[Tensor, Stats]:
+    return preference_loss(scores[0::2], scores[1::2], total_pairs=total_pairs)
+
+
+class PreferenceTask:
+    def __init__(self, context: Context) -> None:
+        assert context.spec.reward_model
+        self._context, self._spec, self._config = context, context.spec, context.spec.reward_model
+        self._world = context.world
+        context.chat.choose_pad_for_scoring()
+
+    def check_inputs(self) -> int:
+        self._data = load_pairs(self._spec, self._context.chat)
+        self._context.warnings.extend(self._data.notes)
+        return self._data.checksum
+
+    def start(self, state: dict[str, Any] | None) -> None:
+        spec, chat, recompute = self._spec, self._context.chat, self._spec.trainer.activation_checkpointing
+        longest = self._config.max_tokens
+        network = load_network(chat, self._world, scorer=True, trained=True, recompute=recompute, longest=longest)
+        self.learner = Learner(network, self._world, spec.optimizer, token_budget(spec.trainer))
+
+    def step(self, step: int, max_steps: int) -> StepRecord:
+        pairs = self._world.lead(lambda: self._pairs_of(step))
+        with self._context.clock("train"):
+            return StepRecord(step, self.learner.apply(accumulate(self.learner, pairs), step, max_steps))
+
+    def validate(self, step: int) -> Metrics:
+        with self._context.clock("validate"):
+            return {name: self._measure(name) for name in self._spec.validation_names}
+
+    def state(self) -> Callable[[], dict[str, Any]]:
+        return dict  # the step says where in the data the job is
+
+    def close(self) -> None:
+        pass
+
+    def _pairs_of(self, step: int) -> list[Pair]:
+        train, size, spec = self._data.train, self._config.pairs_per_step, self._spec
+        return [train[row_for(at, len(train), spec.seed, spec.data.shuffle)] for at in range((step - 1) * size, step * size)]
+
+    def _measure(self, name: str) -> dict[str, float]:
+        total, stats = self._world.lead(lambda: len(self._data.validation[name])), Stats()
+        for start in range(0, total, VALIDATION_PAIRS_AT_ONCE):
+            rows = range(start, min(start + VALIDATION_PAIRS_AT_ONCE, total))
+            pairs = self._world.lead(lambda rows=rows: [self._data.validation[name][at] for at in rows])  # type: ignore[misc]
+            for scores in self.learner.measure(self.learner.share(pairs)):
+                stats += _loss(scores, total)[1]
+        return {metric: value for metric, value in self._world.merge(stats).summary().items() if metric != "pairs"}

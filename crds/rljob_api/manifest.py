@@ -67,7 +67,7 @@ def parse_job(document: Json) -> RLJob:
 
 def to_yaml(*documents: Any) -> str:
     yaml, out = _yaml(), StringIO()
-    yaml.default_flow_style, yaml.width = False, 120
+    yaml.default_flow_style, yaml.width = False, 4096
     yaml.version = (1, 1)  # kubectl reads 1.1, in which a bare no or on is not text
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True

@@ -110,6 +110,8 @@ class Status(Progress):
     """How many times the job's pods have been started."""
     failures: int | None = None
     """The attempts that count against backoffLimit."""
+    last_failure: str | None = None
+    """Why the last attempt ended early."""
     retry_time: str | None = None
     """Set between attempts: the next one starts no earlier."""
     image: str | None = None

@@ -1,0 +1,1 @@
+"""The operator: observe the cluster, decide without I/O, and act."""

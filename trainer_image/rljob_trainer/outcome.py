@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from rljob_api import Report, pod
 from rljob_trainer.environment import Environment
-from rljob_trainer.redact import RedactingFormatter
+from rljob_api.redact import RedactingFormatter
 
 
 def start_logging(environment: Environment, *, quiet: bool = False) -> None:

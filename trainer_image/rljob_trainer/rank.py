@@ -16,9 +16,10 @@ from rljob_api.errors import JobError
 from rljob_trainer.chat import Chat
 from rljob_trainer.environment import Environment
 from rljob_trainer.loop import Loop
+from rljob_trainer.model.hardware import reuse_freed_memory
 from rljob_trainer.outcome import leave_report, start_logging
 from rljob_trainer.processes import die_with_parent
-from rljob_trainer.redact import redact
+from rljob_api.redact import redact
 from rljob_trainer.run.board import Board, finite
 from rljob_trainer.run.checkpoints import Checkpoints, State
 from rljob_trainer.run.disk import out_of_space, write_json
@@ -64,6 +65,8 @@ class Rank:
         spec = environment.locate(self._job.spec)
         watchdog = exits.enter_context(closing(Watchdog(spec.trainer.step_timeout_seconds, self._give_up)))
         world = join(*self._place, spec.trainer.gpus, environment.variables.get(pod.LEADER, ""), environment.address)
+        if not spec.trainer.gpus:
+            reuse_freed_memory()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
 
@@ -82,6 +85,9 @@ class Rank:
             checkpoints.load(state.record.step, task.learner)
             log.info("Resumed at step %d.", state.record.step)
         sinks = self._open_sinks(board, state.record.step) if world.leads else []
+        if (port := environment.variables.get(pod.PORT)) and self._place[2] == 0:
+            endpoint = Endpoint(self._job.metadata.name, self._board, environment.address, int(port))
+            sinks.append(exits.enter_context(closing(endpoint)))
         self._catch_signals(context.stopping)  # until now there was nothing to save
         context.clock.lap()
         reason = Loop(context, task, checkpoints, board, sinks, watchdog).run(state.record)
@@ -98,8 +104,6 @@ class Rank:
         environment, name, spec = self._environment, self._job.metadata.name, board.spec
         self._folder.result.unlink(missing_ok=True)
         sinks: list[Sink] = [Journal(environment.output, step), Console(name, step, spec.max_steps)]
-        if port := environment.variables.get(pod.PORT):
-            sinks.append(Endpoint(name, board, environment.address, int(port)))
         if spec.logging.tensorboard:
             sinks.append(trackers.tensorboard(environment.output, step))
         if spec.logging.wandb:

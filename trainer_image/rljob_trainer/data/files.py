@@ -10,7 +10,7 @@ from pathlib import Path
 import fsspec
 
 from rljob_api import InputError
-from rljob_trainer.redact import redact
+from rljob_api.redact import redact
 
 SCHEMES = ("https", "http", "s3", "hf", "file")
 

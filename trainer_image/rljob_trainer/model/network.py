@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rljob_api import InputError
 from rljob_trainer.chat import Chat, loading
 from rljob_trainer.model import attention, lora
-from rljob_trainer.model.hardware import compute_dtype
+from rljob_trainer.model.hardware import compute_dtype, use_fastest_linear
 from rljob_trainer.model.logits import token_logprobs
 from rljob_trainer.model.packing import Tree, build_tree, inputs_of
 from rljob_trainer.types import Route
@@ -97,6 +97,7 @@ def load_network(
     layers = list(max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[]))
     for layer in layers if recompute else []:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    use_fastest_linear(model, dtype, world.device)
     _place(network, layers, world)
     _try_trees(network, world, longest or chat.max_length)
     return network

@@ -1,4 +1,4 @@
-"""The leader's /metrics, and /progress for the operator."""
+"""A pod's /health and, on the leader, /metrics and the operator's /progress."""
 
 import json
 import socket
@@ -29,7 +29,7 @@ KL_TOTALS = ("gen_kl_error", "policy_kl_error")  # which k1 can make negative
 
 
 class Endpoint:
-    def __init__(self, name: str, board: Board, address: str, port: int) -> None:
+    def __init__(self, name: str, board: Board | None, address: str, port: int) -> None:
         self._labels, self._board, self._running = {"rljob": name}, board, Stats()
         endpoint = self
 
@@ -41,7 +41,9 @@ class Endpoint:
                 route = self.path.partition("?")[0]
                 if route == "/metrics":
                     kind, body = "text/plain; version=0.0.4; charset=utf-8", generate_latest(endpoint)
-                elif route == "/progress":
+                elif route == "/health":
+                    kind, body = "text/plain", b"ok"
+                elif route == "/progress" and board:
                     kind, body = "application/json", json.dumps(board.serve().to_json()).encode()
                 else:
                     return self.send_error(404)
@@ -67,6 +69,8 @@ class Endpoint:
 
     def collect(self) -> Iterator[Metric]:
         board, running = self._board, self._running
+        if not board:
+            return
         record, validation = board.record, max(board.validations.items(), default=(0, {}))[1]
         last = {"train": record.train.summary(), "rollout": record.rollout.summary()} if record else {}
         current = gauges(board.spec, record.step if record else None, last, validation)

@@ -1,0 +1,48 @@
+PYTHON ?= python3
+ENGINE ?= transformers
+MANIFEST ?= examples/quickstart.yaml
+REGISTRY ?= localhost
+TAG ?= 0.1.0
+BUILDER ?= docker
+BIN := .venv/bin
+
+.PHONY: help demo test check quick generate bench images
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vllm adds a vLLM pod
+	@$(BIN)/python -m tools.programs cluster $(filter vllm,$(ENGINE))
+	@exec $(BIN)/python -m tools.demo --engine $(ENGINE) $(MANIFEST)
+
+test: check ## Run every check and test
+	$(BIN)/python -m tools.programs cluster checks vllm
+	$(BIN)/pytest --durations=15
+
+check: .venv/ready ## Run ruff, mypy and the import contracts
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+quick: .venv/ready ## Run the tests that start no server
+	$(BIN)/pytest -m 'not slow'
+
+generate: .venv/ready ## Write the CRD, the field reference and the dashboards
+	$(BIN)/python -m tools.generate
+
+bench: .venv/ready ## Measure speed and memory against TRL; pass options in ARGS
+	$(BIN)/python -m tools.programs trl
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+images: ## Build and push both images to REGISTRY
+	$(BUILDER) build -f operator/Dockerfile -t $(REGISTRY)/rljob-operator:$(TAG) .
+	$(BUILDER) build -f trainer_image/Dockerfile -t $(REGISTRY)/rljob-trainer:$(TAG) .
+	$(BUILDER) push $(REGISTRY)/rljob-operator:$(TAG)
+	$(BUILDER) push $(REGISTRY)/rljob-trainer:$(TAG)

@@ -1,0 +1,4 @@
+{{- /* A template, and not in crds/, because Helm never upgrades what is there. */}}
+{{- if .Values.crd.install }}
+{{ .Files.Get "files/rljobs.yaml" }}
+{{- end }}

@@ -1,0 +1,33 @@
+"""`rljob validate` and `rljob render`."""
+
+from argparse import Namespace
+
+from rljob_api import RLJob, Status
+from rljob_api.base import Json
+from rljob_api.manifest import read_manifest, to_yaml
+from rljob_api.status import Location
+from rljob_operator.decide import decide, kueue, names
+from rljob_operator.decide.observed import Admission, Child, Claim, Observed, Settings
+
+PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
+
+
+def validate(arguments: Namespace) -> None:
+    for job in read_manifest(arguments.file, arguments.set).jobs:
+        print(f"{job.metadata.name} is valid.")
+
+
+def render(arguments: Namespace) -> None:
+    settings = Settings(image=arguments.image, fs_group=65532, kueue=True)
+    jobs = read_manifest(arguments.file, arguments.set).jobs
+    print(to_yaml(*(body for job in jobs for body in _first_attempt(job, settings))), end="")
+
+
+def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
+    """As if all that the job may wait for had come."""
+    models = {name: Location(claim_name=f"{name}-runs", path="BEST-CHECKPOINT/model") for name in job.spec.upstream_jobs}
+    status = Status(attempts=1, reward_models=models or None)
+    job = job.but(metadata=job.metadata.but(uid=PLACEHOLDER_UID), spec=job.spec.but(suspend=False), status=status)
+    admitted = [Child("Workload", names.workload(job), admission=Admission(admitted=True))] if kueue.queue_of(job) else []
+    claim = Claim(["ReadWriteMany"]) if job.spec.storage.claim_name else None
+    return list(decide(job, Observed(now=0, children=admitted, claim=claim), settings).wanted)

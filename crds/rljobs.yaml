@@ -1,0 +1,1099 @@
+# Made from crds/rljob_api by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rljobs.rljob.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: rljob.dev
+  scope: Namespaced
+  names:
+    kind: RLJob
+    plural: rljobs
+    singular: rljob
+    shortNames:
+    - rlj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: integer
+      jsonPath: .status.step
+    - name: Metric
+      type: string
+      jsonPath: .spec.stop.metric
+    - name: Value
+      type: number
+      jsonPath: .status.validation.value
+    - name: Threshold
+      type: number
+      jsonPath: .spec.stop.threshold
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: Reinforcement-learning post-training of a language model, until validation reaches a threshold.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to train, on what, and until when.
+            properties:
+              model:
+                description: The pretrained model to start from.
+                properties:
+                  name:
+                    description: A name on the Hugging Face hub, or a folder.
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                  revision:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: A branch, tag or commit on the hub.
+                  dtype:
+                    default: auto
+                    description: Precision of the arithmetic; auto is what the hardware is fast at. Trained weights stay in float32.
+                    enum:
+                    - auto
+                    - float32
+                    - bfloat16
+                    type: string
+                    maxLength: 8
+                  chatTemplate:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: A Jinja chat template that replaces the tokenizer's.
+                  trustRemoteCode:
+                    default: false
+                    description: Run the Python code in the model's repository.
+                    type: boolean
+                  lora:
+                    description: Train low-rank adapters and leave the model's own weights frozen.
+                    properties:
+                      rank:
+                        default: 16
+                        description: Rank of each adapter.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        default: 32
+                        description: An adapter's output is scaled by alpha / rank.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      targets:
+                        items:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        description: Names of the linear layers to adapt, such as q_proj. By default all but the output head.
+                    type: object
+                required:
+                - name
+                type: object
+              data:
+                description: The training and validation data, and how a row becomes a prompt.
+                properties:
+                  train:
+                    description: A data set in JSONL, JSON, CSV, TSV or Parquet.
+                    properties:
+                      uri:
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                        description: A path or glob, or an https://, s3:// or hf:// address.
+                      configMap:
+                        description: A file in a ConfigMap of the job's namespace.
+                        properties:
+                          name:
+                            description: The ConfigMap.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                            type: string
+                          key:
+                            description: 'The key, which is read as a file name: train.csv.'
+                            maxLength: 253
+                            pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                            type: string
+                        required:
+                        - name
+                        - key
+                        type: object
+                      columns:
+                        description: The file's own names for its columns. Usual names are found without this.
+                        properties:
+                          prompt:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of prompts, as text or messages.
+                          answer:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of right answers.
+                          chosen:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of preferred replies.
+                          rejected:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of the other replies.
+                        type: object
+                        default: {}
+                      limit:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: Read only this many rows.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set exactly one of uri, configMap
+                      rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                  validation:
+                    default: []
+                    description: Sets that are measured and never trained on.
+                    items:
+                      description: A validation set.
+                      properties:
+                        uri:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                          description: A path or glob, or an https://, s3:// or hf:// address.
+                        configMap:
+                          description: A file in a ConfigMap of the job's namespace.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: 'The key, which is read as a file name: train.csv.'
+                              maxLength: 253
+                              pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        columns:
+                          description: The file's own names for its columns. Usual names are found without this.
+                          properties:
+                            prompt:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of prompts, as text or messages.
+                            answer:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of right answers.
+                            chosen:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of preferred replies.
+                            rejected:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of the other replies.
+                          type: object
+                          default: {}
+                        limit:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Read only this many rows.
+                        name:
+                          description: The set's name in metrics and in stop.dataset.
+                          maxLength: 40
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of uri, configMap
+                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                    maxItems: 8
+                    type: array
+                  systemPrompt:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: A system message for every prompt that has none.
+                  promptTemplate:
+                    maxLength: 65536
+                    minLength: 1
+                    type: string
+                    description: The user message. {column} is replaced by the row's value, and nothing else is evaluated.
+                  maxPromptTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Longer prompts are skipped and counted. Unset, a prompt that the model has no room for is an error.
+                  shuffle:
+                    default: true
+                    description: Go through the training rows in a new order each epoch.
+                    type: boolean
+                required:
+                - train
+                type: object
+                x-kubernetes-validations:
+                - message: each validation set needs its own name
+                  rule: self.validation.all(a, self.validation.exists_one(b, a.name == b.name))
+              grpo:
+                description: Train a policy with GRPO.
+                properties:
+                  promptsPerStep:
+                    default: 32
+                    description: Data rows in a step.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  generationsPerPrompt:
+                    default: 8
+                    description: Answers to each row. They are compared with each other, so there must be two or more.
+                    maximum: 1024
+                    minimum: 2
+                    type: integer
+                  maxNewTokens:
+                    default: 512
+                    description: The longest answer.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  temperature:
+                    default: 1
+                    description: Sampling temperature.
+                    maximum: 2
+                    minimum: 0.01
+                    type: number
+                  topP:
+                    default: 1
+                    description: Sample only from the likeliest tokens that make up this probability.
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                  updatesPerStep:
+                    default: 1
+                    description: A step's answers are split into this many optimizer updates.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxStaleness:
+                    default: 0
+                    description: How many steps generation may run ahead of training. 0 is synchronous.
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                  dynamicSampling:
+                    description: Replace groups whose rewards are all equal, since they teach nothing.
+                    properties:
+                      maxRounds:
+                        default: 8
+                        description: A step samples at most this many times promptsPerStep groups, then trains on what it has.
+                        maximum: 1000
+                        minimum: 2
+                        type: integer
+                    type: object
+                  overlong:
+                    description: What happens to answers that come near maxNewTokens or are cut off there.
+                    properties:
+                      bufferTokens:
+                        default: 0
+                        description: The penalty grows linearly over this many tokens before maxNewTokens.
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      penalty:
+                        default: 1
+                        description: Taken from the reward of an answer of maxNewTokens, when bufferTokens is above 0.
+                        minimum: 0
+                        type: number
+                      filter:
+                        default: false
+                        description: Leave answers that were cut off out of the loss.
+                        type: boolean
+                    type: object
+                    default:
+                      bufferTokens: 0
+                      penalty: 1
+                      filter: false
+                  advantage:
+                    description: How a group's rewards become advantages.
+                    properties:
+                      leaveOneOut:
+                        default: false
+                        description: The baseline is the mean of the group's other samples, not of all.
+                        type: boolean
+                      normalize:
+                        default: true
+                        description: Divide by the group's standard deviation.
+                        type: boolean
+                    type: object
+                    default:
+                      leaveOneOut: false
+                      normalize: true
+                  loss:
+                    description: The policy loss.
+                    properties:
+                      objective:
+                        default: ppo
+                        description: ppo clips the update; cispo clips only the weight of each token.
+                        enum:
+                        - ppo
+                        - cispo
+                        type: string
+                        maxLength: 5
+                      ratioLevel:
+                        default: token
+                        description: 'sequence is GSPO: one probability ratio for a whole answer.'
+                        enum:
+                        - token
+                        - sequence
+                        type: string
+                        maxLength: 8
+                      clipLow:
+                        default: 0.2
+                        description: The ratio is clipped below at 1 - clipLow.
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      clipHigh:
+                        default: 0.2
+                        description: The ratio is clipped above at 1 + clipHigh.
+                        minimum: 0
+                        type: number
+                      dualClip:
+                        exclusiveMinimum: true
+                        type: number
+                        description: Bounds the loss of a token with a negative advantage at this multiple of it.
+                        minimum: 1
+                      importanceSampling:
+                        enum:
+                        - none
+                        - full
+                        - truncate
+                        - mask
+                        type: string
+                        description: Corrects for the engine's distribution. By default truncate when maxStaleness > 0, else none.
+                        maxLength: 8
+                      importanceMin:
+                        minimum: 0
+                        type: number
+                        description: Under mask, a token with a smaller weight is left out. By default 0.5.
+                      importanceMax:
+                        exclusiveMinimum: true
+                        type: number
+                        description: The largest importance weight under truncate and mask. By default 2.
+                        minimum: 0
+                      klCoefficient:
+                        default: 0
+                        description: Weight of the KL penalty against the starting model. At 0 no reference model is loaded.
+                        minimum: 0
+                        type: number
+                      klEstimator:
+                        default: k3
+                        description: The estimator of KL divergence.
+                        enum:
+                        - k1
+                        - k2
+                        - k3
+                        type: string
+                        maxLength: 2
+                      normalize:
+                        default: token
+                        description: Whether every token or every answer weighs the same.
+                        enum:
+                        - token
+                        - sequence
+                        type: string
+                        maxLength: 8
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'cispo takes neither dualClip nor ratioLevel: sequence'
+                      rule: self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')
+                    - message: 'importanceMin needs importanceSampling: mask'
+                      rule: "!has(self.importanceMin) || (has(self.importanceSampling) && self.importanceSampling == 'mask')"
+                    - message: 'importanceMax needs importanceSampling: truncate or mask'
+                      rule: "!has(self.importanceMax) || (has(self.importanceSampling) && self.importanceSampling in ['truncate', 'mask'])"
+                    - message: importanceMin must be below importanceMax
+                      rule: "!has(self.importanceSampling) || self.importanceSampling != 'mask' || (has(self.importanceMin) ? self.importanceMin : 0.5) < (has(self.importanceMax) ? self.importanceMax : 2.0)"
+                    default:
+                      objective: ppo
+                      ratioLevel: token
+                      clipLow: 0.2
+                      clipHigh: 0.2
+                      klCoefficient: 0
+                      klEstimator: k3
+                      normalize: token
+                type: object
+                x-kubernetes-validations:
+                - message: updatesPerStep cannot exceed promptsPerStep times generationsPerPrompt
+                  rule: self.updatesPerStep <= self.promptsPerStep * self.generationsPerPrompt
+                - message: overlong.bufferTokens cannot exceed maxNewTokens
+                  rule: self.overlong.bufferTokens <= self.maxNewTokens
+              rewardModel:
+                description: Train a Bradley-Terry reward model on preference pairs.
+                properties:
+                  pairsPerStep:
+                    default: 32
+                    description: Pairs in a step.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxTokens:
+                    default: 2048
+                    description: A longer conversation is cut here and counted. A pair that becomes equal is skipped and counted.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+              rewards:
+                default: []
+                description: The terms of a policy's reward, which are summed.
+                items:
+                  description: One term of the reward.
+                  properties:
+                    name:
+                      maxLength: 40
+                      pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                      type: string
+                      description: The name in metrics. By default the kind.
+                    weight:
+                      default: 1
+                      description: The term's factor in the sum.
+                      type: number
+                    math:
+                      description: 1 when the reply's last answer is mathematically equal to the row's.
+                      properties:
+                        timeoutSeconds:
+                          default: 5
+                          description: A reply that takes longer to check scores 0 and is counted.
+                          exclusiveMinimum: true
+                          maximum: 3600
+                          type: number
+                          minimum: 0
+                      type: object
+                    exactMatch:
+                      description: 1 when the reply is the answer, apart from letter case and the spaces and punctuation around it.
+                      properties: {}
+                      type: object
+                    regex:
+                      description: 1 when the pattern is found in the reply.
+                      properties:
+                        pattern:
+                          description: A Python regular expression, in which a dot also matches a line break.
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                      required:
+                      - pattern
+                      type: object
+                    model:
+                      description: The score of a reward model.
+                      properties:
+                        name:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                          description: 'A sequence classifier with one output: a name on the hub, or a folder.'
+                        fromJob:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          type: string
+                          description: An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of name, fromJob
+                        rule: '(has(self.name) ? 1 : 0) + (has(self.fromJob) ? 1 : 0) == 1'
+                    python:
+                      description: A function with TRL's reward signature, sync or async.
+                      properties:
+                        function:
+                          description: module:function, or module.function.
+                          maxLength: 253
+                          pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                          type: string
+                        configMap:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                          type: string
+                          description: A ConfigMap whose keys are Python files. Unset, the module comes from the image.
+                        timeoutSeconds:
+                          default: 120
+                          description: A call, which scores one group, fails the job if it takes longer.
+                          exclusiveMinimum: true
+                          maximum: 86400
+                          type: number
+                          minimum: 0
+                      required:
+                      - function
+                      type: object
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set exactly one of math, exactMatch, regex, model, python
+                    rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) == 1'
+                maxItems: 16
+                type: array
+              optimizer:
+                description: AdamW and its learning-rate schedule.
+                properties:
+                  learningRate:
+                    default: 1.0e-06
+                    description: The peak learning rate.
+                    minimum: 0
+                    type: number
+                  weightDecay:
+                    default: 0
+                    description: Decoupled weight decay, for matrices only.
+                    minimum: 0
+                    type: number
+                  warmupSteps:
+                    default: 0
+                    description: The rate rises linearly over this many steps.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  schedule:
+                    default: constant
+                    description: How the rate falls toward 0 at maxSteps.
+                    enum:
+                    - constant
+                    - linear
+                    - cosine
+                    type: string
+                    maxLength: 8
+                  maxGradNorm:
+                    default: 1
+                    description: Gradients are clipped to this norm. 0 turns clipping off.
+                    minimum: 0
+                    type: number
+                type: object
+                default:
+                  learningRate: 1.0e-06
+                  weightDecay: 0
+                  warmupSteps: 0
+                  schedule: constant
+                  maxGradNorm: 1
+              validation:
+                description: When and how the validation sets are measured. The last step always is.
+                properties:
+                  everySteps:
+                    default: 10
+                    description: Steps between validations.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  atStart:
+                    default: true
+                    description: Validate before any training, as step 0.
+                    type: boolean
+                  samplesPerPrompt:
+                    default: 1
+                    description: 'Answers to each row: the k of pass_at_k.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  temperature:
+                    maximum: 2
+                    minimum: 0
+                    type: number
+                    description: By default 0 for one sample, else grpo.temperature.
+                type: object
+                x-kubernetes-validations:
+                - message: 'at temperature 0 all samples are the same: raise it, or set samplesPerPrompt to 1'
+                  rule: self.samplesPerPrompt == 1 || !has(self.temperature) || self.temperature > 0.0
+                default:
+                  everySteps: 10
+                  atStart: true
+                  samplesPerPrompt: 1
+              stop:
+                description: End the job at the first validation that reaches a threshold. May be edited while the job runs.
+                properties:
+                  metric:
+                    maxLength: 40
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                    type: string
+                    description: The validation metric to watch.
+                  threshold:
+                    type: number
+                    description: The value to reach. Reaching it exactly counts.
+                  dataset:
+                    maxLength: 40
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                    type: string
+                    description: The validation set to watch. By default the first.
+                  direction:
+                    enum:
+                    - AtLeast
+                    - AtMost
+                    type: string
+                    description: By default AtMost for loss and truncation_rate, else AtLeast.
+                    maxLength: 7
+                  consecutive:
+                    default: 1
+                    description: This many validations in a row must pass.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: 'metric and threshold go together: set both or neither'
+                  rule: has(self.metric) == has(self.threshold)
+                - message: 'this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%'
+                  rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['accuracy', 'pass_at_k', 'truncation_rate']) || (self.threshold >= 0.0 && self.threshold <= 1.0)"
+                - message: this metric is never negative, so the threshold cannot be
+                  rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['loss', 'mean_tokens']) || self.threshold >= 0.0"
+              checkpoint:
+                description: When checkpoints are written, and which are kept. The last step is always saved.
+                properties:
+                  everySteps:
+                    default: 50
+                    description: Steps between checkpoints.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  keepLast:
+                    default: 2
+                    description: How many of the newest are kept.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  keepBest:
+                    default: 1
+                    description: How many of the best validated steps are saved and kept as well.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                type: object
+                default:
+                  everySteps: 50
+                  keepLast: 2
+                  keepBest: 1
+              logging:
+                description: What is logged beside metrics.jsonl and Prometheus.
+                properties:
+                  samples:
+                    default: 0
+                    description: Answers written to samples.jsonl each step.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  wandb:
+                    description: Also log to Weights & Biases. Give WANDB_API_KEY through trainer.template.
+                    properties:
+                      project:
+                        default: rljob
+                        description: The project.
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                      entity:
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                        description: The team or user.
+                    type: object
+                  tensorboard:
+                    default: false
+                    description: Also write TensorBoard events, in the run folder.
+                    type: boolean
+                type: object
+                default:
+                  samples: 0
+                  tensorboard: false
+              maxSteps:
+                default: 1000
+                description: The job ends here if the stop rule has not ended it. May be edited while the job runs.
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              seed:
+                default: 0
+                description: Seeds the order of the data, sampling and new weights.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              trainer:
+                description: The trainer pods.
+                properties:
+                  replicas:
+                    default: 1
+                    description: Pods.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  gpus:
+                    default: 1
+                    description: GPUs, and so ranks, in each pod. 0 is one rank on the CPU.
+                    maximum: 72
+                    minimum: 0
+                    type: integer
+                  microBatchTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 1024 on the CPU.'
+                  activationCheckpointing:
+                    default: false
+                    description: 'Recompute activations in the backward pass: much less memory for a third more arithmetic.'
+                    type: boolean
+                  stepTimeoutSeconds:
+                    default: 3600
+                    description: An attempt fails when a step or a validation takes longer.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  template:
+                    type: object
+                    description: A partial pod template, merged into the pod. The container is named trainer.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                default:
+                  replicas: 1
+                  gpus: 1
+                  activationCheckpointing: false
+                  stepTimeoutSeconds: 3600
+              generation:
+                description: What writes the answers. A reward-model job has no use for it.
+                properties:
+                  engine:
+                    default: vllm
+                    description: vllm runs in its own pods; transformers runs inside the trainer.
+                    enum:
+                    - vllm
+                    - transformers
+                    type: string
+                    maxLength: 12
+                  replicas:
+                    default: 1
+                    description: vLLM pods. May be edited while the job runs.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  gpus:
+                    default: 1
+                    description: GPUs in each pod, used with tensor parallelism. 0 is the CPU.
+                    maximum: 72
+                    minimum: 0
+                    type: integer
+                  weightTransfer:
+                    default: volume
+                    description: How new weights reach vLLM.
+                    enum:
+                    - volume
+                    - nccl
+                    type: string
+                    maxLength: 6
+                  args:
+                    default: []
+                    description: More arguments for vllm serve.
+                    items:
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                    maxItems: 128
+                    type: array
+                  template:
+                    type: object
+                    description: A partial pod template, merged into the pod. The container is named generation.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                default:
+                  engine: vllm
+                  replicas: 1
+                  gpus: 1
+                  weightTransfer: volume
+                  args: []
+              storage:
+                description: The volume for checkpoints. It outlives the job.
+                properties:
+                  claimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                    description: An existing claim. Unset, the operator makes one.
+                  size:
+                    maxLength: 20
+                    pattern: ^[1-9][0-9]*(\.[0-9]+)?[MGTP]i?$
+                    type: string
+                    description: The size of a new claim. By default 200Gi.
+                  storageClassName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                    description: The class of a new claim.
+                type: object
+                x-kubernetes-validations:
+                - message: claimName names an existing claim, so it takes neither size nor storageClassName
+                  rule: '!has(self.claimName) || (!has(self.size) && !has(self.storageClassName))'
+                default: {}
+              suspend:
+                default: false
+                description: Save a checkpoint and free every pod until this is false again.
+                type: boolean
+              backoffLimit:
+                default: 6
+                description: How many failed attempts are retried. Evictions and preemptions do not count.
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: The job fails this long after it started or was last resumed.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: The RLJob is deleted this long after it finished. Its checkpoints stay.
+            required:
+            - model
+            - data
+            type: object
+            x-kubernetes-validations:
+            - message: set exactly one of grpo, rewardModel
+              rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) == 1'
+            - message: 'rewards: grpo needs at least one, and rewardModel takes none'
+              rule: has(self.grpo) == (size(self.rewards) > 0)
+            - message: 'stop needs a validation set to measure: add one to data.validation'
+              rule: '!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) > 0'
+            - message: stop.dataset must name one of data.validation
+              messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
+              rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
+            - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
+              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
+            - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate'
+              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate']"
+            - message: 'stop.metric: a GRPO job with no math, exactMatch or regex reward reports only reward, mean_tokens, truncation_rate'
+              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && !self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate']"
+            - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
+              rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
+            - message: 'generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA'
+              rule: self.generation.weightTransfer != 'nccl' || (self.generation.engine == 'vllm' && self.generation.gpus > 0 && self.trainer.gpus > 0 && !has(self.model.lora))
+            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
+              message: 'model cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
+              message: 'data cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.grpo) == has(oldSelf.grpo) && (!has(self.grpo) || self.grpo == oldSelf.grpo)
+              message: 'grpo cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.rewardModel) == has(oldSelf.rewardModel) && (!has(self.rewardModel) || self.rewardModel == oldSelf.rewardModel)
+              message: 'rewardModel cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
+              message: 'rewards cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
+              message: 'optimizer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)
+              message: 'validation cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint) || self.checkpoint == oldSelf.checkpoint)
+              message: 'checkpoint cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.logging) == has(oldSelf.logging) && (!has(self.logging) || self.logging == oldSelf.logging)
+              message: 'logging cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
+              message: 'seed cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.trainer) == has(oldSelf.trainer) && (!has(self.trainer) || self.trainer == oldSelf.trainer)
+              message: 'trainer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.engine) == has(oldSelf.generation.engine) && (!has(self.generation.engine) || self.generation.engine == oldSelf.generation.engine)
+              message: 'generation.engine cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.gpus) == has(oldSelf.generation.gpus) && (!has(self.generation.gpus) || self.generation.gpus == oldSelf.generation.gpus)
+              message: 'generation.gpus cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.weightTransfer) == has(oldSelf.generation.weightTransfer) && (!has(self.generation.weightTransfer) || self.generation.weightTransfer == oldSelf.generation.weightTransfer)
+              message: 'generation.weightTransfer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.args) == has(oldSelf.generation.args) && (!has(self.generation.args) || self.generation.args == oldSelf.generation.args)
+              message: 'generation.args cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.template) == has(oldSelf.generation.template) && (!has(self.generation.template) || self.generation.template == oldSelf.generation.template)
+              message: 'generation.template cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+              message: 'storage cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+          status:
+            description: What the job is doing, and what it has reached.
+            properties:
+              step:
+                type: integer
+                description: The last finished step.
+              validation:
+                description: The latest validation.
+                properties:
+                  step:
+                    description: The step that was measured.
+                    type: integer
+                  metrics:
+                    description: Each validation set's metrics.
+                    type: object
+                    additionalProperties:
+                      type: object
+                      additionalProperties:
+                        type: number
+                  value:
+                    type: number
+                    description: The value of the stop metric.
+                required:
+                - step
+                - metrics
+                type: object
+              best:
+                description: The saved step with the best value of the stop metric.
+                properties:
+                  step:
+                    description: The step.
+                    type: integer
+                  value:
+                    description: Its value.
+                    type: number
+                  checkpoint:
+                    description: Its folder, relative to the run folder.
+                    type: string
+                required:
+                - step
+                - value
+                - checkpoint
+                type: object
+              checkpoint:
+                type: string
+                description: The newest checkpoint, relative to the run folder.
+              metrics:
+                type: object
+                description: The last step's train and rollout metrics, once an attempt has ended.
+                additionalProperties:
+                  type: object
+                  additionalProperties:
+                    type: number
+              warnings:
+                items:
+                  type: string
+                type: array
+                description: What the trainer wants known, such as rows that it skipped.
+              phase:
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Suspended
+                - Complete
+                - Failed
+                type: string
+                description: Pending, Starting, Running, Suspended, Complete or Failed.
+                maxLength: 9
+              conditions:
+                items:
+                  description: One fact about the job.
+                  properties:
+                    type:
+                      description: Running, Suspended, Complete, Failed, Stalled or SharedStorage.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                      maxLength: 5
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      default: ''
+                      description: The cause, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When status last changed.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                type: array
+                description: Standard conditions.
+              attempts:
+                type: integer
+                description: How many times the job's pods have been started.
+              failures:
+                type: integer
+                description: The attempts that count against backoffLimit.
+              lastFailure:
+                type: string
+                description: Why the last attempt ended early.
+              retryTime:
+                type: string
+                description: 'Set between attempts: the next one starts no earlier.'
+              image:
+                type: string
+                description: The image of this attempt. An upgrade of the operator leaves it alone.
+              runFolder:
+                description: A folder on a volume.
+                properties:
+                  claimName:
+                    description: The volume's claim.
+                    type: string
+                  path:
+                    description: The folder, relative to the volume's root.
+                    type: string
+                required:
+                - claimName
+                - path
+                type: object
+              rewardModels:
+                type: object
+                description: The model that each fromJob reward uses.
+                additionalProperties:
+                  description: A folder on a volume.
+                  properties:
+                    claimName:
+                      description: The volume's claim.
+                      type: string
+                    path:
+                      description: The folder, relative to the volume's root.
+                      type: string
+                  required:
+                  - claimName
+                  - path
+                  type: object
+              startTime:
+                type: string
+                description: When the job started or was last resumed.
+              completionTime:
+                type: string
+                description: When it became Complete or Failed.
+              observedGeneration:
+                type: integer
+                description: The metadata.generation that this status answers.
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: metadata.name also names Services and pods, so it must start with a letter and have at most 40 lower-case letters, digits and hyphens
+          rule: self.metadata.name.matches('^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$')

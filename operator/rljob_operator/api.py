@@ -1,0 +1,86 @@
+"""Plain JSON to and from the API server."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import kubernetes
+
+from rljob_api.base import Json
+from rljob_api.job import API_VERSION, PLURAL
+from rljob_operator.decide import kueue
+
+MANAGER = "rljob-operator"
+RESOURCES = {
+    "RLJob": (API_VERSION, PLURAL),
+    "Pod": ("v1", "pods"),
+    "Job": ("batch/v1", "jobs"),
+    "StatefulSet": ("apps/v1", "statefulsets"),
+    "ConfigMap": ("v1", "configmaps"),
+    "Service": ("v1", "services"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
+    "Secret": ("v1", "secrets"),
+    "Event": ("v1", "events"),
+    "Workload": (kueue.API_VERSION, "workloads"),
+    "ResourceFlavor": (kueue.API_VERSION, "resourceflavors"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status, self.message = status, message
+
+
+class Api:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    @classmethod
+    def connect(cls) -> "Api":
+        configuration = kubernetes.client.Configuration()
+        try:
+            kubernetes.config.load_incluster_config(configuration)
+        except kubernetes.config.ConfigException:
+            kubernetes.config.load_kube_config(client_configuration=configuration)
+        configuration.connection_pool_maxsize = 32
+        return cls(kubernetes.client.ApiClient(configuration))
+
+    def call(
+        self,
+        method: str,
+        kind: str,
+        namespace: str | None,
+        name: str = "",
+        body: Any = None,
+        content: str = "json",
+        **query: str,
+    ) -> Json:
+        version, plural = RESOURCES[kind]
+        parts = ["apis" if "/" in version else "api", version, namespace and f"namespaces/{namespace}", plural, name]
+        request = self._client.param_serialize(
+            method,
+            "/" + "/".join(filter(None, parts)),
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": f"application/{content}"},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = self._client.call_api(*request, _request_timeout=(5, 30))
+        data = response.read()
+        if response.status >= 400:
+            message = json.loads(data).get("message", "") if data.startswith(b"{") else data.decode(errors="replace")
+            raise ApiError(response.status, message)
+        return json.loads(data)  # type: ignore[no-any-return]
+
+    def apply(self, kind: str, namespace: str, name: str, body: Json) -> Json:
+        return self.call("PATCH", kind, namespace, name, body, "apply-patch+yaml", fieldManager=MANAGER, force="true")
+
+    def pages(self, kind: str, namespace: str | None, **query: str) -> Iterator[Json]:
+        while True:
+            page = self.call("GET", kind, namespace, limit="200", **query)  # type: ignore[arg-type]
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]

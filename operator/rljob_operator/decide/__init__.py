@@ -1,0 +1,5 @@
+"""What a job's status and children should be, as a function of what is observed."""
+
+from rljob_operator.decide.plan import Plan, decide
+
+__all__ = ["Plan", "decide"]

@@ -1,0 +1,106 @@
+"""The objects that a job is made of."""
+
+import json
+
+from rljob_api import RLJob, pod
+from rljob_api.base import Json
+from rljob_api.job import API_VERSION
+from rljob_operator.decide import names
+from rljob_operator.decide.observed import ATTEMPT, GENERATION, JOB, ROLE, TRAINER, Settings
+from rljob_operator.decide.templates import JOB_KEY
+
+DEFAULT_SIZE = "200Gi"
+
+
+def owned(job: RLJob, api_version: str, kind: str, name: str, **body: object) -> Json:
+    owner = {"apiVersion": API_VERSION, "kind": "RLJob", "name": job.metadata.name, "uid": job.metadata.uid}
+    metadata = {"name": name, "namespace": job.metadata.namespace, "labels": names.labels(job)}
+    owners = [owner | {"controller": True}]
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata | {"ownerReferences": owners}, **body}
+
+
+def roles(job: RLJob) -> dict[str, int]:
+    counts = {TRAINER: job.spec.trainer.replicas, GENERATION: job.spec.vllm_replicas}
+    return {role: count for role, count in counts.items() if count}
+
+
+def access_mode(job: RLJob) -> str:
+    return "ReadWriteOnce" if max(roles(job).values()) == 1 else "ReadWriteMany"
+
+
+def claim(job: RLJob) -> Json:
+    """It has no owner, so checkpoints outlive the job."""
+    storage = job.spec.storage
+    spec: Json = {"accessModes": [access_mode(job)], "resources": {"requests": {"storage": storage.size or DEFAULT_SIZE}}}
+    if storage.storage_class_name:
+        spec["storageClassName"] = storage.storage_class_name
+    metadata = {"name": names.claim(job), "namespace": job.metadata.namespace, "labels": {JOB: job.metadata.name}}
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+
+
+def token(job: RLJob) -> Json:
+    """Without its value, which is drawn when it is created."""
+    return owned(job, "v1", "Secret", names.instance(job), immutable=True)
+
+
+def supports(job: RLJob, settings: Settings) -> list[Json]:
+    """What every attempt uses, and holds no GPU."""
+    return [_config(job), *(_service(job, role) for role in roles(job)), _network_policy(job, settings)]
+
+
+def trainer(job: RLJob, template: Json) -> Json:
+    replicas = job.spec.trainer.replicas
+    spec = {
+        "completionMode": "Indexed",
+        "completions": replicas,
+        "parallelism": replicas,
+        "suspend": False,
+        "backoffLimit": 0,  # ranks cannot restart alone: the operator starts a new attempt
+        # Records an eviction on the Job, which outlasts the pod.
+        "podFailurePolicy": {
+            "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
+        },
+        "template": template,
+    }
+    return owned(job, "batch/v1", "Job", names.trainer_job(job), spec=spec)
+
+
+def generation(job: RLJob, template: Json, replicas: int) -> Json:
+    name = names.service(job, GENERATION)
+    spec = {
+        "replicas": replicas,
+        "serviceName": name,
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},  # a newer operator's template restarts nothing
+        "selector": {"matchLabels": names.labels(job) | {ROLE: GENERATION, ATTEMPT: str(job.status.attempts)}},
+        "template": template,
+    }
+    return owned(job, "apps/v1", "StatefulSet", name, spec=spec)
+
+
+def _config(job: RLJob) -> Json:
+    # Without defaults, so that a newer operator's new fields do not reach an older trainer.
+    spec = job.spec.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, exclude={TRAINER: {"template"}, GENERATION: {"template"}}
+    )
+    document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
+    return owned(job, "v1", "ConfigMap", names.config(job), data={JOB_KEY: json.dumps(document)})
+
+
+def _service(job: RLJob, role: str) -> Json:
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,  # ranks must find each other before any is ready
+        "selector": names.labels(job) | {ROLE: role},
+        "ports": [{"name": "http", "port": pod.TRAINER_PORT if role == TRAINER else pod.GENERATION_PORT}],
+    }
+    return owned(job, "v1", "Service", names.service(job, role), spec=spec)
+
+
+def _network_policy(job: RLJob, settings: Settings) -> Json:
+    own = {"matchLabels": names.labels(job)}
+    ingress: list[Json] = [{"from": [{"podSelector": own}]}, {"ports": [{"port": pod.TRAINER_PORT}]}]
+    if settings.metrics_peers:
+        ingress.append({"from": settings.metrics_peers, "ports": [{"port": pod.GENERATION_PORT}]})
+    spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
+    return owned(job, "networking.k8s.io/v1", "NetworkPolicy", names.config(job), spec=spec)

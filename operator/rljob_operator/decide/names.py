@@ -1,0 +1,38 @@
+"""The names of a job's objects."""
+
+from rljob_api import RLJob
+from rljob_operator.decide.observed import JOB, UID
+
+
+def service(job: RLJob, role: str) -> str:
+    """Also the name of the generation StatefulSet."""
+    return f"{job.metadata.name}-{role}"
+
+
+def host(job: RLJob, role: str) -> str:
+    return f"{service(job, role)}.{job.metadata.namespace}.svc"
+
+
+def trainer_job(job: RLJob) -> str:
+    return f"{job.metadata.name}-trainer-{job.status.attempts}"
+
+
+def workload(job: RLJob) -> str:
+    return f"rljob-{job.metadata.name}-{job.status.attempts}"
+
+
+def config(job: RLJob) -> str:
+    return f"{job.metadata.name}-rljob"
+
+
+def instance(job: RLJob) -> str:
+    """Names the run folder and the token. A job made again under the same name gets others."""
+    return f"{job.metadata.name}-{job.metadata.uid[:8]}"
+
+
+def claim(job: RLJob) -> str:
+    return job.spec.storage.claim_name or f"{job.metadata.name}-runs"
+
+
+def labels(job: RLJob) -> dict[str, str]:
+    return {JOB: job.metadata.name, UID: job.metadata.uid}

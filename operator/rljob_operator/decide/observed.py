@@ -1,0 +1,118 @@
+"""The few facts about a job's objects that decisions rest on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from pydantic import Field
+
+from rljob_api import Report, RLJob
+from rljob_api.base import Json, Model
+
+# Labels. The first has no prefix, so that Prometheus's usual pod discovery turns it into the label `rljob`.
+JOB, UID, ROLE, ATTEMPT = "rljob", "rljob.dev/uid", "rljob.dev/role", "rljob.dev/attempt"
+TRAINER, GENERATION = "trainer", "generation"
+
+
+class Settings(Model):
+    """The operator's configuration, from the chart's values."""
+
+    image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[Json] = []
+    fs_group: int | None = None
+    namespaces: list[str] = []
+    metrics_peers: list[Json] = []
+    stall_timeout_seconds: int = Field(300, ge=1)
+    poll_seconds: float = Field(5, gt=0)
+    resync_seconds: float = Field(120, gt=0)
+    kueue: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    code: int
+    reason: str
+    report: Report | None
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    role: str
+    attempt: int
+    index: int = 0
+    gpus: int = 0
+    ip: str | None = None
+    scheduled_at: float | None = None
+    started: bool = False
+    ready: bool = False
+    deleting: bool = False
+    ended: bool = False  # no container runs or ever will, so it holds no GPU
+    disrupted: bool = False  # evicted or preempted
+    exit: Exit | None = None  # of a trainer's main container, whatever its sidecars do
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """What Kueue has said about a Workload."""
+
+    admitted: bool = False
+    evicted: bool = False
+    pods_ready: bool = False
+    message: str = ""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    flavors: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    updates: Mapping[str, Sequence[Json]] = field(default_factory=dict)  # from admission checks
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    kind: str
+    name: str
+    uid: str = ""
+    revision: str = ""  # changes when someone edits it, and not when its status does
+    deleting: bool = False
+    outcome: str | None = None  # of a Job: Succeeded, Disrupted or Failed
+    admission: Admission | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    modes: Sequence[str]
+    made_for: str | None = None
+
+
+@dataclass(frozen=True)
+class Observed:
+    now: float
+    pods: Sequence[Pod] = ()
+    children: Sequence[Child] = ()
+    claim: Claim | None = None
+    upstream: Mapping[str, RLJob | None] = field(default_factory=dict)
+    progress: Report | None = None  # polled from the leader
+    warning: Problem | None = None  # from the Events of children and pods
+    refusal: Problem | None = None  # the API server's answer to the last write
+    flavors: Mapping[str, Json] = field(default_factory=dict)
+
+    def child(self, kind: str, name: str) -> Child | None:
+        return next((child for child in self.children if (child.kind, child.name) == (kind, name)), None)
+
+    @property
+    def live_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods if not pod.ended]
+
+
+def to_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def to_seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()

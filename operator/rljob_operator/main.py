@@ -1,0 +1,112 @@
+"""The operator's process. kopf keeps the watches; it adds no finalizer and writes nothing."""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+from importlib.metadata import version
+from itertools import chain, repeat
+from typing import Any
+
+import kopf
+from aiohttp import web
+from prometheus_client import generate_latest
+
+from rljob_api import pod
+from rljob_api.redact import redact
+from rljob_operator.api import RESOURCES, Api
+from rljob_operator.cache import SHARED_KINDS
+from rljob_operator.controller import Controller, watched_kinds
+from rljob_operator.decide.observed import UID, Settings, to_time
+
+PORT, SETTINGS = 8080, "RLJOB_SETTINGS"
+WATCH_SECONDS = 300
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": to_time(record.created), "level": record.levelname, "logger": record.name}
+        line["message"] = redact(super().format(record))
+        return json.dumps(line | ({"rljob": record.rljob} if hasattr(record, "rljob") else {}))
+
+
+class _Backoffs:
+    """Without end: the API server may be away for any length of time."""
+
+    def __iter__(self) -> Any:
+        return chain((0.5, 1, 2), repeat(3))
+
+
+def watches(controller: Controller, settings: Settings) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
+    registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    options.posting.enabled = False
+    options.scanning.disabled = True  # which needs rights over the whole cluster
+    options.watching.server_timeout, options.watching.client_timeout = WATCH_SECONDS, WATCH_SECONDS + 30
+    options.watching.connect_timeout, options.watching.chunk_size = 10, 200
+    options.watching.reconnect_backoff = 0.5
+    options.networking.error_backoffs = _Backoffs()
+    options.queueing.idle_timeout = 0.2
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    async def observe(event: Any, param: str, **_: Any) -> None:
+        body = event["object"]
+        metadata = body["metadata"]
+        if event["type"] == "DELETED":
+            # An object that only lost our label is reported as deleted too, and will be back.
+            gone = param == "Pod" or param in SHARED_KINDS
+            controller.cache.remove((param, metadata["namespace"], metadata["name"]), metadata["uid"], for_good=gone)
+        else:
+            controller.cache.put(param, body)
+
+    for kind in watched_kinds(settings):
+        kopf.on.event(*RESOURCES[kind], id=kind, param=kind, registry=registry)(observe)  # type: ignore[arg-type]
+        if kind not in SHARED_KINDS:
+            options.watching.label_selectors[RESOURCES[kind]] = UID
+    return registry, options
+
+
+async def serve(controller: Controller, address: str) -> None:
+    async def metrics(_: web.Request) -> web.Response:
+        body = await asyncio.to_thread(generate_latest, controller.meters.registry)
+        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(status=200 if controller.alive else 503)
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(status=200 if controller.ready.is_set() else 503)
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, address, PORT).start()
+
+
+async def operate(settings: Settings, address: str) -> None:
+    controller = Controller(Api.connect(), settings)
+    controller.start()
+    await serve(controller, address)
+    registry, options = watches(controller, settings)
+    await kopf.operator(
+        registry=registry,
+        settings=options,
+        standalone=True,
+        clusterwide=not settings.namespaces,
+        namespaces=settings.namespaces,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=f"The rljob operator. The chart configures it through {SETTINGS}.")
+    parser.add_argument("--version", action="version", version=version("rljob"))
+    parser.parse_args()
+    if SETTINGS not in os.environ:
+        parser.error(f"{SETTINGS} is not set")
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
+    logging.getLogger("rljob_operator").setLevel(logging.INFO)
+    asyncio.run(operate(Settings.model_validate_json(os.environ[SETTINGS]), os.environ.get(pod.ADDRESS, "127.0.0.1")))

@@ -1,0 +1,145 @@
+"""Boiling the API server's objects down to what decisions need."""
+
+import re
+
+from pydantic import ValidationError
+
+from rljob_api import Report
+from rljob_api.base import Json
+from rljob_api.redact import redact
+from rljob_operator.decide.observed import (
+    ATTEMPT,
+    JOB,
+    ROLE,
+    TRAINER,
+    Admission,
+    Child,
+    Claim,
+    Exit,
+    Pod,
+    Problem,
+    to_seconds,
+)
+from rljob_operator.decide.templates import is_gpu
+
+_BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_CAUSES = (
+    ("OverQuota", "exceeded quota|failed quota"),
+    ("PodSecurity", "violates PodSecurity"),
+    ("MissingSecret", 'secrets? "[^"]*" not found|in Secret '),
+    ("MissingConfigMap", 'configmaps? "[^"]*" not found'),
+    ("ClaimUnbound", "(?i)persistentvolumeclaim"),
+)
+
+
+def classify(message: str, otherwise: str) -> Problem:
+    return Problem(next((reason for reason, sign in _CAUSES if re.search(sign, message)), otherwise), redact(message))
+
+
+def read_pod(body: Json) -> Pod:
+    metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
+    labels, role = metadata["labels"], metadata["labels"].get(ROLE, "")
+    containers = status.get("containerStatuses", [])
+    main = next((each for each in containers if each["name"] == role), {})
+    state, scheduled = main.get("state", {}), None
+    if body["spec"].get("nodeName"):
+        scheduled = to_seconds(conditions.get("PodScheduled", {}).get("lastTransitionTime") or metadata["creationTimestamp"])
+    ended = role == TRAINER and bool(containers) and all("terminated" in each.get("state", {}) for each in containers)
+    limits = [each.get("resources", {}).get("limits", {}) for each in body["spec"]["containers"]]
+    return Pod(
+        name=metadata["name"],
+        role=role,
+        attempt=int(labels.get(ATTEMPT, 0)),
+        index=int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0)),
+        gpus=sum(int(n) for each in limits for name, n in each.items() if is_gpu(name) and str(n).isdigit()),
+        ip=status.get("podIP"),
+        scheduled_at=scheduled,
+        started="running" in state,
+        ready=bool(main.get("ready")),
+        deleting="deletionTimestamp" in metadata,
+        ended=ended or status.get("phase") in ("Succeeded", "Failed"),
+        disrupted=_holds(conditions, "DisruptionTarget") or status.get("reason") in ("Evicted", "Preempting"),
+        exit=_exit(state["terminated"]) if role == TRAINER and "terminated" in state else None,
+        problem=_problem(metadata["name"], status, conditions),
+    )
+
+
+def read_child(kind: str, body: Json) -> Child:
+    metadata, conditions = body["metadata"], _conditions(body)
+    outcome = "Succeeded" if _holds(conditions, "Complete") else None
+    for failed in ("FailureTarget", "Failed"):
+        if _holds(conditions, failed):
+            outcome = "Disrupted" if conditions[failed].get("reason") == "PodFailurePolicy" else "Failed"
+    return Child(
+        kind,
+        metadata["name"],
+        metadata["uid"],
+        revision=f"{metadata['uid']}/{metadata.get('generation') or metadata['resourceVersion']}",
+        deleting="deletionTimestamp" in metadata,
+        outcome=outcome,
+        admission=_admission(body, conditions) if kind == "Workload" else None,
+    )
+
+
+def read_claim(body: Json) -> Claim:
+    return Claim(body["spec"].get("accessModes", []), body["metadata"].get("labels", {}).get(JOB))
+
+
+def _conditions(body: Json) -> dict[str, Json]:
+    return {each["type"]: each for each in body.get("status", {}).get("conditions") or []}
+
+
+def _holds(conditions: dict[str, Json], kind: str) -> bool:
+    return bool(conditions.get(kind, {}).get("status") == "True")
+
+
+def _exit(terminated: Json) -> Exit:
+    try:
+        report = Report.model_validate_json(terminated.get("message", ""))
+    except ValidationError:
+        report = Report(message=line) if (line := _error_line(terminated)) else None
+    return Exit(terminated["exitCode"], terminated.get("reason", ""), report)
+
+
+def _error_line(terminated: Json) -> str:
+    """Of the log's end, only the line that names the error, and nothing in it that looks like a key."""
+    lines = re.findall(r"\w*(?:Error|error|Exception): .*", terminated.get("message", ""))
+    return re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(lines[-1]))[:400] if lines else ""
+
+
+def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Problem | None:
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("reason") == "Unschedulable" and scheduled["status"] == "False":
+        return classify(f"Pod {name}: {scheduled.get('message', '')}", "Unschedulable")
+    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
+        waiting, last = container.get("state", {}).get("waiting", {}), container.get("lastState", {}).get("terminated")
+        if waiting.get("reason") in _BAD_IMAGE:
+            detail = redact(waiting.get("message", ""))
+            return Problem("BadImage", f"Pod {name} cannot pull {container['image']}: {waiting['reason']}: {detail}")
+        if waiting.get("reason") in _CANNOT_START:
+            return classify(f"Pod {name}: {waiting.get('message', '')}", "ContainerCannotStart")
+        looping = waiting.get("reason") == "CrashLoopBackOff" or container.get("restartCount", 0) >= 2
+        if last and not container.get("ready"):
+            if last.get("reason") == "OOMKilled":
+                return Problem("OutOfMemory", f"Pod {name} ran out of memory (OOMKilled). Raise its memory limit.")
+            if looping:
+                cause = f"exit status {last['exitCode']}. {_error_line(last)}".strip()
+                return Problem("CrashLoop", f"Container {container['name']} of pod {name} keeps crashing, with {cause}")
+    return Problem(status["reason"], redact(status.get("message", ""))) if status.get("reason") else None
+
+
+def _admission(body: Json, conditions: dict[str, Json]) -> Admission:
+    status = body.get("status", {})
+    assignments = status.get("admission", {}).get("podSetAssignments", [])
+    updates = [update for check in status.get("admissionChecks", []) for update in check.get("podSetUpdates", [])]
+    evicted = _holds(conditions, "Evicted") and "admission" in status
+    return Admission(
+        admitted=_holds(conditions, "Admitted") and not evicted,
+        evicted=evicted,
+        pods_ready=_holds(conditions, "PodsReady"),
+        message=conditions.get("Evicted" if evicted else "QuotaReserved", {}).get("message", ""),
+        counts={each["name"]: each["count"] for each in body["spec"]["podSets"]},
+        flavors={each["name"]: sorted(set(each.get("flavors", {}).values())) for each in assignments},
+        updates={each["name"]: [u for u in updates if u["name"] == each["name"]] for each in assignments},
+    )

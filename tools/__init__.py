@@ -1,0 +1,1 @@
+"""Tools for working on rljob. None of this ships."""

@@ -1,0 +1,112 @@
+"""A cluster as its user sees it: through kubectl, Helm and Prometheus."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from rljob_api.base import Json
+from rljob_api.manifest import read_documents, to_yaml
+from rljob_trainer.processes import free_port
+from tools.cluster.control_plane import ControlPlane
+from tools.cluster.node import Node
+from tools.cluster.process import Process, wait_until
+from tools.cluster.sandbox import volume_path
+from tools.programs import ROOT, program
+
+SYSTEM = "rljob-system"
+RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
+
+
+class CommandFailed(OSError):
+    pass
+
+
+class Cluster:
+    def __init__(self, kubeconfig: Path | str) -> None:
+        self.env = os.environ | {"KUBECONFIG": str(kubeconfig)}
+
+    def run(self, name: str, *arguments: str | Path, stdin: str | None = None) -> str:
+        done = subprocess.run([program(name), *arguments], input=stdin, env=self.env, capture_output=True, text=True)
+        if done.returncode:
+            raise CommandFailed(done.stderr)
+        return done.stdout
+
+    def kubectl(self, *arguments: str | Path) -> str:
+        return self.run("kubectl", *arguments)
+
+    def apply(self, namespace: str, *documents: Json, flags: tuple[str, ...] = ()) -> str:
+        return self.run("kubectl", "apply", "-n", namespace, "-f", "-", *flags, stdin=to_yaml(*documents))
+
+    def get(self, namespace: str, *what: str) -> Any:
+        return json.loads(self.kubectl("get", "-n", namespace, *what, "-o", "json"))
+
+    def add_namespace(self, name: str) -> None:
+        self.apply(name, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": RESTRICTED}})
+
+    def install(self, *settings: str, chart: Path = ROOT / "charts" / "rljob") -> None:
+        self.add_namespace(SYSTEM)
+        flags = [f"--set={setting}" for setting in settings]
+        self.run("helm", "upgrade", "--install", "--reset-values", "rljob", chart, "-n", SYSTEM, *flags)
+        self.kubectl("wait", "--for=condition=Established", "crd/rljobs.rljob.dev")
+
+    def wait_for_operator(self) -> None:
+        self.kubectl("rollout", "status", "-n", SYSTEM, "deployment/rljob-operator", "--timeout=300s")
+
+
+class LocalCluster(Cluster):
+    """Linux only: each pod has a loopback address of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.plane = folder, ControlPlane(folder)
+        super().__init__(self.plane.kubeconfig)
+        self.env |= {"KUBECACHEDIR": str(folder / "kube-cache")}
+        self._node: Node | None = None
+        self._prometheus: Process | None = None
+        self.prometheus_url = f"http://127.0.0.1:{free_port()}"
+
+    @property
+    def node(self) -> Node:
+        assert self._node
+        return self._node
+
+    def start(self, *settings: str, gpus: int = 4) -> None:
+        self.plane.start("etcd", "kube-apiserver")
+        self.install("operator.pollSeconds=1", *settings)
+        # After the CRD: the garbage collector looks for new kinds only every 30 s.
+        self.plane.start("kube-controller-manager", "kube-scheduler")
+        self._node = Node(self.plane, gpus)
+        self._node.start()
+        self.wait_for_operator()
+
+    def start_prometheus(self) -> None:
+        """With the scrape configuration that the manual gives, and the chart's alert rules."""
+        (config,) = read_documents(ROOT / "docs" / "prometheus.yaml")
+        config["scrape_configs"][0]["kubernetes_sd_configs"][0]["kubeconfig_file"] = str(self.plane.kubeconfig)
+        config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(ROOT / "charts/rljob/files/alerts.yaml")]}
+        (self.folder / "prometheus.yaml").write_text(to_yaml(config))
+        flags = ["--config.file=prometheus.yaml", f"--web.listen-address={self.prometheus_url.removeprefix('http://')}"]
+        self._prometheus = Process([program("prometheus"), *flags], self.folder / "prometheus.log")
+        wait_until(lambda: requests.get(f"{self.prometheus_url}/-/ready", timeout=10).ok, "Prometheus")
+
+    def query(self, expression: str, **window: float) -> list[Json]:
+        """At this moment or, given start, end and step, over a range."""
+        route = f"{self.prometheus_url}/api/v1/query{'_range' if window else ''}"
+        answer = requests.post(route, data={"query": expression, **window}, timeout=60).json()
+        if answer["status"] != "success":
+            raise ValueError(f"{expression}: {answer['error']}")
+        return list(answer["data"]["result"])
+
+    def run_folder(self, job: Json) -> Path:
+        place = job["status"]["runFolder"]
+        return volume_path(self.plane, job["metadata"]["namespace"], place["claimName"]) / str(place["path"])
+
+    def close(self) -> None:
+        if self._prometheus:
+            self._prometheus.kill()
+        if self._node:
+            self._node.stop()
+        self.plane.kill()

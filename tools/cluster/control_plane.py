@@ -1,0 +1,95 @@
+"""Real etcd, kube-apiserver, kube-controller-manager and kube-scheduler."""
+
+import json
+import secrets
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from rljob_trainer.processes import free_port
+from tools.cluster.process import Process, wait_until
+from tools.programs import program
+
+CONTROLLERS = (
+    "deployment,garbagecollector,job,namespace,persistentvolume-binder,pv-protection,pvc-protection,replicaset,"
+    "resourcequota,serviceaccount,statefulset"
+)
+
+
+class ControlPlane:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._token, port = folder, secrets.token_hex(16), free_port()
+        self.url, self._authority = f"https://127.0.0.1:{port}", folder / "certs" / "apiserver.crt"
+        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", self._token)
+        self._session, self._processes = requests.Session(), dict[str, Process]()
+        self._session.trust_env = False
+        (folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+        key, etcd, peer = folder / "accounts.key", f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+        client = {"kubeconfig": self.kubeconfig, "secure-port": 0, "leader-elect": "false", "kube-api-qps": 300}
+        self._flags: dict[str, dict[str, Any]] = {
+            "etcd": {
+                "data-dir": folder / "etcd",
+                "listen-client-urls": etcd,
+                "advertise-client-urls": etcd,
+                "listen-peer-urls": peer,
+                "unsafe-no-fsync": "true",
+            },
+            "kube-apiserver": {
+                "etcd-servers": etcd,
+                "bind-address": "127.0.0.1",
+                "advertise-address": "127.0.0.1",
+                "secure-port": port,
+                "endpoint-reconciler-type": "none",
+                "cert-dir": folder / "certs",
+                "token-auth-file": folder / "tokens.csv",
+                "authorization-mode": "RBAC",
+                "service-account-key-file": key,
+                "service-account-signing-key-file": key,
+                "service-account-issuer": "https://kubernetes.default.svc",
+                "service-cluster-ip-range": "10.96.0.0/16",
+                "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
+                "disable-admission-plugins": "TaintNodesByCondition",
+            },
+            "kube-controller-manager": client | {"controllers": CONTROLLERS, "kube-api-burst": 300},
+            "kube-scheduler": client | {"kube-api-burst": 300},
+        }
+
+    def start(self, *names: str) -> None:
+        for name in names:
+            command = [program(name), *(f"--{flag}={value}" for flag, value in self._flags[name].items())]
+            self._processes[name] = Process(command, self.folder / f"{name}.log")
+            if name == "kube-apiserver":
+                wait_until(lambda: self.request("GET", "/readyz").ok, f"the API server (see {self.folder})")
+
+    def kill(self, *names: str) -> None:
+        for name in names or reversed(list(self._processes)):
+            self._processes.pop(name).kill()
+
+    def request(self, method: str, path: str, body: Any = None, content: str = "", **options: Any) -> requests.Response:
+        kind = content or ("merge-patch+json" if method == "PATCH" else "json")
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{kind}"}
+        data = None if body is None else json.dumps(body)
+        options = {"timeout": 60} | options
+        return self._session.request(method, self.url + path, data=data, headers=headers, verify=str(self._authority), **options)
+
+    def call(self, method: str, path: str, body: Any = None, content: str = "", **query: Any) -> Any:
+        response = self.request(method, path, body, content, params=query)
+        if not response.ok:
+            raise (LookupError if response.status_code == 404 else OSError)(response.text)
+        return response.json()
+
+    def write_kubeconfig(self, path: Path, token: str) -> Path:
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "local",
+            "clusters": [{"name": "local", "cluster": {"server": self.url, "certificate-authority": str(self._authority)}}],
+            "users": [{"name": "local", "user": {"token": token}}],
+            "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
+        }
+        path.write_text(json.dumps(config))
+        path.chmod(0o600)
+        return path

@@ -1,0 +1,103 @@
+"""The one stand-in: a Node that runs its pods as local processes, and plays DNS and a volume provisioner."""
+
+import json
+import os
+import random
+import sys
+import threading
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from rljob_api.base import Json
+from tools.cluster.control_plane import ControlPlane
+from tools.cluster.pod import LocalPod
+from tools.programs import TOOLS
+
+NAME = "local"
+
+
+def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110) -> None:
+    room = {"cpu": "1000", "memory": "1Ti", "pods": str(pods), "nvidia.com/gpu": str(gpus), "amd.com/gpu": "1"}
+    status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    plane.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}}, "status": status})
+
+
+def provision(plane: ControlPlane, claim: Json) -> None:
+    metadata, spec = claim["metadata"], claim["spec"]
+    volume = {
+        "accessModes": spec["accessModes"],
+        "capacity": spec["resources"]["requests"],
+        "claimRef": {key: metadata[key] for key in ("namespace", "name", "uid")},
+        "hostPath": {"path": "/unused"},
+    }
+    plane.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": metadata["uid"]}, "spec": volume})
+
+
+class Node(threading.Thread):
+    def __init__(self, plane: ControlPlane, gpus: int) -> None:
+        super().__init__(daemon=True)
+        self._plane, self._stopping, self._hosts = plane, threading.Event(), plane.folder / "hosts.json"
+        self.pods: dict[str, LocalPod] = {}
+        network = random.SystemRandom().randrange(16, 250)  # so that two clusters can run side by side
+        self._addresses = (f"127.{network}.{number // 250}.{number % 250 + 1}" for number in count())
+        hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub").expanduser()
+        self._inherited = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")} | {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(TOOLS / "bin")]),
+            "PYTHONPATH": str(Path(__file__).with_name("dns")),
+            "LOCAL_CLUSTER_HOSTS": str(self._hosts),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_CACHE": str(hub),
+        }
+        self._hosts.write_text("{}")
+        register(plane, NAME, gpus)
+
+    def run(self) -> None:
+        while not self._stopping.wait(0.25):
+            with suppress(OSError):  # the API server may be away
+                self._sync()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.join()
+        for pod in self.pods.values():
+            pod.vanished.set()
+        for pod in self.pods.values():
+            pod.join()
+
+    def find(self, namespace: str, prefix: str) -> list[LocalPod]:
+        """The pods with a running process whose names start with `prefix`."""
+        running = (pod for pod in list(self.pods.values()) if pod.containers[0].process)
+        return [p for p in running if p.body["metadata"]["namespace"] == namespace and p.body["metadata"]["name"].startswith(prefix)]
+
+    def _sync(self) -> None:
+        plane = self._plane
+        listed = plane.call("GET", "/api/v1/pods", fieldSelector=f"spec.nodeName={NAME}")["items"]
+        bodies = {body["metadata"]["uid"]: body for body in listed}
+        for uid in self.pods.keys() - bodies.keys():
+            self.pods[uid].vanished.set()
+            self.pods.pop(uid).join()
+        for uid, body in bodies.items():
+            if uid not in self.pods:
+                self.pods[uid] = LocalPod(plane, body, next(self._addresses), self._inherited)
+                self.pods[uid].start()
+            self.pods[uid].body = body
+        for claim in plane.call("GET", "/api/v1/persistentvolumeclaims")["items"]:
+            if claim["status"]["phase"] == "Pending" and not claim["spec"].get("storageClassName"):
+                provision(plane, claim)
+        draft = self._hosts.with_suffix(".next")
+        draft.write_text(json.dumps(self._records(plane.call("GET", "/api/v1/services")["items"])))
+        draft.replace(self._hosts)
+
+    def _records(self, services: list[Json]) -> dict[str, list[str]]:
+        records: dict[str, list[str]] = {}
+        for service in (each for each in services if each["spec"].get("selector")):
+            name, namespace, spec = service["metadata"]["name"], service["metadata"]["namespace"], service["spec"]
+            for pod in self.pods.values():
+                metadata, main = pod.body["metadata"], pod.containers[0]
+                chosen = metadata["namespace"] == namespace and spec["selector"].items() <= metadata["labels"].items()
+                if chosen and not main.ended and (main.status["ready"] or spec.get("publishNotReadyAddresses")):
+                    records.setdefault(f"{name}.{namespace}.svc", []).append(pod.ip)
+                    if pod.body["spec"].get("subdomain") == name:
+                        records[f"{pod.body['spec'].get('hostname')}.{name}.{namespace}.svc"] = [pod.ip]
+        return records

@@ -1,0 +1,142 @@
+"""Runs one pod's containers as local processes, and reports on them as a kubelet would."""
+
+import http.client
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+
+from rljob_api.base import Json
+from rljob_operator.decide.observed import to_time
+from tools.cluster.control_plane import ControlPlane
+from tools.cluster.process import Process
+from tools.cluster.sandbox import Missing, Sandbox
+
+KNOWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout; any other cannot be pulled
+
+
+class Container:
+    def __init__(self, spec: Json, sandbox: Sandbox, ip: str, inherited: Mapping[str, str], restarts: bool) -> None:
+        self._spec, self._sandbox, self._ip, self._inherited, self._restarts = spec, sandbox, ip, inherited, restarts
+        self.process: Process | None = None
+        self.status: Json = {"name": spec["name"], "image": spec["image"], "imageID": "", "restartCount": 0}
+        self._wait("ContainerCreating")
+        self._not_before, self._probed, self._message = 0.0, 0.0, Path()
+
+    @property
+    def ended(self) -> bool:
+        return "terminated" in self.status["state"]
+
+    def tick(self, *, stopping: bool) -> None:
+        if self.process and (code := self.process.status()) is not None:
+            self._exited(self.process, code, stopping)
+        elif self.process:
+            self._probe()
+        elif stopping and not self.ended:
+            self.status["state"] = {"terminated": {"exitCode": 137, "reason": "ContainerStatusUnknown"}}
+        elif not self.ended and time.monotonic() >= self._not_before:
+            self._start()
+
+    def _wait(self, reason: str, message: str = "") -> None:
+        self.status |= {"ready": False, "state": {"waiting": {"reason": reason, "message": message}}}
+
+    def _start(self) -> None:
+        if not self._spec["image"].startswith(KNOWN_IMAGES):
+            return self._wait("ErrImagePull", "this node has no such image")
+        try:
+            command, variables, self._message = self._sandbox.prepare(self._spec)
+        except Missing as error:
+            return self._wait("CreateContainerConfigError", str(error))
+        self.process = Process(command, self._sandbox.folder / f"{self._spec['name']}.log", {**self._inherited, **variables})
+        self.status["restartCount"] += "lastState" in self.status
+        self.status["state"] = {"running": {"startedAt": to_time(time.time())}}
+        return None
+
+    def _exited(self, process: Process, code: int, stopping: bool) -> None:
+        message = self._message.read_bytes()[-4096:]
+        if code and not message and self._spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
+            message = process.log.read_bytes()[-2048:]
+        ending = {"exitCode": code, "reason": "Error" if code else "Completed", "message": message.decode(errors="replace")}
+        self.process = None
+        self.status |= {"ready": False, "state": {"terminated": ending}}
+        if self._restarts and not stopping:  # the first time at once, as a kubelet does
+            self._not_before = time.monotonic() + min(10, self.status["restartCount"])
+            self.status["lastState"] = self.status["state"]
+            self._wait("CrashLoopBackOff" if self.status["restartCount"] else "ContainerCreating")
+
+    def _probe(self) -> None:
+        probe = self._spec.get("readinessProbe")
+        if not probe:
+            self.status["ready"] = True
+        elif time.monotonic() > self._probed + (probe["periodSeconds"] if self.status["ready"] else 0.5):
+            self._probed, self.status["ready"] = time.monotonic(), False
+            connection = http.client.HTTPConnection(self._ip, probe["httpGet"]["port"], timeout=probe["timeoutSeconds"])
+            with suppress(OSError, http.client.HTTPException), closing(connection):
+                connection.request("GET", probe["httpGet"]["path"])
+                self.status["ready"] = connection.getresponse().status < 400
+
+
+class LocalPod(threading.Thread):
+    def __init__(self, plane: ControlPlane, body: Json, ip: str, inherited: Mapping[str, str]) -> None:
+        super().__init__(daemon=True)
+        self.body, self.ip, self._plane, metadata = body, ip, plane, body["metadata"]
+        self._path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
+        self._sandbox, restarts = Sandbox(plane, body, ip), body["spec"]["restartPolicy"] == "Always"
+        self.containers = [Container(each, self._sandbox, ip, inherited, restarts) for each in body["spec"]["containers"]]
+        self.vanished = threading.Event()
+        self._kill_at: float | None = None
+        self._mounted_at, self._reported, self._complained = 0.0, dict[str, object](), False
+
+    def run(self) -> None:
+        try:
+            while not self.vanished.wait(0.1):
+                with suppress(OSError, LookupError):  # the API server may be away
+                    self._tick()
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        for container in self.containers:
+            if process := container.process:
+                process.kill()
+
+    def _tick(self) -> None:
+        metadata, now = self.body["metadata"], time.monotonic()
+        stopping = "deletionTimestamp" in metadata
+        if stopping and self._kill_at is None:
+            self._kill_at = now + metadata["deletionGracePeriodSeconds"]
+            for process in filter(None, (container.process for container in self.containers)):
+                process.terminate()
+        if self._kill_at and now > self._kill_at:
+            self.kill()
+        if not stopping and now > self._mounted_at + 1 and not all(each.ended for each in self.containers):
+            self._mount()
+        for container in self.containers if self._mounted_at or stopping else []:
+            container.tick(stopping=stopping)
+        if (status := self._status()) != self._reported:
+            body = {"metadata": {"uid": metadata["uid"]}, "status": status}
+            self._plane.call("PATCH", f"{self._path}/status", body, "strategic-merge-patch+json")
+            self._reported = status
+        if stopping and metadata["deletionGracePeriodSeconds"] and all(each.ended for each in self.containers):
+            self._plane.call("DELETE", self._path, {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}})
+
+    def _mount(self) -> None:
+        try:
+            self._sandbox.mount()
+            self._mounted_at = time.monotonic()
+        except Missing as error:
+            if not self._mounted_at and not self._complained:
+                subject = {"kind": "Pod", **{key: self.body["metadata"][key] for key in ("namespace", "name", "uid")}}
+                event = {"metadata": {"generateName": "mount."}, "involvedObject": subject, "type": "Warning"}
+                event |= {"reason": "FailedMount", "message": f"MountVolume.SetUp failed: {error}"}
+                self._complained = bool(self._plane.call("POST", f"{self._path.partition('/pods/')[0]}/events", event))
+
+    def _status(self) -> Json:
+        statuses = [dict(container.status) for container in self.containers]
+        phase = "Running" if any("waiting" not in each["state"] or "lastState" in each for each in statuses) else "Pending"
+        if all(container.ended for container in self.containers):
+            phase = "Failed" if any(each["state"]["terminated"]["exitCode"] for each in statuses) else "Succeeded"
+        ready = {"type": "Ready", "status": str(all(each["ready"] for each in statuses))}
+        address = {"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self._mounted_at else {}
+        return {"phase": phase, "conditions": [ready], "containerStatuses": statuses, **address}

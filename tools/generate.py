@@ -1,0 +1,46 @@
+"""`make generate`: the checked-in files that are made from code. A test fails when one is stale."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from rljob_api.base import Json
+from rljob_api.crd import crd, schema
+from rljob_api.manifest import to_yaml
+from tools.dashboards import dashboards
+from tools.programs import ROOT
+
+
+def _kind(node: Json) -> str:
+    if "enum" in node:
+        return ", ".join(f"`{value}`" for value in node["enum"])
+    return f"list of {node['items']['type']}s" if node["type"] == "array" else str(node["type"])
+
+
+def _rows(node: Json, prefix: str) -> Iterator[str]:
+    for name, field in node.get("properties", {}).items():
+        default = field.get("default")
+        shown = "" if default is None or isinstance(default, dict | list) else f"`{json.dumps(default)}`"
+        shown = "required" if name in node.get("required", ()) else shown
+        yield f"| `{prefix}{name}` | {_kind(field)} | {shown} | {' '.join(field['description'].split())} |"
+        yield from _rows(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
+
+
+def reference() -> str:
+    lines = ["# RLJob fields", "", "Made from the API models by `make generate`. `kubectl explain rljob.spec` says the same."]
+    for part in ("spec", "status"):
+        lines += ["", f"## {part}", "", "| Field | Type | Default | Meaning |", "| --- | --- | --- | --- |"]
+        lines += _rows(schema()["properties"][part], "")
+    return "\n".join(lines) + "\n"
+
+
+def generated() -> dict[Path, str]:
+    definition = "# Made from crds/rljob_api by `make generate`.\n" + to_yaml(crd())
+    files = {"crds/rljobs.yaml": definition, "charts/rljob/files/rljobs.yaml": definition, "docs/reference.md": reference()}
+    files |= {f"charts/rljob/dashboards/{name}.json": text for name, text in dashboards().items()}
+    return {ROOT / name: text for name, text in files.items()}
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)

@@ -19,18 +19,18 @@ spec:
       - name: held-out
         configMap: {name: quickstart-data, key: validation.csv}
   grpo:
-    promptsPerStep: 12
+    promptsPerStep: 8
     generationsPerPrompt: 16
     maxNewTokens: 3
   rewards:
     - exactMatch: {}
   optimizer:
-    learningRate: 3.0e-6
+    learningRate: 1.5e-5
   validation:
-    everySteps: 2
+    everySteps: 3
   stop:
     metric: accuracy
-    threshold: 0.8
+    threshold: 0.75
   checkpoint:
     keepBest: 0
   maxSteps: 60

@@ -26,7 +26,9 @@ def _per_token(name: str) -> str:
     return f"{_rate(f'rljob_token_{name}_sum')} / {_rate(f'rljob_token_{name}_count')}"
 
 
-def _panel(kind: Any, title: str, unit: str, reading: str, queries: dict[str, str], span: int = 8, height: int = 8) -> Any:
+def _panel(
+    kind: Any, title: str, unit: str, reading: str, queries: dict[str, str], span: int = 8, height: int = 8
+) -> Any:
     panel = kind.Panel().title(title).description(reading).unit(unit).datasource(SOURCE).span(span).height(height)
     for letter, (legend, expression) in zip("ABCDEF", queries.items(), strict=False):
         query = prometheus.Dataquery().ref_id(letter).expr(expression).legend_format(legend)
@@ -71,7 +73,9 @@ def _job() -> str:
     by_set, threshold = "dataset, metric", _last("rljob_stop_threshold", "dataset, metric")
     watched = f"{_last('rljob_validation', by_set)} and {threshold}"
     mismatch = _last("rljob_train_token_mult_prob_error")
-    quality = 'max by (dataset, metric) (rljob_validation{namespace="$namespace", rljob="$rljob", metric!="mean_tokens"})'
+    quality = (
+        'max by (dataset, metric) (rljob_validation{namespace="$namespace", rljob="$rljob", metric!="mean_tokens"})'
+    )
     rows = {
         "At a glance": [
             _number("Step", "none", "The last finished step.", _last("rljob_step")),
@@ -87,29 +91,137 @@ def _job() -> str:
             _number("Failed attempts", "none", "Healthy is 0.", _last("rljob_operator_attempt_failures_total")),
         ],
         "Is it learning?": [
-            _lines("Validation against the threshold", "short", "The job ends where the two lines meet.", {"{{dataset}} {{metric}}": watched, "threshold": threshold}),
-            _lines("Reward", "short", "The mean over the groups trained on, and each term. It should rise.", {"total": _last("rljob_rollout_reward_mean"), "{{reward}}": _last("rljob_rollout_reward_by_name", "reward")}),
-            _lines("All validation metrics", "short", "A set that falls while another rises shows overfitting.", {"{{dataset}} {{metric}}": quality}),
-            _lines("Answers that teach nothing", "percentunit", "Near 100% the task is too easy, too hard or cut off.", {"zero advantage": _last("rljob_rollout_zero_advantage_rate"), "truncated": _last("rljob_rollout_truncation_rate")}),
-            _lines("Entropy", "short", "Nats a token. A fall to 0 means that the model has stopped exploring.", {"entropy": _per_token("approx_entropy")}),
-            _lines("Loss and gradient norm", "short", "A spike in the norm comes before most collapses.", {"loss": _last("rljob_train_loss"), "gradient norm": _last("rljob_train_grad_norm")}),
+            _lines(
+                "Validation against the threshold",
+                "short",
+                "The job ends where the two lines meet.",
+                {"{{dataset}} {{metric}}": watched, "threshold": threshold},
+            ),
+            _lines(
+                "Reward",
+                "short",
+                "The mean over the groups trained on, and each term. It should rise.",
+                {
+                    "total": _last("rljob_rollout_reward_mean"),
+                    "{{reward}}": _last("rljob_rollout_reward_by_name", "reward"),
+                },
+            ),
+            _lines(
+                "All validation metrics",
+                "short",
+                "A set that falls while another rises shows overfitting.",
+                {"{{dataset}} {{metric}}": quality},
+            ),
+            _lines(
+                "Answers that teach nothing",
+                "percentunit",
+                "Near 100% the task is too easy, too hard or cut off.",
+                {
+                    "zero advantage": _last("rljob_rollout_zero_advantage_rate"),
+                    "truncated": _last("rljob_rollout_truncation_rate"),
+                },
+            ),
+            _lines(
+                "Entropy",
+                "short",
+                "Nats a token. A fall to 0 means that the model has stopped exploring.",
+                {"entropy": _per_token("approx_entropy")},
+            ),
+            _lines(
+                "Loss and gradient norm",
+                "short",
+                "A spike in the norm comes before most collapses.",
+                {"loss": _last("rljob_train_loss"), "gradient norm": _last("rljob_train_grad_norm")},
+            ),
         ],
         "Is it healthy?": [
-            _lines("Trainer and engine mismatch", "none", "1 when both give each token the same probability. Above 1.1, suspect stale weights.", {"probability error": _per_token("token_mult_prob_error"), "importance weight": _per_token("sampling_importance_ratio")}),
-            _lines("Divergence from the engine", "short", "Nats a token. It should stay under 0.001.", {"KL(engine, trainer)": _last("rljob_train_gen_kl_error"), "KL(trainer, engine)": _last("rljob_train_policy_kl_error"), "Jensen-Shannon": _per_token("js_divergence_error")}),
-            _lines("Probability ratio and clipping", "none", "With one update a step the ratio is 1 and nothing is clipped.", {"ratio": _per_token("probs_ratio"), "largest": _last("rljob_train_probs_ratio_max"), "share clipped": _per_token("clip_fraction")}),
-            _lines("Staleness", "none", "Steps between an answer and training on it. Never above maxStaleness.", {"mean": _last("rljob_rollout_staleness_mean"), "largest": _last("rljob_rollout_staleness_max")}),
+            _lines(
+                "Trainer and engine mismatch",
+                "none",
+                "1 when both give each token the same probability. Above 1.1, suspect stale weights.",
+                {
+                    "probability error": _per_token("token_mult_prob_error"),
+                    "importance weight": _per_token("sampling_importance_ratio"),
+                },
+            ),
+            _lines(
+                "Divergence from the engine",
+                "short",
+                "Nats a token. It should stay under 0.001.",
+                {
+                    "KL(engine, trainer)": _last("rljob_train_gen_kl_error"),
+                    "KL(trainer, engine)": _last("rljob_train_policy_kl_error"),
+                    "Jensen-Shannon": _per_token("js_divergence_error"),
+                },
+            ),
+            _lines(
+                "Probability ratio and clipping",
+                "none",
+                "With one update a step the ratio is 1 and nothing is clipped.",
+                {
+                    "ratio": _per_token("probs_ratio"),
+                    "largest": _last("rljob_train_probs_ratio_max"),
+                    "share clipped": _per_token("clip_fraction"),
+                },
+            ),
+            _lines(
+                "Staleness",
+                "none",
+                "Steps between an answer and training on it. Never above maxStaleness.",
+                {"mean": _last("rljob_rollout_staleness_mean"), "largest": _last("rljob_rollout_staleness_max")},
+            ),
             _heat("Rewards", "reward", "Mass should move up."),
             _heat("Advantages", "advantage", "A single band at 0 means no signal."),
-            _heat("Answer length", "completion_tokens", "In tokens. Mass in the top band means that answers are cut off."),
-            _heat("Log-probability error", "token_logprob_error", "A few tokens far out point to a fault that the mean hides."),
+            _heat(
+                "Answer length", "completion_tokens", "In tokens. Mass in the top band means that answers are cut off."
+            ),
+            _heat(
+                "Log-probability error",
+                "token_logprob_error",
+                "A few tokens far out point to a fault that the mean hides.",
+            ),
             _heat("Sample staleness", "sample_staleness", "Mass at the bound means that generation is well ahead."),
         ],
         "Where does the time go?": [
-            _stacked(_lines("Time by stage", "percentunit", "If generate is large, add generation replicas or raise maxStaleness.", {"{{stage}}": _rate("rljob_stage_seconds_total", "stage")}, 12)),
-            _lines("Tokens a second", "short", "Workers should be level with each other.", {"trained": _rate("rljob_trained_tokens_total"), "{{worker}}": _rate("rljob_generated_tokens_total", "worker")}, 12),
-            _lines("vLLM's queue", "none", "Requests that keep waiting call for more replicas; none running, for fewer.", {"running on {{pod}}": _last("vllm:num_requests_running", "pod"), "waiting on {{pod}}": _last("vllm:num_requests_waiting", "pod")}, 12),
-            _lines("vLLM's cache", "percentunit", "A full cache makes vLLM preempt answers and compute them again.", {"used on {{pod}}": _last("vllm:kv_cache_usage_perc", "pod"), "prefix hits": f"{_rate('vllm:prefix_cache_hits_total')} / {_rate('vllm:prefix_cache_queries_total')}"}, 12),
+            _stacked(
+                _lines(
+                    "Time by stage",
+                    "percentunit",
+                    "If generate is large, add generation replicas or raise maxStaleness.",
+                    {"{{stage}}": _rate("rljob_stage_seconds_total", "stage")},
+                    12,
+                )
+            ),
+            _lines(
+                "Tokens a second",
+                "short",
+                "Workers should be level with each other.",
+                {
+                    "trained": _rate("rljob_trained_tokens_total"),
+                    "{{worker}}": _rate("rljob_generated_tokens_total", "worker"),
+                },
+                12,
+            ),
+            _lines(
+                "vLLM's queue",
+                "none",
+                "Requests that keep waiting call for more replicas; none running, for fewer.",
+                {
+                    "running on {{pod}}": _last("vllm:num_requests_running", "pod"),
+                    "waiting on {{pod}}": _last("vllm:num_requests_waiting", "pod"),
+                },
+                12,
+            ),
+            _lines(
+                "vLLM's cache",
+                "percentunit",
+                "A full cache makes vLLM preempt answers and compute them again.",
+                {
+                    "used on {{pod}}": _last("vllm:kv_cache_usage_perc", "pod"),
+                    "prefix hits": f"{_rate('vllm:prefix_cache_hits_total')} / {_rate('vllm:prefix_cache_queries_total')}",
+                },
+                12,
+            ),
         ],
     }
     window = dashboard.CustomVariable("window").label("Averaged over").values("10m,2m,30m,2h")
@@ -123,14 +235,53 @@ def _fleet() -> str:
     slowest = "histogram_quantile(0.99, sum by (le) (rate(rljob_operator_reconcile_seconds_bucket[10m])))"
     rows = {
         "Jobs and GPUs": [
-            _stacked(_lines("Jobs by phase", "none", "Jobs that pile up in Pending or Starting lack GPUs or quota.", {"{{phase}}": "sum by (phase) (rljob_operator_jobs)"}, 12)),
-            _panel(stat, "GPU-hours", "short", "What each job has held in the time shown.", {name: f"topk(12, {hours})"}, 12),
-            _stacked(_lines("GPUs held", "none", "By every pod that has a node and has not ended.", {name: "sum by (namespace, rljob) (rljob_operator_gpus)"}, 12)),
-            _stacked(_lines("GPUs held but idle", "none", "Held by jobs that are not training. It should be short spikes while models load.", {name: f"sum by (namespace, rljob) ({idle})"}, 12)),
+            _stacked(
+                _lines(
+                    "Jobs by phase",
+                    "none",
+                    "Jobs that pile up in Pending or Starting lack GPUs or quota.",
+                    {"{{phase}}": "sum by (phase) (rljob_operator_jobs)"},
+                    12,
+                )
+            ),
+            _panel(
+                stat,
+                "GPU-hours",
+                "short",
+                "What each job has held in the time shown.",
+                {name: f"topk(12, {hours})"},
+                12,
+            ),
+            _stacked(
+                _lines(
+                    "GPUs held",
+                    "none",
+                    "By every pod that has a node and has not ended.",
+                    {name: "sum by (namespace, rljob) (rljob_operator_gpus)"},
+                    12,
+                )
+            ),
+            _stacked(
+                _lines(
+                    "GPUs held but idle",
+                    "none",
+                    "Held by jobs that are not training. It should be short spikes while models load.",
+                    {name: f"sum by (namespace, rljob) ({idle})"},
+                    12,
+                )
+            ),
         ],
         "The operator": [
-            _lines("Reconcile time", "s", "The 99th percentile. Seconds point to a slow API server.", {"p99": slowest}, 12),
-            _lines("Reconcile errors", "ops", "The operator's log names the job and the cause.", {"errors": "sum(rate(rljob_operator_reconcile_errors_total[10m]))"}, 12),
+            _lines(
+                "Reconcile time", "s", "The 99th percentile. Seconds point to a slow API server.", {"p99": slowest}, 12
+            ),
+            _lines(
+                "Reconcile errors",
+                "ops",
+                "The operator's log names the job and the cause.",
+                {"errors": "sum(rate(rljob_operator_reconcile_errors_total[10m]))"},
+                12,
+            ),
         ],
     }
     return _board("rljob-fleet", "RLJob fleet", rows, [])

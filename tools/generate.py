@@ -27,7 +27,11 @@ def _rows(node: Json, prefix: str) -> Iterator[str]:
 
 
 def reference() -> str:
-    lines = ["# RLJob fields", "", "Made from the API models by `make generate`. `kubectl explain rljob.spec` says the same."]
+    lines = [
+        "# RLJob fields",
+        "",
+        "Made from the API models by `make generate`. `kubectl explain rljob.spec` says the same.",
+    ]
     for part in ("spec", "status"):
         lines += ["", f"## {part}", "", "| Field | Type | Default | Meaning |", "| --- | --- | --- | --- |"]
         lines += _rows(schema()["properties"][part], "")
@@ -36,7 +40,11 @@ def reference() -> str:
 
 def generated() -> dict[Path, str]:
     definition = "# Made from crds/rljob_api by `make generate`.\n" + to_yaml(crd())
-    files = {"crds/rljobs.yaml": definition, "charts/rljob/files/rljobs.yaml": definition, "docs/reference.md": reference()}
+    files = {
+        "crds/rljobs.yaml": definition,
+        "charts/rljob/files/rljobs.yaml": definition,
+        "docs/reference.md": reference(),
+    }
     files |= {f"charts/rljob/dashboards/{name}.json": text for name, text in dashboards().items()}
     return {ROOT / name: text for name, text in files.items()}
 

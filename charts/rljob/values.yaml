@@ -26,6 +26,9 @@ namespaces: []
 # A job that cannot train gives back the pods that it has after this long, and tries again later.
 stallTimeoutSeconds: 300
 
+# The wait after a failed attempt starts at 5 s and doubles up to this.
+maxBackoffSeconds: 300
+
 crd:
   # Turn off where someone with cluster-wide rights applies crds/rljobs.yaml.
   install: true

@@ -20,7 +20,9 @@ def source_of(file: str, settings: list[str]) -> Source:
     columns = {role: name for role, _, name in (setting.partition("=") for setting in settings)}
     for role, name in columns.items():
         if role not in Columns.model_fields or not name:
-            raise InputError(f"--column {role}: write ROLE=NAME, where ROLE is one of {', '.join(Columns.model_fields)}.")
+            raise InputError(
+                f"--column {role}: write ROLE=NAME, where ROLE is one of {', '.join(Columns.model_fields)}."
+            )
     if not file:
         raise InputError("FILE is empty.")
     return Source(uri=file, columns=Columns(**columns))

@@ -25,9 +25,13 @@ def render(arguments: Namespace) -> None:
 
 def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
     """As if all that the job may wait for had come."""
-    models = {name: Location(claim_name=f"{name}-runs", path="BEST-CHECKPOINT/model") for name in job.spec.upstream_jobs}
+    models = {
+        name: Location(claim_name=f"{name}-runs", path="BEST-CHECKPOINT/model") for name in job.spec.upstream_jobs
+    }
     status = Status(attempts=1, reward_models=models or None)
     job = job.but(metadata=job.metadata.but(uid=PLACEHOLDER_UID), spec=job.spec.but(suspend=False), status=status)
-    admitted = [Child("Workload", names.workload(job), admission=Admission(admitted=True))] if kueue.queue_of(job) else []
+    admitted = (
+        [Child("Workload", names.workload(job), admission=Admission(admitted=True))] if kueue.queue_of(job) else []
+    )
     claim = Claim(["ReadWriteMany"]) if job.spec.storage.claim_name else None
     return list(decide(job, Observed(now=0, children=admitted, claim=claim), settings).wanted)

@@ -45,7 +45,13 @@ def describe(job: RLJob, times: Points, values: Points) -> str:
     elif len(times) > 1:
         steps, target = steps_left(job, values)
         seconds = steps * (times[-1][1] - times[0][1]) / (times[-1][0] - times[0][0])
-        span = f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
+        span = (
+            f"{seconds / 3600:.1f} h"
+            if seconds > 5400
+            else f"{seconds / 60:.0f} min"
+            if seconds > 90
+            else f"{seconds:.0f} s"
+        )
         parts.append(f"estimate: {span} to {target}")
     return "  ".join(parts)
 

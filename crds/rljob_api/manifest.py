@@ -43,10 +43,12 @@ def read_manifest(path: Path, settings: Sequence[str] = ()) -> Manifest:
     return Manifest(jobs, config_maps)
 
 
-def read_documents(path: Path) -> list[Json]:
+def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
     try:
         with open_text(path, str(path)) as file:
-            documents = [_without_nulls(each, [MAX_VALUES]) for each in _yaml().load_all(file) if each is not None]
+            loaded = [each for each in _yaml().load_all(file) if each is not None]
+        checked = [_without_nulls(each, [MAX_VALUES]) for each in loaded]
+        documents = loaded if keep_nulls else checked
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except RecursionError:

@@ -71,7 +71,9 @@ class Actor:
     def _ensure(self, job: RLJob, body: Json, existing: Child | None, ledger: Ledger) -> None:
         kind, namespace, name = body["kind"], job.metadata.namespace, body["metadata"]["name"]
         digest = hash(json.dumps(body))
-        if existing and (existing.deleting or kind == "Workload" or ledger.applied.get((kind, name)) == (digest, existing.revision)):
+        if existing and (
+            existing.deleting or kind == "Workload" or ledger.applied.get((kind, name)) == (digest, existing.revision)
+        ):
             return
         try:
             written = self._update(job, body, existing) if existing else self._create(job, body)
@@ -111,8 +113,12 @@ class Actor:
         kind, namespace = body["kind"], job.metadata.namespace
         metadata = body["metadata"] | {"uid": existing.uid}
         if kind in ("Job", "Workload"):  # their pod templates cannot change, and a newer operator's may differ
-            spec = {key: value for key, value in body["spec"].items() if key in ("parallelism", "suspend", "backoffLimit")}
-            return self._api.call("PATCH", kind, namespace, existing.name, {"metadata": metadata, "spec": spec}, "merge-patch+json")
+            spec = {
+                key: value for key, value in body["spec"].items() if key in ("parallelism", "suspend", "backoffLimit")
+            }
+            return self._api.call(
+                "PATCH", kind, namespace, existing.name, {"metadata": metadata, "spec": spec}, "merge-patch+json"
+            )
         return self._api.apply(kind, namespace, existing.name, body | {"metadata": metadata})
 
     def _delete(self, namespace: str, child: Child) -> None:
@@ -133,7 +139,9 @@ class Actor:
             condition = {"type": "PodsReady", "status": "True", "reason": "Started", "message": "The job is training."}
             status = {"conditions": [condition | {"lastTransitionTime": to_time(observed.now)}]}
             body = {"apiVersion": kueue.API_VERSION, "kind": "Workload", "status": status}
-            self._cache.put("Workload", self._api.apply("Workload", job.metadata.namespace, f"{names.workload(job)}/status", body))
+            self._cache.put(
+                "Workload", self._api.apply("Workload", job.metadata.namespace, f"{names.workload(job)}/status", body)
+            )
 
     def _record(self, job: RLJob, kind: str, event: Problem, now: float) -> None:
         metadata = job.metadata

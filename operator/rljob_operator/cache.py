@@ -122,7 +122,10 @@ class Cache:
 
 def _sources(job: RLJob) -> list[Address]:
     namespace = job.metadata.namespace
-    return [("PersistentVolumeClaim", namespace, names.claim(job)), *(("RLJob", namespace, n) for n in job.spec.upstream_jobs)]
+    return [
+        ("PersistentVolumeClaim", namespace, names.claim(job)),
+        *(("RLJob", namespace, n) for n in job.spec.upstream_jobs),
+    ]
 
 
 def _discard(index: dict[Any, set[Any]], key: Any, member: Any) -> None:

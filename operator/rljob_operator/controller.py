@@ -73,7 +73,9 @@ class Controller:
         for kind in watched_kinds(self._settings):
             for namespace in self._settings.namespaces or [None]:
                 listed, version = set(), 0
-                for page in self._api.pages(kind, namespace, **({} if kind in SHARED_KINDS else {"labelSelector": UID})):
+                for page in self._api.pages(
+                    kind, namespace, **({} if kind in SHARED_KINDS else {"labelSelector": UID})
+                ):
                     version = int(page["metadata"]["resourceVersion"])
                     for body in page["items"]:
                         listed.add(body["metadata"]["uid"])
@@ -169,7 +171,9 @@ class Controller:
         admission = kueue.admission_of(job, observed)
         wanted = {name for each in admission.flavors.values() for name in each} if admission else set()
         memory.flavors = {
-            name: memory.flavors[name] if name in memory.flavors else self._api.call("GET", "ResourceFlavor", None, name).get("spec", {})
+            name: memory.flavors[name]
+            if name in memory.flavors
+            else self._api.call("GET", "ResourceFlavor", None, name).get("spec", {})
             for name in wanted
         }
         return replace(observed, flavors=memory.flavors)

@@ -17,7 +17,9 @@ from rljob_operator.decide.observed import Pod
 class Meters:
     def __init__(self, cache: Cache) -> None:
         self._cache, self.registry = cache, CollectorRegistry()
-        self.reconciling = Histogram("rljob_operator_reconcile_seconds", "Time to reconcile one job.", registry=self.registry)
+        self.reconciling = Histogram(
+            "rljob_operator_reconcile_seconds", "Time to reconcile one job.", registry=self.registry
+        )
         self.errors = Counter("rljob_operator_reconcile_errors", "Reconciles that failed.", registry=self.registry)
         self._gpu_seconds: dict[str, float] = {}
         self._counted = time.monotonic()
@@ -35,7 +37,9 @@ class Meters:
         jobs = self._cache.jobs()
         phases = Tally(job.status.phase or "Pending" for job in jobs)
         yield from families(("rljob_operator_jobs", {"phase": phase}, phases[phase]) for phase in get_args(Phase))
-        yield from families((name, _labels(job) | labels, value) for job in jobs for name, labels, value in self._gauges(job))
+        yield from families(
+            (name, _labels(job) | labels, value) for job in jobs for name, labels, value in self._gauges(job)
+        )
         yield from families(
             (
                 (f"rljob_operator_{name}_total", _labels(job), value)

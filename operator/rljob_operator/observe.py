@@ -22,6 +22,7 @@ from rljob_operator.decide.observed import (
 )
 from rljob_operator.decide.templates import is_gpu
 
+PROVISIONING_SECONDS = 15
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _CAUSES = (
@@ -44,9 +45,13 @@ def read_pod(body: Json) -> Pod:
     main = next((each for each in containers if each["name"] == role), {})
     state, scheduled = main.get("state", {}), None
     if body["spec"].get("nodeName"):
-        scheduled = to_seconds(conditions.get("PodScheduled", {}).get("lastTransitionTime") or metadata["creationTimestamp"])
+        scheduled = to_seconds(
+            conditions.get("PodScheduled", {}).get("lastTransitionTime") or metadata["creationTimestamp"]
+        )
     ended = role == TRAINER and bool(containers) and all("terminated" in each.get("state", {}) for each in containers)
     limits = [each.get("resources", {}).get("limits", {}) for each in body["spec"]["containers"]]
+    problem = _problem(metadata["name"], status, conditions)
+    unbound = problem and problem.reason == "ClaimUnbound"
     return Pod(
         name=metadata["name"],
         role=role,
@@ -61,7 +66,8 @@ def read_pod(body: Json) -> Pod:
         ended=ended or status.get("phase") in ("Succeeded", "Failed"),
         disrupted=_holds(conditions, "DisruptionTarget") or status.get("reason") in ("Evicted", "Preempting"),
         exit=_exit(state["terminated"]) if role == TRAINER and "terminated" in state else None,
-        problem=_problem(metadata["name"], status, conditions),
+        problem=problem,
+        patient_until=to_seconds(metadata["creationTimestamp"]) + PROVISIONING_SECONDS if unbound else 0,
     )
 
 

@@ -73,7 +73,9 @@ class ControlPlane:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{kind}"}
         data = None if body is None else json.dumps(body)
         options = {"timeout": 60} | options
-        return self._session.request(method, self.url + path, data=data, headers=headers, verify=str(self._authority), **options)
+        return self._session.request(
+            method, self.url + path, data=data, headers=headers, verify=str(self._authority), **options
+        )
 
     def call(self, method: str, path: str, body: Any = None, content: str = "", **query: Any) -> Any:
         response = self.request(method, path, body, content, params=query)
@@ -86,7 +88,9 @@ class ControlPlane:
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "local",
-            "clusters": [{"name": "local", "cluster": {"server": self.url, "certificate-authority": str(self._authority)}}],
+            "clusters": [
+                {"name": "local", "cluster": {"server": self.url, "certificate-authority": str(self._authority)}}
+            ],
             "users": [{"name": "local", "user": {"token": token}}],
             "contexts": [{"name": "local", "context": {"cluster": "local", "user": "local"}}],
         }

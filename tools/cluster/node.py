@@ -20,7 +20,11 @@ NAME = "local"
 def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110) -> None:
     room = {"cpu": "1000", "memory": "1Ti", "pods": str(pods), "nvidia.com/gpu": str(gpus), "amd.com/gpu": "1"}
     status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
-    plane.call("POST", "/api/v1/nodes", {"metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}}, "status": status})
+    plane.call(
+        "POST",
+        "/api/v1/nodes",
+        {"metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}}, "status": status},
+    )
 
 
 def provision(plane: ControlPlane, claim: Json) -> None:
@@ -41,7 +45,10 @@ class Node(threading.Thread):
         self.pods: dict[str, LocalPod] = {}
         network = random.SystemRandom().randrange(16, 250)  # so that two clusters can run side by side
         self._addresses = (f"127.{network}.{number // 250}.{number % 250 + 1}" for number in count())
-        hub = os.environ.get("HF_HUB_CACHE") or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub").expanduser()
+        hub = (
+            os.environ.get("HF_HUB_CACHE")
+            or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub").expanduser()
+        )
         self._inherited = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")} | {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(TOOLS / "bin")]),
             "PYTHONPATH": str(Path(__file__).with_name("dns")),
@@ -68,7 +75,11 @@ class Node(threading.Thread):
     def find(self, namespace: str, prefix: str) -> list[LocalPod]:
         """The pods with a running process whose names start with `prefix`."""
         running = (pod for pod in list(self.pods.values()) if pod.containers[0].process)
-        return [p for p in running if p.body["metadata"]["namespace"] == namespace and p.body["metadata"]["name"].startswith(prefix)]
+        return [
+            p
+            for p in running
+            if p.body["metadata"]["namespace"] == namespace and p.body["metadata"]["name"].startswith(prefix)
+        ]
 
     def _sync(self) -> None:
         plane = self._plane

@@ -48,7 +48,9 @@ class Container:
             command, variables, self._message = self._sandbox.prepare(self._spec)
         except Missing as error:
             return self._wait("CreateContainerConfigError", str(error))
-        self.process = Process(command, self._sandbox.folder / f"{self._spec['name']}.log", {**self._inherited, **variables})
+        self.process = Process(
+            command, self._sandbox.folder / f"{self._spec['name']}.log", {**self._inherited, **variables}
+        )
         self.status["restartCount"] += "lastState" in self.status
         self.status["state"] = {"running": {"startedAt": to_time(time.time())}}
         return None
@@ -57,7 +59,11 @@ class Container:
         message = self._message.read_bytes()[-4096:]
         if code and not message and self._spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
             message = process.log.read_bytes()[-2048:]
-        ending = {"exitCode": code, "reason": "Error" if code else "Completed", "message": message.decode(errors="replace")}
+        ending = {
+            "exitCode": code,
+            "reason": "Error" if code else "Completed",
+            "message": message.decode(errors="replace"),
+        }
         self.process = None
         self.status |= {"ready": False, "state": {"terminated": ending}}
         if self._restarts and not stopping:  # the first time at once, as a kubelet does
@@ -83,7 +89,9 @@ class LocalPod(threading.Thread):
         self.body, self.ip, self._plane, metadata = body, ip, plane, body["metadata"]
         self._path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         self._sandbox, restarts = Sandbox(plane, body, ip), body["spec"]["restartPolicy"] == "Always"
-        self.containers = [Container(each, self._sandbox, ip, inherited, restarts) for each in body["spec"]["containers"]]
+        self.containers = [
+            Container(each, self._sandbox, ip, inherited, restarts) for each in body["spec"]["containers"]
+        ]
         self.vanished = threading.Event()
         self._kill_at: float | None = None
         self._mounted_at, self._reported, self._complained = 0.0, dict[str, object](), False
@@ -134,7 +142,9 @@ class LocalPod(threading.Thread):
 
     def _status(self) -> Json:
         statuses = [dict(container.status) for container in self.containers]
-        phase = "Running" if any("waiting" not in each["state"] or "lastState" in each for each in statuses) else "Pending"
+        phase = (
+            "Running" if any("waiting" not in each["state"] or "lastState" in each for each in statuses) else "Pending"
+        )
         if all(container.ended for container in self.containers):
             phase = "Failed" if any(each["state"]["terminated"]["exitCode"] for each in statuses) else "Succeeded"
         ready = {"type": "Ready", "status": str(all(each["ready"] for each in statuses))}

@@ -60,7 +60,11 @@ class Sandbox:
             account = f"{self._api}/serviceaccounts/{self._pod['spec']['serviceAccountName']}/token"
             token = self._plane.call("POST", account, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
             variables["KUBECONFIG"] = str(self._plane.write_kubeconfig(root / "kubeconfig", token))
-        return [resolve(word) for word in (*container["command"], *container.get("args", []))], variables, root / message[1:]
+        return (
+            [resolve(word) for word in (*container["command"], *container.get("args", []))],
+            variables,
+            root / message[1:],
+        )
 
     def _volume(self, name: str) -> Path:
         volume = next(each for each in self._pod["spec"]["volumes"] if each["name"] == name)
@@ -73,7 +77,9 @@ class Sandbox:
             body = self._plane.call("GET", f"{self._api}/{kind}s/{name}")
         except LookupError:
             raise Missing(f'{kind} "{name}" not found') from None
-        text, encoded = ({}, body.get("data", {})) if kind == "secret" else (body.get("data", {}), body.get("binaryData", {}))
+        text, encoded = (
+            ({}, body.get("data", {})) if kind == "secret" else (body.get("data", {}), body.get("binaryData", {}))
+        )
         return {k: v.encode() for k, v in text.items()} | {k: base64.b64decode(v) for k, v in encoded.items()}
 
     def _value(self, source: Json) -> str:

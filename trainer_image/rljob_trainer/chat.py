@@ -55,7 +55,9 @@ class Chat:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         # The template has written any BOS token already.
-        return list(self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids)
+        return list(
+            self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+        )
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True))

@@ -51,7 +51,9 @@ def _torchrun(environment: Environment, pods: int, ranks: int) -> int:
         command += ["--local-addr=127.0.0.1", f"--log-dir={scratch}", f"--shutdown-timeout={pod.GRACE_SECONDS}"]
         command += ["-m", "rljob_trainer.rank", str(pods)]
         with subprocess.Popen(command, env=variables, preexec_fn=die_with_parent, start_new_session=True) as torchrun:
-            before = {each: signal.signal(each, lambda *_: torchrun.terminate()) for each in (signal.SIGTERM, signal.SIGINT)}
+            before = {
+                each: signal.signal(each, lambda *_: torchrun.terminate()) for each in (signal.SIGTERM, signal.SIGINT)
+            }
             try:
                 return torchrun.wait()
             finally:

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rljob_api import Report, pod
-from rljob_trainer.environment import Environment
 from rljob_api.redact import RedactingFormatter
+from rljob_trainer.environment import Environment
 
 
 def start_logging(environment: Environment, *, quiet: bool = False) -> None:

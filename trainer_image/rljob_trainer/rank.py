@@ -13,13 +13,13 @@ import transformers
 
 from rljob_api import Report, pod
 from rljob_api.errors import JobError
+from rljob_api.redact import redact
 from rljob_trainer.chat import Chat
 from rljob_trainer.environment import Environment
 from rljob_trainer.loop import Loop
 from rljob_trainer.model.hardware import reuse_freed_memory
 from rljob_trainer.outcome import leave_report, start_logging
 from rljob_trainer.processes import die_with_parent
-from rljob_api.redact import redact
 from rljob_trainer.run.board import Board, finite
 from rljob_trainer.run.checkpoints import Checkpoints, State
 from rljob_trainer.run.disk import out_of_space, write_json

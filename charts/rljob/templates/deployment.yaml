@@ -6,6 +6,7 @@
   "namespaces" .Values.namespaces
   "metricsPeers" .Values.metrics.peers
   "stallTimeoutSeconds" .Values.stallTimeoutSeconds
+  "maxBackoffSeconds" .Values.maxBackoffSeconds
   "pollSeconds" .Values.operator.pollSeconds
   "resyncSeconds" .Values.operator.resyncSeconds
   "kueue" .Values.kueue.enabled }}

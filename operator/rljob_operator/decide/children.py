@@ -31,7 +31,10 @@ def access_mode(job: RLJob) -> str:
 def claim(job: RLJob) -> Json:
     """It has no owner, so checkpoints outlive the job."""
     storage = job.spec.storage
-    spec: Json = {"accessModes": [access_mode(job)], "resources": {"requests": {"storage": storage.size or DEFAULT_SIZE}}}
+    spec: Json = {
+        "accessModes": [access_mode(job)],
+        "resources": {"requests": {"storage": storage.size or DEFAULT_SIZE}},
+    }
     if storage.storage_class_name:
         spec["storageClassName"] = storage.storage_class_name
     metadata = {"name": names.claim(job), "namespace": job.metadata.namespace, "labels": {JOB: job.metadata.name}}

@@ -9,7 +9,6 @@ from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
 from rljob_operator.decide import kueue, names
 from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Pod, Problem, Settings, to_seconds
 
-MAX_BACKOFF_SECONDS = 300
 # The job is not at fault for these, so giving pods back does not count against backoffLimit.
 SHORTAGES = ("Unschedulable", "OverQuota")
 
@@ -43,13 +42,13 @@ def final_failure(job: RLJob, observed: Observed) -> Problem | None:
     return observed.refusal if observed.refusal and observed.refusal.reason in FINAL_REASONS else None
 
 
-def backoff(failures: int) -> float:
-    return float(min(MAX_BACKOFF_SECONDS, 5 * 2 ** min(failures, 10)))
+def backoff(job: RLJob, settings: Settings) -> float:
+    return float(min(settings.max_backoff_seconds, 5 * 2 ** min(job.status.failures or 0, 20)))
 
 
-def loss(job: RLJob, observed: Observed) -> Loss | None:
+def loss(job: RLJob, observed: Observed, settings: Settings) -> Loss | None:
     pods, child = trainers(job, observed), observed.child("Job", names.trainer_job(job))
-    wait = backoff(job.status.failures or 0)
+    wait = backoff(job, settings)
     admission = kueue.admission_of(job, observed)
     if admission and admission.evicted:
         return Loss(f"Kueue evicted the job: {admission.message}", counts=False)
@@ -87,7 +86,7 @@ def give_back_at(job: RLJob, observed: Observed, settings: Settings) -> float | 
 def give_back(job: RLJob, problem: Problem, settings: Settings) -> Loss:
     message = f"Pods were given back after {settings.stall_timeout_seconds} s. {problem.reason}: {problem.message}"
     if problem.reason not in SHORTAGES:
-        return Loss(message, counts=True, wait=backoff(job.status.failures or 0))
+        return Loss(message, counts=True, wait=backoff(job, settings))
     # Each job waits for a time of its own, or two would take half of the GPUs each for ever.
     share = random.Random(f"{job.metadata.uid}/{job.status.attempts}").uniform(0.1, 1)
     return Loss(message, counts=False, wait=1 + share * settings.stall_timeout_seconds)

@@ -21,12 +21,16 @@ def admission_of(job: RLJob, observed: Observed) -> Admission | None:
 
 def workload(job: RLJob, templates: dict[str, Json]) -> Json:
     pod_sets = [{"name": role, "count": count, "template": templates[role]} for role, count in roles(job).items()]
-    return owned(job, API_VERSION, "Workload", names.workload(job), spec={"queueName": queue_of(job), "podSets": pod_sets})
+    return owned(
+        job, API_VERSION, "Workload", names.workload(job), spec={"queueName": queue_of(job), "podSets": pod_sets}
+    )
 
 
 def placed(template: Json, role: str, admission: Admission, flavors: dict[str, Json]) -> Json:
     """Sends the pods to the nodes whose quota they were given, as Kueue does for the kinds it knows."""
-    of_flavors = [flavors[name] | {"nodeSelector": flavors[name].get("nodeLabels")} for name in admission.flavors.get(role, ())]
+    of_flavors = [
+        flavors[name] | {"nodeSelector": flavors[name].get("nodeLabels")} for name in admission.flavors.get(role, ())
+    ]
     for update in (*of_flavors, *admission.updates.get(role, ())):
         for section, keys in (("spec", ("nodeSelector", "tolerations")), ("metadata", ("labels", "annotations"))):
             template = merge(template, {section: {key: update[key] for key in keys if update.get(key)}})

@@ -57,7 +57,9 @@ def _with_progress(job: RLJob, status: Status, observed: Observed) -> Status:
 
 def _success(job: RLJob, report: Report) -> Problem:
     if report.reason == THRESHOLD_REACHED and report.validation and report.validation.value is not None:
-        return Problem(THRESHOLD_REACHED, f"{job.spec.stop_metric} was {report.validation.value:g} at step {report.step}.")
+        return Problem(
+            THRESHOLD_REACHED, f"{job.spec.stop_metric} was {report.validation.value:g} at step {report.step}."
+        )
     return Problem(str(report.reason), f"The job ended at step {report.step}.")
 
 
@@ -72,7 +74,9 @@ def _upstream_failure(job: RLJob, observed: Observed) -> Problem | None:
 def _with_storage(job: RLJob, observed: Observed) -> Status:
     status = job.status.but(run_folder=Location(claim_name=names.claim(job), path=names.instance(job)))
     pods, modes = sum(children.roles(job).values()), list(observed.claim.modes if observed.claim else ())
-    if on_one_node(job, observed) and (children.access_mode(job) == "ReadWriteMany" or (pods > 1 and "ReadWriteOncePod" in modes)):
+    if on_one_node(job, observed) and (
+        children.access_mode(job) == "ReadWriteMany" or (pods > 1 and "ReadWriteOncePod" in modes)
+    ):
         why = f"The claim {names.claim(job)} is {', '.join(modes)}. For its {pods} pods to spread over nodes, the job needs ReadWriteMany."
         return with_condition(status, "SharedStorage", False, Problem("NeedsReadWriteMany", why), observed.now)
     return status.but(conditions=[each for each in status.conditions or [] if each.type != "SharedStorage"])
@@ -85,14 +89,18 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
         return in_phase(status, "Pending", Problem(reason, message), now, Problem(reason, message) if stalled else None)
 
     if status.retry_time and now < to_seconds(status.retry_time):
-        return pending("BackingOff", f"The next attempt starts at {status.retry_time}. {status.last_failure or ''}".strip())
+        return pending(
+            "BackingOff", f"The next attempt starts at {status.retry_time}. {status.last_failure or ''}".strip()
+        )
     # This is what keeps two attempts from writing to the run folder at once.
     if old := [*observed.live_pods, *(c for c in observed.children if c.kind in ("Job", "StatefulSet", "Workload"))]:
         return pending("WaitingForPods", f"{old[0].name}, of the last attempt, has not gone yet.")
     if job.spec.storage.claim_name and not observed.claim:
         return pending("ClaimMissing", f"storage.claimName: there is no claim named {claim}.", stalled=True)
     if not job.spec.storage.claim_name and observed.claim and observed.claim.made_for != job.metadata.name:
-        return pending("NameTaken", f"The claim {claim} is not rljob's. To use it, set storage.claimName.", stalled=True)
+        return pending(
+            "NameTaken", f"The claim {claim} is not rljob's. To use it, set storage.claimName.", stalled=True
+        )
     if kueue.queue_of(job) and not settings.kueue:
         return pending("KueueDisabled", "The job names a queue, but the chart's kueue.enabled is false.", stalled=True)
     if not status.attempts:
@@ -103,7 +111,9 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
                 state = "is not Complete yet" if other else "does not exist"
                 return pending("WaitingForRewardModel", f"fromJob: the RLJob {name} {state}.", stalled=not other)
             folder, best = other.status.run_folder, other.status.best
-            models[name] = folder.but(path=f"{folder.path}/{best.checkpoint if best else other.status.checkpoint}/model")
+            models[name] = folder.but(
+                path=f"{folder.path}/{best.checkpoint if best else other.status.checkpoint}/model"
+            )
         status = status.but(reward_models=models or None)
     status = status.but(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
     return _attempting(job.but(status=status), observed, settings)
@@ -111,18 +121,23 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
 
 def _attempting(job: RLJob, observed: Observed, settings: Settings) -> Status:
     status, now, attempt = job.status, observed.now, f"Attempt {job.status.attempts}"
-    of_pods = (pod.problem for pod in observed.live_pods if pod.problem and not pod.deleting)
+    of_pods = (
+        pod.problem for pod in observed.live_pods if pod.problem and not pod.deleting and now >= pod.patient_until
+    )
     stall = observed.refusal or next(of_pods, observed.warning)
     admission = kueue.admission_of(job, observed)
     if kueue.queue_of(job) and not (admission and admission.admitted):
         waiting = f"Waiting in the queue {kueue.queue_of(job)}. {admission.message if admission else ''}".strip()
         status = in_phase(status, "Pending", Problem("Queued", waiting), now, observed.refusal)
-    elif sum(pod.ready for pod in endings.trainers(job, observed)) == job.spec.trainer.replicas or status.phase == "Running":
+    elif (
+        sum(pod.ready for pod in endings.trainers(job, observed)) == job.spec.trainer.replicas
+        or status.phase == "Running"
+    ):
         status = in_phase(status, "Running", Problem("Training", f"{attempt} is training."), now, stall)
     else:
         status = in_phase(status, "Starting", Problem("Starting", f"{attempt} is starting its pods."), now, stall)
 
-    loss = endings.loss(job, observed)
+    loss = endings.loss(job, observed, settings)
     if stall and not loss and now >= (endings.give_back_at(job.but(status=status), observed, settings) or math.inf):
         loss = endings.give_back(job, stall, settings)
     if not loss:

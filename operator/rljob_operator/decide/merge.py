@@ -2,7 +2,13 @@
 
 from typing import Any
 
-_KEYS = {"containers": "name", "env": "name", "volumes": "name", "imagePullSecrets": "name", "volumeMounts": "mountPath"}
+_KEYS = {
+    "containers": "name",
+    "env": "name",
+    "volumes": "name",
+    "imagePullSecrets": "name",
+    "volumeMounts": "mountPath",
+}
 _REPLACED = ("command", "args")
 _ONE_SOURCE = ("env", "volumes")  # an entry has one source of its value, so a new entry replaces the old
 

@@ -24,6 +24,7 @@ class Settings(Model):
     namespaces: list[str] = []
     metrics_peers: list[Json] = []
     stall_timeout_seconds: int = Field(300, ge=1)
+    max_backoff_seconds: int = Field(300, ge=1)
     poll_seconds: float = Field(5, gt=0)
     resync_seconds: float = Field(120, gt=0)
     kueue: bool = False
@@ -58,6 +59,7 @@ class Pod:
     disrupted: bool = False  # evicted or preempted
     exit: Exit | None = None  # of a trainer's main container, whatever its sidecars do
     problem: Problem | None = None
+    patient_until: float = 0  # before this, its problem is only what every start goes through
 
 
 @dataclass(frozen=True, slots=True)

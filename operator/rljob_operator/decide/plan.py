@@ -44,7 +44,12 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
         ttl = job.spec.ttl_seconds_after_finished
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
         return Plan(status, wanted, ordered, expired=observed.now >= expiry, wake_at=expiry)
-    times = [deadline(job), endings.give_back_at(job, observed, settings), status.retry_time and to_seconds(status.retry_time)]
+    times = [
+        deadline(job),
+        endings.give_back_at(job, observed, settings),
+        status.retry_time and to_seconds(status.retry_time),
+    ]
+    times += [pod.patient_until for pod in observed.pods]
     return Plan(status, wanted, ordered, wake_at=min((t for t in times if t and t > observed.now), default=math.inf))
 
 
@@ -64,7 +69,9 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
         admission = kueue.admission_of(job, observed)
         if not admission or not admission.admitted:
             return wanted
-        templates = {role: kueue.placed(each, role, admission, dict(observed.flavors)) for role, each in templates.items()}
+        templates = {
+            role: kueue.placed(each, role, admission, dict(observed.flavors)) for role, each in templates.items()
+        }
         counts = {role: min(count, admission.counts.get(role, count)) for role, count in counts.items()}
     started, pods = observed.child("Job", names.trainer_job(job)), endings.trainers(job, observed)
     # Secrets cannot be watched without the right to read them, so the token is made when it may be missing.

@@ -81,7 +81,11 @@ def _common(job: RLJob, role: str, settings: Settings, one_node: bool) -> Json:
                 "command": [f"rljob-{role}"],
                 "env": _env(variables),
                 "ports": [{"name": "metrics", "containerPort": port}],
-                "readinessProbe": {"httpGet": {"path": "/health", "port": port}, "periodSeconds": 2, "timeoutSeconds": 10},
+                "readinessProbe": {
+                    "httpGet": {"path": "/health", "port": port},
+                    "periodSeconds": 2,
+                    "timeoutSeconds": 10,
+                },
                 "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
                 "terminationMessagePolicy": "FallbackToLogsOnError",
                 "securityContext": {
@@ -99,7 +103,10 @@ def _common(job: RLJob, role: str, settings: Settings, one_node: bool) -> Json:
     if one_node:
         together = {"labelSelector": {"matchLabels": names.labels(job)}, "topologyKey": "kubernetes.io/hostname"}
         spec["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}}
-    return {"metadata": {"annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}}, "spec": spec}
+    return {
+        "metadata": {"annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}},
+        "spec": spec,
+    }
 
 
 def _trainer(job: RLJob) -> Json:

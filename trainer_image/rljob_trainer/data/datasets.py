@@ -39,7 +39,9 @@ def load_prompts(spec: Spec, chat: Chat) -> Datasets[Prompt]:
     needs_answer = any(reward.needs_answer for reward in spec.rewards)
 
     def read(source: Source, counts: Counter[str]) -> Iterator[Prompt]:
-        for rows in _batches(to_row(each, spec.data, needs_answer=needs_answer) for each in read_cells(source, spec.data)):
+        for rows in _batches(
+            to_row(each, spec.data, needs_answer=needs_answer) for each in read_cells(source, spec.data)
+        ):
             texts = [chat.render(row.prompt, row.where, for_reply=True) for row in rows]
             for row, ids in zip(rows, chat.encode(texts), strict=True):
                 if limit and len(ids) > limit:

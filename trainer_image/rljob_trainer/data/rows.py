@@ -6,9 +6,9 @@ from itertools import chain, combinations, islice
 
 from rljob_api import InputError
 from rljob_api.inputs import Data, Source
+from rljob_api.redact import redact
 from rljob_trainer.data.columns import Cells, wanted_names
 from rljob_trainer.data.records import read_records
-from rljob_api.redact import redact
 from rljob_trainer.types import Messages, Preference, Row
 
 _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # hh-rlhf's transcripts

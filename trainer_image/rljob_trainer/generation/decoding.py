@@ -146,6 +146,8 @@ def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[
             return torch.full_like(logits, -torch.inf).scatter(1, drawn, 0)
 
         prompts = network.tensor([request.prompt] * request.count)
-        config = GenerationConfig(max_new_tokens=request.max_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0)
+        config = GenerationConfig(
+            max_new_tokens=request.max_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0
+        )
         network.model.generate(prompts, config, [draw], attention_mask=torch.ones_like(prompts))
         yield [(at, finished[0][1])]

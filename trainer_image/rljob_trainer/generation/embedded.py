@@ -78,7 +78,11 @@ class EmbeddedEngine:
 
     @torch.no_grad()
     def _run(
-        self, requests: Sequence[Request], weights: Weights | None, version: int, deliver: Callable[[int, Response], None]
+        self,
+        requests: Sequence[Request],
+        weights: Weights | None,
+        version: int,
+        deliver: Callable[[int, Response], None],
     ) -> None:
         network = self._network
         if weights:

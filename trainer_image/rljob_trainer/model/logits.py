@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_VALUES = {"cpu": 2**24, "cuda": 2**28}  # logits held at once
 
 
-def sampling_logprobs(logits: Tensor, temperature: float, top_p: float, keep: tuple[Tensor, Tensor] | None = None) -> Tensor:
+def sampling_logprobs(
+    logits: Tensor, temperature: float, top_p: float, keep: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
     """[rows, vocabulary]. `keep` names entries that stay inside the nucleus: tokens that were in fact drawn."""
     logits = logits.float() if temperature == 1 else logits.float() / temperature
     if top_p < 1:
@@ -45,7 +47,9 @@ def token_logprobs(
     def pick(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         return sampling_logprobs(head(chunk), temperature, top_p, (rows, tokens))[rows, tokens]
 
-    *early, last = zip(states.index_select(0, distinct).split(size), row.split(counts), target.split(counts), strict=True)
+    *early, last = zip(
+        states.index_select(0, distinct).split(size), row.split(counts), target.split(counts), strict=True
+    )
     # The backward pass starts with the last chunk, so only the earlier ones are worth forgetting.
     parts = [checkpoint(pick, *chunk, use_reentrant=False) for chunk in early]
     return torch.cat([*parts, pick(*last)])[restore]

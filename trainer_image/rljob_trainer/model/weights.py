@@ -77,7 +77,9 @@ class Weights:
         config.dtype = next(iter(self.tensors.values())).dtype
         config.architectures = [type(self.model).__name__]
         if self.model.can_generate():
-            GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=chat.tokenizer.pad_token_id).save_pretrained(folder)
+            GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=chat.tokenizer.pad_token_id).save_pretrained(
+                folder
+            )
         else:
             config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
         config.save_pretrained(folder)

@@ -34,7 +34,9 @@ class ModelTerm(Term):
     def _score(self, replies: Replies) -> Marks:
         chat, row = self._chat, replies.row
         self._network = self._network or load_network(chat, World(device=self._device), scorer=True, trained=False)
-        texts = [chat.render([*row.prompt, {"role": "assistant", "content": text}], row.where) for text in replies.texts]
+        texts = [
+            chat.render([*row.prompt, {"role": "assistant", "content": text}], row.where) for text in replies.texts
+        ]
         units = [(Route(ids[: chat.max_length]),) for ids in chat.encode(texts)]
         scores: dict[int, float] = {}
         for batch in deal(units, self._budget, 1, shared=self._network.takes_trees)[0]:

@@ -122,7 +122,9 @@ class Pipeline:
     ) -> tuple[Response, Scores]:
         seed = random.Random(f"{self._spec.seed}/{key}").getrandbits(62)
         top_p = self._grpo.top_p if temperature else 1.0
-        response = await self._engine.generate(Request(prompt.ids, count, self._grpo.max_new_tokens, temperature, top_p, seed))
+        response = await self._engine.generate(
+            Request(prompt.ids, count, self._grpo.max_new_tokens, temperature, top_p, seed)
+        )
         ids = [completion.ids for completion in response.completions]
         replies = Replies(prompt.row, [self._chat.decode(each) for each in ids], ids, step, self._spec.max_steps)
         return response, await self._scorer.score(replies)

@@ -108,7 +108,9 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._run / checkpoint_name(step)
 
-    def _write(self, state: State, tensors: Any, weights: Weights, keep: Callable[[list[int]], Collection[int]]) -> None:
+    def _write(
+        self, state: State, tensors: Any, weights: Weights, keep: Callable[[list[int]], Collection[int]]
+    ) -> None:
         final = self._path(state.record.step)
         draft = final.with_name(f".{final.name}.partial")
         try:

@@ -56,7 +56,9 @@ def wandb(folder: Path, name: str, config: Wandb) -> Tracker:
 
         identity = hashlib.sha256(str(folder).encode()).hexdigest()[:16]  # so that every attempt is the same run
         settings = wandb.Settings(console="off", silent=True)
-        with wandb.init(config.entity, config.project, folder, identity, name, resume="allow", settings=settings) as run:
+        with wandb.init(
+            config.entity, config.project, folder, identity, name, resume="allow", settings=settings
+        ) as run:
             run.define_metric("*", step_metric="step")
             for step, values in steps:
                 run.log({"step": step, **values})

@@ -107,7 +107,9 @@ class PolicyTask:
         spec, environment, stop_ids = self._spec, self._context.environment, self._context.chat.stop_ids
         if not spec.vllm_replicas:
             own = World(device=self._world.device)
-            return EmbeddedEngine(self.learner.network if self._shares_model else self._load(own, trained=False), stop_ids)
+            return EmbeddedEngine(
+                self.learner.network if self._shares_model else self._load(own, trained=False), stop_ids
+            )
         folder = environment.output / "weights"
         transfer: VolumeTransfer
         if spec.generation.weight_transfer == "nccl":

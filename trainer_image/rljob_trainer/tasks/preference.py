@@ -63,7 +63,9 @@ class PreferenceTask:
 
     def _pairs_of(self, step: int) -> list[Pair]:
         train, size, spec = self._data.train, self._config.pairs_per_step, self._spec
-        return [train[row_for(at, len(train), spec.seed, spec.data.shuffle)] for at in range((step - 1) * size, step * size)]
+        return [
+            train[row_for(at, len(train), spec.seed, spec.data.shuffle)] for at in range((step - 1) * size, step * size)
+        ]
 
     def _measure(self, name: str) -> dict[str, float]:
         total, stats = self._world.lead(lambda: len(self._data.validation[name])), Stats()

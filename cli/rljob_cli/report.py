@@ -1,0 +1,129 @@
+"""`rljob report`: one HTML page, with no script and nothing to fetch."""
+
+import base64
+import json
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment
+
+from rljob_api import InputError, Spec
+from rljob_api.base import Json
+from rljob_api.stop_rule import goal_of
+from rljob_trainer.run.disk import read_json
+
+SAMPLES_SHOWN = 12
+CHARTS = {
+    "Reward": ("rollout", "reward_mean"),
+    "Training accuracy": ("train", "accuracy"),
+    "Loss": ("train", "loss"),
+    "Gradient norm": ("train", "grad_norm"),
+    "Entropy (nats a token)": ("train", "approx_entropy"),
+    "Trainer and engine mismatch": ("train", "token_mult_prob_error"),
+    "Share of answers with no advantage": ("rollout", "zero_advantage_rate"),
+    "Share of answers cut off": ("rollout", "truncation_rate"),
+    "Tokens an answer": ("rollout", "gen_tokens_mean"),
+    "Seconds a step": ("timing", "total"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    spec: Spec
+    result: Json
+    lines: list[Json]
+    samples: list[Json]
+
+    def series(self, *path: str) -> list[tuple[int, float]]:
+        def value(node: Any) -> Any:
+            for key in path:
+                node = node.get(key) if node else None
+            return node
+
+        return [(line["step"], found) for line in self.lines if (found := value(line)) is not None]
+
+    @property
+    def watched(self) -> tuple[str, str, str]:
+        goal = goal_of(self.spec)
+        return "validation", goal.dataset, goal.metric
+
+    @property
+    def minutes(self) -> float:
+        return sum(seconds for _, seconds in self.series("timing", "total")) / 60
+
+
+def _json_lines(path: Path) -> Iterator[Json]:
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield json.loads(line)
+                except ValueError:
+                    if line.endswith("\n"):  # else a running job is writing it now
+                        raise InputError(f"{path}, line {number}: not valid JSON.") from None
+
+
+def read_run(folder: Path, name: str) -> Run:
+    if not (folder / "metrics.jsonl").exists():
+        raise InputError(f"{folder} has no metrics.jsonl, so it is not the folder of a run that has started.")
+    spec = Spec.model_validate(read_json(folder / "job.json")["spec"])
+    result = read_json(folder / "result.json") if (folder / "result.json").exists() else {}
+    samples = deque(_json_lines(folder / "samples.jsonl"), SAMPLES_SHOWN)
+    return Run(name, spec, result, list(_json_lines(folder / "metrics.jsonl")), list(samples))
+
+
+def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(5.2, 3.1), layout="constrained")
+    axes, thresholds = figure.subplots(), set()
+    for colour, run in enumerate(runs):
+        if points := run.series(*path):
+            label = "\u200b" + run.name.replace("$", r"\$")  # or matplotlib hides _name, and typesets $name$
+            axes.plot(
+                *zip(*points, strict=True), color=f"C{colour}", marker="." if len(points) < 40 else "", label=label
+            )
+            if path == run.watched and run.spec.stop and run.spec.stop.threshold is not None:
+                thresholds.add(run.spec.stop.threshold)
+    if not axes.lines:
+        return None
+    for threshold in sorted(thresholds):
+        axes.axhline(threshold, color="0.4", linestyle="--", linewidth=1, label=f"threshold {threshold:g}")
+    axes.set_title(title, loc="left")
+    axes.set_xlabel("step")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.ticklabel_format(useOffset=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    if len(runs) > 1 or thresholds:
+        axes.legend(frameon=False, fontsize=8)
+    figure.savefig(image := BytesIO(), format="svg", metadata={"Date": None})
+    return image.getvalue()
+
+
+def report(arguments: Namespace) -> None:
+    names = [folder.resolve().name for folder in arguments.folders]
+    runs = [
+        read_run(f, name if names.count(name) == 1 else str(f))
+        for f, name in zip(arguments.folders, names, strict=True)
+    ]
+    paths = [run.watched for run in runs]
+    paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]
+    wanted = {f"Validation {path[2]} on {path[1]}": path for path in paths} | CHARTS
+    charts = {
+        title: base64.b64encode(svg).decode() for title, path in wanted.items() if (svg := chart(title, path, runs))
+    }
+    template = Environment(autoescape=True).from_string(files("rljob_cli").joinpath("report.html").read_text("utf-8"))
+    try:
+        arguments.output.write_text(template.render(runs=runs, charts=charts), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{arguments.output} cannot be written: {error.strerror}.") from None
+    print(arguments.output)

@@ -1,0 +1,58 @@
+"""Manifests that both `rljob validate` and the API server must refuse, with words that the message must have."""
+
+from tools.tiny import policy_job, reward_model_job
+
+
+def job(name="tiny", **changes):
+    return policy_job("some/model", name, **changes)
+
+
+def without_validation(document):
+    del document["spec"]["data"]["validation"]
+    return document
+
+
+def loss(**fields):
+    return job(grpo={"loss": fields})
+
+
+ACCURACY = {"metric": "accuracy", "threshold": 0.5}
+REFUSED = {
+    "metric alone": (job(stop={"metric": "accuracy"}), "both or neither"),
+    "threshold alone": (job(stop={"threshold": 0}), "both or neither"),
+    "unknown metric": (job(stop={"metric": "acuracy", "threshold": 1}), "accuracy, reward, pass_at_k"),
+    "policy loss": (job(stop={"metric": "loss", "threshold": 1}), "reports only accuracy"),
+    "accuracy without a check": (job(stop=ACCURACY, rewards=[{"model": {"name": "a/b"}}]), "only reward, mean_tokens"),
+    "reward of a reward model": (reward_model_job("a/b", stop={"metric": "reward", "threshold": 1}), "accuracy, loss"),
+    "unknown set": (job(stop=ACCURACY | {"dataset": "test"}), "data.validation: held-out"),
+    "no validation": (without_validation(job(stop=ACCURACY)), "needs a validation set"),
+    "too few validations": (job(stop=ACCURACY | {"consecutive": 4}), "stop.consecutive"),
+    "percent": (job(stop={"metric": "accuracy", "threshold": 75}), "from 0 to 1"),
+    "negative loss": (reward_model_job("a/b", stop={"metric": "loss", "threshold": -1}), "never negative"),
+    "groups of one": (job(grpo={"generationsPerPrompt": 1}), "grpo.generationsPerPrompt"),
+    "long name": (job("a" * 60), "at most 40"),
+    "name with a digit first": (job("1st-run"), "start with a letter"),
+    "name with a dot": (job("qwen2.5"), "metadata.name"),
+    "both kinds": (job(rewardModel={}), "exactly one of grpo, rewardModel"),
+    "no reward": (job(rewards=[]), "at least one"),
+    "two kinds of reward in one": (job(rewards=[{"math": {}, "exactMatch": {}}]), "exactly one of math"),
+    "two sources": (job(data={"train": {"uri": "/a.csv"}}), "exactly one of uri, configMap"),
+    "same set twice": (job(data={"validation": [{"name": "held-out", "uri": "/a.csv"}]}), "its own name"),
+    "unknown field": (job(grpo={"promptPerStep": 4}), "promptPerStep"),
+    "snake case": (job(max_steps=4), "max_steps"),
+    "text for a number": (job(maxSteps="many"), "maxSteps"),
+    "cispo with a dual clip": (loss(objective="cispo", dualClip=3), "cispo takes neither"),
+    "a bound that nothing uses": (loss(importanceMax=3), "importanceMax needs"),
+    "crossed bounds": (loss(importanceSampling="mask", importanceMin=3), "below importanceMax"),
+    "nccl on the CPU": (job(generation={"weightTransfer": "nccl"}), "GPUs on both sides"),
+    "claim and size": (job(storage={"claimName": "mine", "size": "1Gi"}), "neither size"),
+    "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
+}
+ACCEPTED = {
+    "threshold of 0": job(stop={"metric": "accuracy", "threshold": 0}),
+    "threshold of 1": job(stop={"metric": "accuracy", "threshold": 1, "consecutive": 3}),
+    "no stop rule": job(stop={}),
+    "longest name": job("a" * 40),
+    "reward model": reward_model_job("a/b", stop={"metric": "loss", "threshold": 0.1, "dataset": "held-out"}),
+    "masked weights": loss(importanceSampling="mask", importanceMin=0, importanceMax=5),
+}

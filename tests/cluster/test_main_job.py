@@ -1,0 +1,99 @@
+"""The whole path, with a pretrained model, vLLM, Helm and Prometheus."""
+
+import json
+import re
+import time
+
+import pytest
+import requests
+
+from rljob_api.manifest import read_documents
+from tests.cluster.space import condition
+from tests.helpers import assert_engine_agrees
+from tools.cluster.cluster import SYSTEM, LocalCluster
+from tools.cluster.process import wait_until
+from tools.programs import ROOT
+
+
+def test_the_quick_start_completes_against_vllm(cluster, space):
+    job, data = read_documents(ROOT / "examples/quickstart.yaml")
+    threads = {"name": "trainer", "env": [{"name": "OMP_NUM_THREADS", "value": "2"}]}
+    job["spec"]["model"]["dtype"] = "float32"
+    job["spec"]["generation"]["engine"] = "vllm"
+    job["spec"]["trainer"]["template"] = {"spec": {"containers": [threads]}}
+    start = time.time()
+    space.apply(job, data)
+    space.until_step(1, "quickstart", seconds=900)
+    space.kubectl("wait", "--for=condition=Complete", "rlj/quickstart", "--timeout=1500s")
+    done = space.get("rlj", "quickstart")
+    status = done["status"]
+    assert condition(done, "Complete")["reason"] == "ThresholdReached"
+    assert (status["checkpoint"], status["attempts"]) == (f"checkpoints/step-{status['step']}", 1)
+    assert space.kubectl("get", "rlj", "--no-headers").split()[1:4] == ["Complete", str(status["step"]), "accuracy"]
+    assert space.until_pods(0, "quickstart") == {}
+    assert {"Starting", "Training", "ThresholdReached"} <= set(space.events("quickstart"))
+
+    if isinstance(cluster, LocalCluster):
+        lines, accuracy = space.lines(done), status["validation"]["metrics"]["held-out"]["accuracy"]
+        assert accuracy >= lines[0]["validation"]["held-out"]["accuracy"] + 0.3
+        assert_engine_agrees(lines)
+        assert plain_accuracy(cluster.run_folder(done) / status["checkpoint"] / "model", job, data) == accuracy
+        check_prometheus(cluster, space, status, start)
+    space.kubectl("delete", "rlj", "quickstart")
+    assert space.get("pvc", "quickstart-runs")["status"]["phase"] == "Bound"
+    if isinstance(cluster, LocalCluster):
+        wait_until(lambda: not cluster.query(f'{{namespace="{space.name}", rljob="quickstart"}}'), "the series to go")
+
+
+def plain_accuracy(folder, job, data):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder, padding_side="left"),
+    )
+    settings, rows = job["spec"]["data"], [line.split(",") for line in data["data"]["validation.csv"].split()[1:]]
+    system = {"role": "system", "content": settings["systemPrompt"]}
+    chats = [[system, {"role": "user", "content": settings["promptTemplate"].format(word=word)}] for word, _ in rows]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    replies = model.generate(**prompts, max_new_tokens=job["spec"]["grpo"]["maxNewTokens"])[
+        :, prompts["input_ids"].shape[1] :
+    ]
+    texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
+    return sum(text.strip(' ."\n').lower() == answer for text, (_, answer) in zip(texts, rows, strict=True)) / len(rows)
+
+
+def check_prometheus(cluster, space, status, start):
+    own = f'namespace="{space.name}", rljob="quickstart"'
+    (error,) = cluster.query(f'max(max_over_time(rljob_train_token_mult_prob_error{{{own}, pod=~".*trainer.*"}}[1h]))')
+    assert 1 <= float(error["value"][1]) < 1.001
+    final = f'rljob_step{{{own}}} == {status["step"]} and on (rljob) rljob_operator_gpus{{{own}, phase="Complete"}}'
+    wait_until(lambda: cluster.query(final), "the operator to serve the last step")
+    (kept,) = cluster.query(f'rljob_validation{{{own}, metric="accuracy", pod=~"rljob-operator.*"}}')
+    assert float(kept["value"][1]) == pytest.approx(status["validation"]["value"])
+    (operator,) = cluster.node.find(SYSTEM, "rljob-operator")
+    cluster.run(
+        "promtool", "check", "metrics", stdin=requests.get(f"http://{operator.ip}:8080/metrics", timeout=30).text
+    )
+
+    window = {"start": start, "end": time.time(), "step": 2}
+    values = {"$namespace": space.name, "$rljob": "quickstart", "$window": "2m", "$__range": "1h"}
+    boards = [
+        json.loads(text)
+        for each in cluster.get(SYSTEM, "cm", "-lgrafana_dashboard=1")["items"]
+        for text in each["data"].values()
+    ]
+    queries = [
+        (panel, target["expr"]) for board in boards for panel in board["panels"] for target in panel.get("targets", [])
+    ]
+    assert (len(boards), len(queries) > 40) == (2, True)
+    for panel, query in queries:
+        for name, value in values.items():
+            query = query.replace(name, value)
+        points = [value for series in cluster.query(query, **window) for _, value in series["values"]]
+        assert set(points) - {"NaN"}, f"{panel['title']} has no data: {query}"
+        assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
+    for rule in requests.get(f"{cluster.prometheus_url}/api/v1/rules", timeout=30).json()["data"]["groups"][0]["rules"]:
+        cluster.query(rule["query"], **window)
+        for series in set(re.findall(r"rljob_\w+", rule["query"])):
+            assert cluster.query(f"{series}{{{own}}}", **window), f"{rule['name']} reads {series}, which has no data"

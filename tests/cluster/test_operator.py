@@ -1,0 +1,225 @@
+"""The operator against the real control plane, with pods that do no work."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.space import SETTINGS, Space, condition, idle_job, running
+from tools.cluster.cluster import SYSTEM
+from tools.cluster.process import wait_until
+from tools.programs import ROOT
+
+pytestmark = pytest.mark.usefixtures("local")
+# A folder with Kueue's and the Prometheus Operator's own CRDs, to use instead of ones that accept anything.
+REAL_CRDS = os.environ.get("RLJOB_TEST_CRDS")
+
+
+def trainer_with(**container):
+    return {"template": running("trainer", "sleep", "999", **container)}
+
+
+def uids(space, what="pods"):
+    return {each["metadata"]["name"]: each["metadata"]["uid"] for each in space.get(what, "-lrljob=tiny")["items"]}
+
+
+def test_each_cause_of_a_stall_shows_in_a_condition_and_an_event(space, cluster):
+    secret = [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "nowhere", "key": "a"}}}]
+    crashing = running("generation", "python", "-c", "raise ValueError('no such flag')")
+    cases = {
+        "Unschedulable": ({"trainer": {"gpus": 9}}, "Insufficient nvidia.com/gpu"),
+        "PodSecurity": ({"trainer": trainer_with(securityContext={"runAsUser": 0})}, "runAsUser=0"),
+        "BadImage": ({"trainer": trainer_with(image="nowhere/typo:1")}, "nowhere/typo:1: ErrImagePull"),
+        "MissingSecret": ({"trainer": trainer_with(env=secret)}, '"nowhere" not found'),
+        "MissingConfigMap": ({"data": {"train": {"configMap": {"name": "nowhere"}}}}, '"nowhere" not found'),
+        "ClaimUnbound": ({"storage": {"storageClassName": "nowhere"}}, "unbound"),
+        "ClaimMissing": ({"storage": {"claimName": "nowhere"}}, "no claim named nowhere"),
+        "CrashLoop": ({"generation": {"template": crashing}}, "ValueError: no such flag"),
+        "NameTaken": ({}, "Service named nametaken-trainer"),
+        "OverQuota": ({"trainer": trainer_with(resources={"limits": {"amd.com/gpu": 1}})}, "exceeded quota"),
+    }
+    quota = {
+        "apiVersion": "v1",
+        "kind": "ResourceQuota",
+        "metadata": {"name": "q"},
+        "spec": {"hard": {"requests.amd.com/gpu": "0"}},
+    }
+    theirs = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": "nametaken-trainer"},
+        "spec": {"clusterIP": "None"},
+    }
+    space.apply(quota, theirs)
+    wait_until(lambda: space.get("quota", "q")["status"]["used"], "the quota to count")
+    space.apply(*(idle_job(reason.lower(), backoffLimit=0, **changes) for reason, (changes, _) in cases.items()))
+    for reason, (_, words) in cases.items():
+        selector = f"--field-selector=involvedObject.name={reason.lower()},reason={reason}"
+        event = wait_until(lambda selector=selector: space.get("events", selector)["items"], reason)[0]
+        assert (event["type"], words in event["message"]) == ("Warning", True)
+    assert condition(space.get("rlj", "claimunbound"), "Stalled")["reason"] == "ClaimUnbound"
+    assert "ownerReferences" not in space.get("service", "nametaken-trainer")["metadata"]
+    # Pods that cannot work are given back. That counts as a failure only when the job is at fault.
+    assert "nowhere/typo:1" in condition(space.until_reason("BackoffLimitExceeded", "badimage"), "Failed")["message"]
+    status = space.until(lambda job: job["status"]["lastFailure"], "unschedulable")["status"]
+    assert (status["failures"], "given back" in status["lastFailure"]) == (0, True)
+    assert space.until_pods(0, "badimage") == {}
+
+
+def test_a_template_that_the_api_server_refuses_fails_the_job(space):
+    space.apply(idle_job(trainer={"template": {"spec": {"nodeSelecter": {}}}}))
+    assert "nodeSelecter" in condition(space.until_reason("InvalidInput"), "Failed")["message"]
+
+
+def test_children_are_put_right_and_nothing_restarts(space):
+    space.apply(idle_job())
+    space.until_pods(2)
+    pods, before = uids(space), space.until_reason("Starting")
+    assert "unchanged" in space.apply(idle_job())
+    space.kubectl("delete", "service/tiny-generation", "networkpolicy/tiny-rljob")
+    space.kubectl("patch", "configmap/tiny-rljob", "-p", '{"data": {"job.json": "{}"}}')
+    space.kubectl("label", "service/tiny-trainer", "rljob.dev/uid-")
+    space.kubectl("scale", "statefulset/tiny-generation", "--replicas=3")
+    wait_until(lambda: len(space.get("service,networkpolicy", "-lrljob.dev/uid")["items"]) == 3, "the children")
+    wait_until(lambda: "spec" in space.get("configmap/tiny-rljob")["data"]["job.json"], "the ConfigMap")
+    wait_until(lambda: space.get("statefulset/tiny-generation")["spec"]["replicas"] == 1, "the replicas")
+    assert space.get("rlj", "tiny")["metadata"]["resourceVersion"] == before["metadata"]["resourceVersion"]
+    space.edit(generation={"replicas": 2})
+    space.until_pods(3)
+    assert pods.items() <= uids(space).items()
+    assert condition(space.get("rlj", "tiny"), "SharedStorage")["reason"] == "NeedsReadWriteMany"
+
+    space.kubectl("delete", "rlj", "tiny")
+    assert space.until_pods(0) == {}
+    space.apply(idle_job())
+    assert space.until_reason("Starting")["status"]["runFolder"] != before["status"]["runFolder"]
+    assert len(uids(space, "pvc")) == 1
+
+
+def test_limits_end_a_job_and_free_its_pods(space):
+    space.apply(
+        idle_job("late", activeDeadlineSeconds=3, ttlSecondsAfterFinished=3),
+        idle_job("crash", {"template": running("trainer", "false")}, backoffLimit=1),
+    )
+    assert space.until_reason("BackoffLimitExceeded", "crash")["status"]["attempts"] == 2
+    wait_until(lambda: len(space.get("rlj")["items"]) == 1, "the time to live")
+    assert "DeadlineExceeded" in space.events("late")
+    assert (space.until_pods(0, "late"), [pod["status"]["phase"] for pod in space.until_pods(1, "crash").values()]) == (
+        {},
+        ["Failed"],
+    )
+
+
+def install_crds(cluster):
+    def lenient(group, version, kind, scope="Namespaced"):
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        served = {"name": version, "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
+        spec = {
+            "group": group,
+            "scope": scope,
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [served],
+        }
+        return {
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": f"{kind.lower()}s.{group}"},
+            "spec": spec,
+        }
+
+    if REAL_CRDS:
+        cluster.kubectl("apply", "--server-side", "-f", Path(REAL_CRDS))
+    else:
+        kueue = [lenient("kueue.x-k8s.io", "v1beta2", *kind) for kind in (["Workload"], ["ResourceFlavor", "Cluster"])]
+        cluster.apply(
+            "default",
+            *kueue,
+            *(lenient("monitoring.coreos.com", "v1", kind) for kind in ("PodMonitor", "PrometheusRule")),
+        )
+    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+
+
+def test_an_upgrade_restarts_nothing_and_brings_kueue_and_monitors(local, space, tmp_path):
+    """Kueue's controller does not run here: the test writes the statuses that it would."""
+    space.apply(idle_job())
+    space.until_pods(2)
+    pods, outside = uids(space), Space(local, f"{space.name}-outside")
+    install_crds(local)
+    local.run("helm", "package", ROOT / "charts/rljob", "--destination", tmp_path)
+    try:
+        local.run("helm", "uninstall", "rljob", "-n", SYSTEM, "--wait")
+        assert "finalizers" not in space.get("rlj", "tiny")["metadata"]
+        local.install(*SETTINGS, chart=next(tmp_path.glob("*.tgz")))
+        local.kubectl(
+            "patch",
+            "crd/rljobs.rljob.dev",
+            "--field-manager=helm",
+            "--type=merge",
+            "-p",
+            '{"spec": {"names": {"shortNames": ["rlj", "old"]}}}',
+        )
+        local.install(
+            *SETTINGS,
+            "trainer.image.tag=next",
+            "kueue.enabled=true",
+            f"namespaces={{{space.name}}}",
+            "operator.pollSeconds=1",
+        )
+        local.wait_for_operator()
+        assert local.get(SYSTEM, "crd/rljobs.rljob.dev")["spec"]["names"]["shortNames"] == ["rlj"]
+        assert len(local.get(SYSTEM, "podmonitors,prometheusrules")["items"]) == 3
+        outside.apply(idle_job())
+        check_kueue(space)
+        assert uids(space) == pods
+        assert "status" not in outside.get("rlj", "tiny")
+    finally:
+        local.kubectl("delete", "rlj", "--all", "-n", outside.name)
+        local.install(*SETTINGS, "operator.pollSeconds=1")
+        local.wait_for_operator()
+
+
+def check_kueue(space):
+    def tell(kinds, **status):
+        conditions = [
+            {
+                "type": kind,
+                "status": "True",
+                "reason": kind,
+                "message": kind,
+                "lastTransitionTime": "2026-01-01T00:00:00Z",
+            }
+            for kind in kinds
+        ]
+        patch = json.dumps({"status": {"conditions": conditions, **status}})
+        space.kubectl("patch", "workload/rljob-queued-1", "--subresource=status", "--type=merge", "-p", patch)
+
+    labels = {"kubernetes.io/hostname": "local"}
+    flavor = {
+        "apiVersion": "kueue.x-k8s.io/v1beta2",
+        "kind": "ResourceFlavor",
+        "metadata": {"name": "fast"},
+        "spec": {"nodeLabels": labels},
+    }
+    ready = {"httpGet": {"path": "/", "port": 9400}}
+    serving = running(
+        "trainer", "python", "-m", "http.server", "9400", "--bind", "$(RLJOB_ADDRESS)", readinessProbe=ready
+    )
+    job = idle_job("queued", {"gpus": 1, "template": serving}, {"gpus": 1, "replicas": 2})
+    job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "research"}
+    space.apply(flavor, job)
+    workload = wait_until(lambda: space.get("workload/rljob-queued-1"), "the Workload")["spec"]
+    assert (workload["queueName"], [(each["name"], each["count"]) for each in workload["podSets"]]) == (
+        "research",
+        [("trainer", 1), ("generation", 2)],
+    )
+    assert (space.until_reason("Queued", "queued")["status"]["phase"], space.pods("queued")) == ("Pending", {})
+
+    assignments = [{"name": role, "flavors": {"nvidia.com/gpu": "fast"}} for role in ("trainer", "generation")]
+    tell(["QuotaReserved", "Admitted"], admission={"clusterQueue": "all", "podSetAssignments": assignments})
+    for pod in space.until_pods(3, "queued").values():
+        assert (pod["spec"]["nodeSelector"], pod["spec"]["containers"][0]["image"]) == (labels, "rljob-trainer:next")
+    wait_until(lambda: condition(space.get("workload/rljob-queued-1"), "PodsReady"), "PodsReady")
+    tell(["QuotaReserved", "Admitted", "Evicted"])
+    wait_until(lambda: space.get("workloads")["items"][0]["metadata"]["name"] == "rljob-queued-2", "the next Workload")
+    assert (space.get("rlj", "queued")["status"]["failures"], space.pods("queued")) == (0, {})

@@ -1,0 +1,45 @@
+import functools
+import os
+
+import hypothesis
+import pytest
+
+from tests.helpers import Runner
+from tools import tiny
+from tools.programs import TOOLS
+
+os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
+# Tiny models gain nothing from threads, and several processes share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=100,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.device_count() < item.get_closest_marker("gpu").kwargs.get("count", 1):
+            pytest.skip("needs more GPUs than are here")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    return functools.cache(lambda shape: tiny.make_model(tmp_path_factory.mktemp(shape), shape))
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture
+def runner(tmp_path, capfd):
+    return Runner(tmp_path, capfd)

@@ -1,0 +1,292 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rljob_api import Report, Status
+from rljob_api.manifest import parse_job
+from rljob_api.status import Best, Location
+from rljob_operator.decide import decide
+from rljob_operator.decide.observed import Admission, Child, Claim, Exit, Observed, Pod, Problem, Settings, to_seconds
+from rljob_operator.observe import read_pod
+from tools.tiny import policy_job, reward_model_job
+
+SETTINGS = Settings(image="trainer:1", kueue=True)
+NOW = 1_000_000
+GPU_KINDS = {"Job", "StatefulSet"}
+RANKS, SERVERS = Child("Job", "tiny-trainer-1", "j"), Child("StatefulSet", "tiny-generation", "s")
+SERVER = Pod("tiny-generation-0", "generation", 1, scheduled_at=NOW, started=True, ready=True)
+TRAINER = Pod("tiny-trainer-1-0", "trainer", 1, scheduled_at=NOW, started=True, ready=True)
+
+
+def job(uid="12345678-a", labels=None, **changes):
+    gpus = {"trainer": {"gpus": 2}, "generation": {"engine": "vllm", "gpus": 1}}
+    document = policy_job("some/model", **{key: gpus.get(key, {}) | changes.pop(key, {}) for key in gpus}, **changes)
+    document["metadata"] |= {"uid": uid, "labels": labels or {}}
+    return parse_job(document)
+
+
+def advance(current, now=NOW, settings=SETTINGS, **observed):
+    plan = decide(current, Observed(now, **observed), settings)
+    return current.but(status=plan.status), plan
+
+
+def started(**changes):
+    return advance(job(**changes))[0]
+
+
+def exited(code, reason=None, message=None, kind="Error", **report):
+    said = Report(reason=reason, message=message, **report) if reason else None
+    return replace(TRAINER, started=False, ready=False, ended=True, exit=Exit(code, kind, said))
+
+
+def wanted(plan, kind):
+    return next(body for body in plan.wanted if body["kind"] == kind)
+
+
+def kinds(plan):
+    return {body["kind"] for body in plan.wanted}
+
+
+def reason(plan):
+    return plan.status.condition("Running").reason
+
+
+def test_a_new_job_wants_all_its_children_and_only_the_claim_has_no_owner():
+    _, plan = advance(job())
+    assert kinds(plan) == {"PersistentVolumeClaim", "ConfigMap", "Service", "NetworkPolicy", "Secret"} | GPU_KINDS
+    assert [body["kind"] for body in plan.wanted if "ownerReferences" not in body["metadata"]] == [
+        "PersistentVolumeClaim"
+    ]
+    assert (plan.status.phase, plan.status.attempts) == ("Starting", 1)
+    assert wanted(plan, "Service")["spec"]["publishNotReadyAddresses"]
+
+
+@pytest.mark.parametrize(("kind", "gpus"), [("Job", "2"), ("StatefulSet", "1")])
+def test_pods_avoid_the_known_traps(kind, gpus):
+    pod = wanted(advance(job())[1], kind)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": gpus}
+    assert (pod["enableServiceLinks"], pod["automountServiceAccountToken"]) == (False, False)
+    assert {"name": "rljob-shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert {"HOME", "USER"} <= {each["name"] for each in container["env"]}
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    startup = container.get("startupProbe")
+    assert "livenessProbe" not in container or startup["periodSeconds"] * startup["failureThreshold"] > 86400
+
+
+def test_the_users_text_is_only_in_the_config_map_and_secrets_are_not():
+    template = {"spec": {"containers": [{"name": "trainer", "env": [{"name": "KEY", "value": "hunter2"}]}]}}
+    _, plan = advance(
+        job(data={"systemPrompt": "$(HOME)"}, generation={"args": ["$(HOME)"]}, trainer={"template": template})
+    )
+    assert [body["kind"] for body in plan.wanted if "$(HOME)" in json.dumps(body)] == ["ConfigMap"]
+    assert [body["kind"] for body in plan.wanted if "hunter2" in json.dumps(body)] == ["Job"]
+
+
+def test_a_template_adds_to_the_pod_and_can_name_another_gpu():
+    container = {
+        "name": "trainer",
+        "env": [{"name": "HOME", "value": "/x"}],
+        "resources": {"limits": {"amd.com/gpu": 2}},
+    }
+    spec = {
+        "nodeSelector": {"a": "b"},
+        "volumes": [{"name": "data", "emptyDir": {}}],
+        "containers": [{"name": "side"}, container],
+    }
+    _, plan = advance(job(trainer={"template": {"metadata": {"labels": {"rljob": "other"}}, "spec": spec}}))
+    template = wanted(plan, "Job")["spec"]["template"]
+    main, side = template["spec"]["containers"]
+    assert (main["resources"], main["command"], side) == (container["resources"], ["rljob-trainer"], {"name": "side"})
+    assert [each["value"] for each in main["env"] if each["name"] == "HOME"] == ["/x"]
+    assert (template["metadata"]["labels"]["rljob"], template["spec"]["volumes"][-1]["name"]) == ("tiny", "data")
+
+
+def test_a_reward_model_job_has_no_generation_pods():
+    assert "StatefulSet" not in kinds(advance(parse_job(reward_model_job("a/b", generation={"engine": "vllm"})))[1])
+
+
+def test_a_result_completes_the_job_and_frees_everything_even_with_a_sidecar_running():
+    done = replace(exited(0, "ThresholdReached", step=5, checkpoint="checkpoints/step-5"), ended=False)
+    _, plan = advance(started(), pods=[done, SERVER], children=[RANKS, SERVERS])
+    assert (plan.status.phase, reason(plan), plan.status.step, plan.wanted) == ("Complete", "ThresholdReached", 5, [])
+    assert {child.name for child in plan.unwanted} == {RANKS.name, SERVERS.name, SERVER.name, TRAINER.name}
+
+
+def test_bad_input_fails_at_once_and_keeps_the_trainers_pod_for_its_log():
+    _, plan = advance(started(), pods=[exited(2, "InvalidInput", "a.csv is empty."), SERVER], children=[RANKS, SERVERS])
+    assert (plan.status.phase, plan.status.condition("Failed").message) == ("Failed", "a.csv is empty.")
+    assert [child.name for child in plan.unwanted] == [SERVERS.name, SERVER.name]
+
+
+@pytest.mark.parametrize(
+    ("pods", "outcome", "failures", "words"),
+    [
+        ([exited(1, "Error", "It broke.")], None, 1, "It broke."),
+        ([exited(137, kind="OOMKilled")], None, 1, "ran out of memory"),
+        ([replace(TRAINER, deleting=True)], None, 1, "was deleted"),
+        ([], "Failed", 1, "was lost"),
+        ([replace(TRAINER, deleting=True, disrupted=True)], None, 0, "evicted"),
+        ([exited(1, "Error", "Peer gone."), replace(exited(137), index=1, disrupted=True)], None, 0, "evicted"),
+        ([], "Disrupted", 0, "evicted"),
+    ],
+)
+def test_a_lost_trainer_ends_the_attempt_and_only_faults_count(pods, outcome, failures, words):
+    seen = {"pods": [*pods, SERVER], "children": [replace(RANKS, outcome=outcome), SERVERS]}
+    waiting, plan = advance(started(), **seen)
+    assert (plan.status.phase, plan.status.failures, kinds(plan) & GPU_KINDS) == ("Pending", failures, set())
+    assert words in plan.status.last_failure
+    assert reason(advance(waiting, plan.wake_at, **seen)[1]) == "WaitingForPods"
+    assert wanted(advance(waiting, plan.wake_at)[1], "Job")["metadata"]["name"] == "tiny-trainer-2"
+    assert reason(advance(started(backoffLimit=0), **seen)[1]) == ("BackoffLimitExceeded" if failures else "BackingOff")
+
+
+def test_the_wait_doubles_with_each_failure():
+    first = started()
+    jobs = [first.but(status=first.status.but(failures=count)) for count in (0, 1, 2)]
+    assert [advance(each, pods=[exited(1)])[1].wake_at - NOW for each in jobs] == [5, 10, 20]
+
+
+def test_half_placed_jobs_give_their_pods_back_and_return_at_different_times():
+    pods = [TRAINER, Pod(SERVER.name, "generation", 1, problem=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))]
+    returns = set()
+    for uid in "ab":
+        stalled, plan = advance(started(uid=uid), pods=pods, children=[RANKS, SERVERS])
+        assert (reason(plan), plan.wake_at) == ("Unschedulable", NOW + 300)
+        _, plan = advance(stalled, plan.wake_at, pods=pods, children=[RANKS, SERVERS])
+        assert (kinds(plan) & GPU_KINDS, plan.status.failures) == (set(), 0)
+        returns.add(plan.wake_at)
+    assert len(returns) == 2
+
+
+@pytest.mark.parametrize("placed", [[], [TRAINER, SERVER]], ids=["holds nothing", "is training"])
+def test_a_job_that_holds_nothing_or_is_training_keeps_waiting_for_its_pod(placed):
+    seen = {
+        "pods": [*placed, Pod("tiny-generation-1", "generation", 1, problem=Problem("Unschedulable", ""))],
+        "children": [RANKS],
+    }
+    stalled, _ = advance(started(), **seen)
+    assert kinds(advance(stalled, NOW + 9999, **seen)[1]) >= GPU_KINDS
+
+
+def test_deadline_suspension_and_time_to_live():
+    current = started(activeDeadlineSeconds=100, ttlSecondsAfterFinished=10)
+    paused, plan = advance(current.but(spec=current.spec.but(suspend=True)), NOW + 50, pods=[TRAINER])
+    assert (plan.status.phase, plan.status.condition("Suspended")) == ("Suspended", None)
+    paused, plan = advance(paused, NOW + 500)
+    assert plan.status.condition("Suspended").status == "True"
+    resumed, plan = advance(paused.but(spec=current.spec), NOW + 600)
+    assert (plan.status.attempts, plan.status.failures, plan.wake_at) == (2, None, NOW + 700)
+    failed, plan = advance(resumed, NOW + 700)
+    assert (reason(plan), plan.expired, to_seconds(plan.status.completion_time)) == (
+        "DeadlineExceeded",
+        False,
+        NOW + 700,
+    )
+    assert advance(failed, plan.wake_at)[1].expired
+
+
+def test_a_policy_waits_without_pods_and_then_mounts_the_best_reward_model():
+    policy, other = job(rewards=[{"model": {"fromJob": "rm"}}]), parse_job(reward_model_job("a/b", "rm"))
+    assert advance(policy, upstream={"rm": other})[1].wanted == []
+    assert reason(advance(policy, upstream={"rm": other.but(status=Status(phase="Failed"))})[1]) == "InvalidInput"
+    best, folder = Best(step=3, value=1, checkpoint="checkpoints/step-3"), Location(claimName="rm-runs", path="rm-1")
+    _, plan = advance(policy, upstream={"rm": other.but(status=Status(phase="Complete", best=best, runFolder=folder))})
+    mount = wanted(plan, "Job")["spec"]["template"]["spec"]["containers"][0]["volumeMounts"][-1]
+    assert (mount["subPath"], mount["readOnly"]) == ("rm-1/checkpoints/step-3/model", True)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "mode", "one_node", "said"),
+    [(1, "ReadWriteOnce", True, False), (2, "ReadWriteOnce", True, True), (2, "ReadWriteMany", False, False)],
+)
+def test_pods_share_a_node_unless_the_volume_spans_nodes(replicas, mode, one_node, said):
+    _, plan = advance(job(trainer={"replicas": replicas}, storage={"claimName": "mine"}), claim=Claim([mode]))
+    assert ("affinity" in wanted(plan, "Job")["spec"]["template"]["spec"]) == one_node
+    assert ("ReadWriteMany" in json.dumps(plan.status.to_json())) == said
+
+
+def test_a_job_made_again_gets_another_run_folder():
+    assert started(uid="aaaaaaaa").status.run_folder != started(uid="bbbbbbbb").status.run_folder
+
+
+def test_a_queued_job_has_no_pod_before_it_is_admitted_and_keeps_its_quota_until_they_are_gone():
+    queued, plan = advance(job(labels={"kueue.x-k8s.io/queue-name": "q"}))
+    assert (reason(plan), kinds(plan) & GPU_KINDS) == ("Queued", set())
+    workload = Child("Workload", "rljob-tiny-1", "w", admission=Admission(evicted=True))
+    evicted, plan = advance(queued, pods=[TRAINER], children=[workload, RANKS])
+    assert (plan.status.failures, workload in plan.unwanted) == (0, False)
+    assert advance(evicted, children=[workload])[1].unwanted == [workload]
+
+
+@pytest.mark.parametrize(
+    ("last", "cause", "words"),
+    [
+        ({"exitCode": 137, "reason": "OOMKilled"}, "OutOfMemory", "memory limit"),
+        (
+            {"exitCode": 1, "message": f"a\nValueError: bad key hf_{'x' * 34}\nb"},
+            "CrashLoop",
+            "ValueError: bad key ***",
+        ),
+    ],
+)
+def test_a_crash_is_named_without_secrets(last, cause, words):
+    status = {
+        "name": "generation",
+        "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+        "lastState": {"terminated": last},
+    }
+    body = {
+        "metadata": {"name": "p", "labels": {}},
+        "spec": {"containers": []},
+        "status": {"containerStatuses": [status]},
+    }
+    assert read_pod(body).problem.reason == cause
+    assert words in read_pod(body).problem.message
+
+
+PODS = st.builds(
+    replace,
+    st.sampled_from(
+        [
+            TRAINER,
+            SERVER,
+            exited(0, "MaxStepsReached", step=4),
+            exited(2, "InvalidInput", "No."),
+            *[exited(1), TRAINER, SERVER] * 3,
+        ]
+    ),
+    attempt=st.integers(1, 3),
+    deleting=st.sampled_from([False, False, False, True]),
+    disrupted=st.booleans(),
+    problem=st.sampled_from([None, Problem("Unschedulable", ""), Problem("BadImage", "")]),
+)
+MOMENTS = st.tuples(
+    st.sampled_from([0, 1, 20, 400]),
+    st.sampled_from([False, False, False, True]),
+    st.lists(PODS, max_size=3),
+    st.lists(
+        st.sampled_from([RANKS, SERVERS, replace(RANKS, outcome="Failed")]), max_size=2, unique_by=lambda c: c.name
+    ),
+)
+
+
+@given(st.lists(MOMENTS, min_size=1, max_size=12), st.sampled_from([None, 500]))
+def test_properties_of_decide_over_any_history(moments, deadline):
+    current, now = job(backoffLimit=2, activeDeadlineSeconds=deadline), NOW
+    for seconds, suspend, pods, children in moments:
+        before, now = current.status, now + seconds
+        pods = [pod for pod in pods if pod.attempt <= (before.attempts or 0)]
+        current, plan = advance(current.but(spec=current.spec.but(suspend=suspend)), now, pods=pods, children=children)
+        assert advance(current, now, pods=pods, children=children)[1] == plan, "it is idempotent"
+        assert not before.finished or plan.status.phase == before.phase
+        if plan.status.finished or suspend:
+            assert not kinds(plan) & GPU_KINDS
+            assert {pod.name for pod in pods if not (pod.ended or pod.deleting)} <= {
+                each.name for each in plan.unwanted
+            }
+        if plan.status.attempts != before.attempts:
+            assert all(pod.ended for pod in pods), "two attempts never overlap"

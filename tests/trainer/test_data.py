@@ -1,0 +1,213 @@
+import functools
+import gzip
+import json
+import os
+import subprocess
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import requests
+
+from rljob_api import InputError
+from rljob_api.inputs import Data, Source
+from rljob_cli.data import rows_of, source_of
+from rljob_trainer.data.rows import read_cells, to_row
+from rljob_trainer.processes import free_port
+from tests.helpers import RLJOB
+from tools.cluster.process import Process, wait_until
+from tools.programs import program
+
+ROWS = [("Café, or tea?", "007"), ("Two\nlines", "NA"), ('A "quote"', "null"), ("Sum", "18")]
+CSV = 'question,answer\n"Café, or tea?",007\n"Two\nlines",NA\n"A ""quote""",null\nSum,18\n'
+OBJECTS = [{"question": question, "answer": 18 if answer == "18" else answer} for question, answer in ROWS]
+JSONL = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in OBJECTS)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def read(uri, *columns):
+    return list(rows_of(source_of(str(uri), list(columns))))
+
+
+def read_content(folder, name, content, *columns):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read(folder / name, *columns)
+
+
+EXPECTED = [{"prompt": [user(question)], "answer": answer} for question, answer in ROWS]
+SAVED = {
+    "clean.csv": CSV,
+    "mark.csv": CSV.encode("utf-8-sig"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "unicode.txt": CSV.replace('",', '"\t').replace("n,a", "n\ta").replace("m,1", "m\t1").encode("utf-16"),
+    "semicolons.csv": "sep=;\n" + CSV.replace('",', '";').replace("n,a", "n;a").replace("m,1", "m;1"),
+    "title.csv": "My questions, all of them\n,\n\n" + CSV.replace("Sum", "\n,\nSum"),
+    "names.csv": CSV.replace("question,answer", " Problem , SOLUTION ,"),
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "clean.jsonl": JSONL,
+    "blank.jsonl": ("\n" + JSONL.replace("}\n", "}\r\n \r\n").replace("18", "18.0")).encode("utf-16"),
+    "lines.json": JSONL,
+    "array.json": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
+    "wrapped.json": json.dumps({"data": OBJECTS}),
+    "pretty.jsonl": "\n".join(json.dumps(each, indent=2) for each in OBJECTS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
+    assert read_content(tmp_path, name, SAVED[name]) == EXPECTED
+
+
+def test_verls_parquet_files_read_as_they_are_through_a_glob(tmp_path):
+    for at, (question, answer) in enumerate(ROWS):
+        row = {"prompt": [user(question)], "reward_model": {"ground_truth": answer}, "extra_info": {"answer": "long"}}
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / f"part-{at}.parquet")
+    assert read(tmp_path / "part-*.parquet") == EXPECTED
+
+
+BROKEN = {
+    "empty.csv": ("question,answer\n", "has no rows"),
+    "hole.csv": ('question,answer\n"a\nb",1\nc,\n', 'hole.csv, line 4: column "answer" is empty'),
+    "two.csv": ("question,problem,answer\na,b,c\n", '"question" and "problem" could both be the prompt'),
+    "twice.csv": ("question,answer,answer\na,b,c\n", 'two columns are named "answer"'),
+    "unknown.csv": ("x,y\na,b\n", "The columns are: x, y"),
+    "comma.csv": ("question,answer\na, b,c\n", "line 2: the row has more cells"),
+    "quote.csv": ('question,answer\n"a,b\nc,d\n', "line 2: unexpected end of data"),
+    "cut.jsonl": (JSONL[:-4], "line 4: not valid JSON"),
+    "cut.json": (json.dumps(OBJECTS)[:-4], "row 4: not valid JSON"),
+    "lost.jsonl": (JSONL + '{"question": "a"}', "line 5: no column has a usual name for the answer"),
+    "leak.jsonl": (json.dumps({"messages": [user("a"), assistant("b")]}), "ends with the assistant's turn"),
+    "half.jsonl": ('{"question": "\\ud83d"}', "half of a character"),
+    "deep.jsonl": ('{"a": ' + "[" * 100000 + "]" * 100000 + "}", "nested at most 64"),
+    "deep.json": ('[{"a": ' + "[" * 100000, "nested at most 64"),
+    "long.jsonl": ('{"question": "' + "a" * 17_000_000 + '"}', "at most 16,777,216 characters"),
+    "cut.csv.gz": (gzip.compress(CSV.encode())[:-9], "cannot be read"),
+    "cut.parquet": (b"PAR1abc", "not a whole Parquet file"),
+    "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_place_and_cause(tmp_path, name):
+    content, words = BROKEN[name]
+    with pytest.raises(InputError, match=words):
+        read_content(tmp_path, name, content)
+
+
+HISTORY = [user("Hi"), assistant("Hello"), user("Why?")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": HISTORY, "chosen": "Good", "rejected": "Bad"},
+        {"prompt": HISTORY, "chosen": [assistant("Good")], "rejected": assistant("Bad")},
+        {"chosen": [*HISTORY, assistant("Good")], "rejected": [*HISTORY, assistant("Bad")]},
+        {
+            "prompt": "Hi",
+            "chosen": [*HISTORY, assistant("Good")],
+            "rejected": [*HISTORY, assistant("Bad")],
+            "messages": [],
+        },
+        {
+            key: f"\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant: {text}"
+            for key, text in (("chosen", "Good"), ("rejected", "Bad"))
+        },
+        {
+            "context": HISTORY,
+            "completions": [
+                {"rank": 1, "completion": [assistant("Bad")]},
+                {"rank": 0, "completion": [assistant("Good")]},
+            ],
+        },
+    ],
+)
+def test_every_shape_of_preference_is_the_same_pair(tmp_path, row):
+    assert read_content(tmp_path, "a.jsonl", json.dumps(row)) == [
+        {"prompt": HISTORY, "chosen": "Good", "rejected": "Bad"}
+    ]
+
+
+def test_ranked_completions_make_every_pair_but_ties(tmp_path):
+    row = {
+        "context": "Hi",
+        "completions": [{"rank": rank, "completion": text} for rank, text in ((2, "c"), (0, "a"), (2, "d"), (1, "b"))],
+    }
+    assert [each["chosen"] + each["rejected"] for each in read_content(tmp_path, "a.jsonl", json.dumps(row))] == [
+        "ab",
+        "ac",
+        "ad",
+        "bc",
+        "bd",
+    ]
+
+
+def test_a_template_replaces_columns_and_evaluates_nothing_else(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"Question": "{answer} $(HOME)\n{{ 7*7 }}", "answer": "secret"}))
+    source = Source(uri=str(tmp_path / "a.jsonl"))
+    data = Data(
+        train=source,
+        promptTemplate=r'{question} {{ x }} {"k": 1} {0.__class__} \boxed{answer} \frac{a}{b}',
+        systemPrompt="S",
+    )
+    system, prompt = to_row(next(read_cells(source, data)), data, needs_answer=True).prompt
+    assert system == {"role": "system", "content": "S"}
+    assert prompt == user("{answer} $(HOME)\n{{ 7*7 }}" + r' {{ x }} {"k": 1} {0.__class__} \boxed{answer} \frac{a}{b}')
+
+
+def test_data_comes_from_a_web_server(tmp_path):
+    (tmp_path / "a.csv").write_text(CSV)
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        assert read(f"{address}/a.csv?signature=abc") == EXPECTED
+        with pytest.raises(InputError, match=r"/b.csv: no such file"):
+            read(f"{address}/b.csv?signature=abc")
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_data_comes_from_a_real_s3_server(tmp_path):
+    import s3fs
+
+    address, key, secret = f"127.0.0.1:{free_port()}", "tester", "made-up-secret"
+    settings = {
+        "MINIO_ROOT_USER": key,
+        "MINIO_ROOT_PASSWORD": secret,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+        "HOME": str(tmp_path),
+    }
+    server = Process(
+        [program("minio"), "server", "--quiet", "--address", address, "store"], tmp_path / "log", os.environ | settings
+    )
+    try:
+        wait_until(lambda: requests.get(f"http://{address}/minio/health/cluster", timeout=5).ok, "MinIO")
+        store = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=f"http://{address}")
+        store.mkdir("bucket")
+        store.pipe(
+            {"bucket/a.jsonl.gz": gzip.compress(JSONL.encode()), "bucket/b.jsonl.gz": gzip.compress(JSONL.encode())}
+        )
+
+        def fetch(password):
+            aws = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": password}
+            aws |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+            return subprocess.run(
+                [RLJOB, "data", "s3://bucket/*.jsonl.gz"], env=os.environ | aws, capture_output=True, text=True
+            )
+
+        assert [json.loads(line) for line in fetch(secret).stdout.splitlines()] == EXPECTED * 2
+        assert fetch("another-secret").returncode == 2
+    finally:
+        server.kill()

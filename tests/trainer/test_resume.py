@@ -1,0 +1,176 @@
+import errno
+import json
+import os
+import pickletools
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from rljob_api import Report
+from rljob_api.manifest import parse_job
+from rljob_trainer.model import weights
+from rljob_trainer.run.board import Board
+from rljob_trainer.run.folder import RunFolder
+from tests.helpers import RLJOB, Run, code_map, python_reward
+from tools.cluster.process import wait_until
+from tools.programs import ROOT
+from tools.tiny import data_map, policy_job, reward_model_job
+
+
+def job(model, **changes):
+    """12 rows at 8 a step: step 3 ends an epoch exactly, and step 4 ends inside the third."""
+    settings = {"maxSteps": 7, "checkpoint": {"everySteps": 3}, "logging": {"samples": 1}, "grpo": {"maxNewTokens": 3}}
+    return policy_job(model, **settings | {"optimizer": {"warmupSteps": 5}} | changes)
+
+
+def assert_same_run(resumed, whole):
+    assert resumed.result == whole.result
+    assert [line | {"timing": None} for line in resumed.lines] == [line | {"timing": None} for line in whole.lines]
+    torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trap", "status", "saved"),
+    [
+        ("rljob_trainer.model.learner:Learner apply 6 SIGKILL", -9, None),
+        ("rljob_trainer.model.weights:Weights save_model 2 SIGKILL", -9, 2),
+        ("rljob_trainer.rank _write_result 1 SIGKILL", -9, 7),
+        ("rljob_trainer.model.learner:Learner apply 4 SIGTERM", 1, 4),
+    ],
+    ids=["in a step", "in a checkpoint", "before the result", "asked to stop"],
+)
+def test_a_killed_run_resumes_to_the_same_weights_and_metrics(runner, model, trap, status, saved):
+    command = [
+        sys.executable,
+        "-m",
+        "tests.trainer.killed",
+        *trap.split(),
+        "run",
+        runner.write(job(model)),
+        "-o",
+        runner.folder / "out",
+    ]
+    assert subprocess.run(command, cwd=ROOT, env=os.environ | {"TMPDIR": str(runner.folder)}).returncode == status
+    assert not (runner.folder / "out/result.json").exists()
+    resumed, whole = runner(job(model)), runner(job(model), output="whole")
+    assert f"Resumed at step {saved or ''}" in resumed.err
+    assert_same_run(resumed, whole)
+    samples = [
+        [json.loads(line)["completion"] for line in (run.folder / "samples.jsonl").open()] for run in (resumed, whole)
+    ]
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.parametrize("first", [2, 6])
+@pytest.mark.parametrize("kind", ["policy", "dynamic sampling", "lora", "reward model"])
+def test_a_run_goes_on_exactly_when_max_steps_is_raised(runner, model, kind, first):
+    document = {
+        "policy": job(model),
+        "dynamic sampling": job(model, grpo={"dynamicSampling": {}, "loss": {"klCoefficient": 0.1}}),
+        "lora": policy_job(model, model={"lora": {"rank": 2}}, maxSteps=7),
+        "reward model": reward_model_job(model, maxSteps=7),
+    }[kind]
+    assert runner(document, flags=["--set", f"spec.maxSteps={first}"]).result["step"] == first
+    assert_same_run(runner(document), runner(document, output="whole"))
+
+
+def test_a_run_that_crossed_its_threshold_takes_no_further_step(runner, model):
+    document = policy_job(model, stop={"metric": "accuracy", "threshold": 0.5, "consecutive": 2}, maxSteps=150)
+    first = runner(document)
+    result, lines = first.result, first.lines
+    (first.folder / "result.json").unlink()
+    again = runner(document)
+    assert (again.result, again.lines, result["reason"]) == (result, lines, "ThresholdReached")
+
+
+@pytest.mark.slow
+def test_two_ranks_save_on_sigterm_and_one_rank_resumes(runner, model):
+    document = job(model, grpo={"maxStaleness": 1}, checkpoint={"everySteps": 10000, "keepBest": 0}, maxSteps=10000)
+    runner(document, flags=["--set", "spec.maxSteps=2"])
+    command = [RLJOB, "run", runner.write(document), "-o", runner.folder / "out", "--set", "spec.trainer.replicas=2"]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(
+                lambda: process.poll() is not None or (runner.folder / "out/metrics.jsonl").read_text().count("\n") > 6,
+                "steps",
+            )
+        finally:
+            process.send_signal(signal.SIGTERM)
+    stopped = Run(process.returncode, "", "", runner.folder / "out")
+    step = stopped.saved[-1]
+    assert (stopped.status, step) == (1, stopped.lines[-1]["step"])
+    assert step >= 6
+    resumed = runner(document, flags=["--set", f"spec.maxSteps={step + 2}"])
+    assert [line["step"] for line in resumed.lines] == list(range(step + 3))
+
+
+def test_a_folder_of_other_settings_or_data_is_refused_and_left_alone(runner, model):
+    lines = runner(job(model)).lines
+    refused = runner(job(model, seed=1, optimizer={"learningRate": 1}))
+    assert (refused.status, refused.lines) == (2, lines)
+    assert "spec.optimizer.learningRate, spec.optimizer.warmupSteps, spec.seed" in refused.err
+    other = data_map()
+    other["data"]["train.jsonl"] = other["data"]["train.jsonl"].replace("one", "two")
+    assert "other settings (the training data)" in runner(job(model), other).err
+
+
+def test_two_trainers_never_write_to_one_folder(runner, model):
+    holder = RunFolder(runner.folder / "out")
+    assert "Another trainer is writing" in runner(job(model)).err
+    holder.close()
+    assert runner(job(model)).status == 0
+
+
+def test_a_checkpoint_is_versioned_and_holds_no_pickle_of_ours(runner, model):
+    folder = runner(job(model)).folder / "checkpoints/step-7"
+    names = [argument for _, argument, _ in pickletools.genops((folder / "trainer/.metadata").read_bytes())]
+    assert [name for name in names if str(name).startswith("rljob")] == []
+    (folder / "state.json").write_text(json.dumps({"format": 2}))
+    assert "has format 2, and this rljob reads format 1" in runner(job(model)).err
+
+
+def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, model, monkeypatch):
+    runner(job(model, maxSteps=2))
+    with monkeypatch.context() as patch:
+
+        def full(*_, **__):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        patch.setattr(weights, "save_file", full)
+        failed = runner(job(model))
+    assert (failed.status, failed.saved) == (1, [2])
+    assert "is full. The last checkpoint is whole" in failed.err
+    assert_same_run(runner(job(model)), runner(job(model), output="whole"))
+
+
+def test_a_failure_waits_for_the_checkpoint_being_written(runner, model):
+    source = "def f(completions, trainer_state):\n    return [1 / (3 - trainer_state.global_step)] * len(completions)\n"
+    run = runner(
+        job(model, rewards=[python_reward("f")], checkpoint={"everySteps": 3, "keepBest": 0}), code_map(source)
+    )
+    assert (run.status, run.saved) == (2, [3])
+
+
+def test_a_checkpoint_that_the_status_may_name_is_kept(model):
+    saved = [1]
+    board = Board(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
+    assert board.serve() == Report(checkpoint="checkpoints/step-1")
+    saved += [2, 3]
+    assert board.keep(saved) == {1, 3}
+    board.serve(), board.serve()
+    assert board.keep(saved) == {3}
+
+
+@pytest.mark.slow
+def test_a_step_that_makes_no_progress_trips_the_watchdog(runner, model):
+    stuck = code_map("import time\ndef f(completions):\n    time.sleep(500)\n")
+    file = runner.write(job(model, rewards=[python_reward("f")], trainer={"stepTimeoutSeconds": 1}), stuck)
+    done = subprocess.run(
+        [RLJOB, "run", file, "-o", runner.folder / "out"], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1
+    assert "No progress: the validation of step 0 took more than" in done.stderr

@@ -1,0 +1,110 @@
+"""Tiny random models, and a task that they learn in seconds, for tests and for benchmarks of the operator."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rljob_api.base import Json
+from rljob_operator.decide.merge import merge
+
+SPECIAL = ["<pad>", "<s>", "</s>", "<end>", "<unk>", "<user>", "<assistant>", "<system>"]
+ANSWERS = {"red": "one", "green": "two", "blue": "three", "grey": "four"}
+WORDS = [*ANSWERS, *ANSWERS.values(), "say", "please", "now", "it", "a", "b", "c", "d"]
+# It writes a BOS token, which the tokenizer would add again, and ends a turn with another token than eos.
+TEMPLATE = (
+    "<s>{% for m in messages %}<{{ m.role }}> {{ m.content }} <end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+_DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+_GROUPED = _DECODER | {"num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 1024}
+SHAPES: dict[str, Json] = {
+    "llama": _GROUPED | {"tie_word_embeddings": True, "attention_dropout": 0.5},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "gemma": _GROUPED,
+    "gemma2": _GROUPED,
+    "gemma3_text": _GROUPED | {"sliding_window": 4},
+    "mistral": _GROUPED | {"sliding_window": 4},
+    "granite": _GROUPED | {"logits_scaling": 4.0},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2},
+}
+
+
+def make_model(folder: Path, shape: str = "llama") -> Path:
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+    vocabulary = {word: at for at, word in enumerate(SPECIAL + WORDS)}
+    core = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    core.add_special_tokens(SPECIAL)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(shape, vocab_size=len(vocabulary), initializer_range=0.05, **ids, **SHAPES[shape])
+    model = AutoModelForCausalLM.from_config(config)
+    # Settings that no engine may follow.
+    model.generation_config = GenerationConfig(do_sample=True, top_k=1, repetition_penalty=3.0, eos_token_id=2)
+    model.save_pretrained(folder)
+    return folder
+
+
+def _lines(rows: list[Json]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def data_map() -> Json:
+    def rows(*openings: str) -> list[Json]:
+        return [
+            {"prompt": f"{start} {word}", "answer": answer} for start in openings for word, answer in ANSWERS.items()
+        ]
+
+    def pairs(*openings: str) -> list[Json]:
+        wrong = ("a", "b", "it")
+        return [{"prompt": r["prompt"], "chosen": r["answer"], "rejected": w} for r in rows(*openings) for w in wrong]
+
+    files = {
+        "train.jsonl": _lines(rows("say", "please say", "now say")),
+        "validation.jsonl": _lines(rows("now please say", "say say")[:7]),
+        "pairs.jsonl": _lines(pairs("say", "please say")),
+        "held-out-pairs.jsonl": _lines(pairs("now say")[:7]),
+    }
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tiny"}, "data": files}
+
+
+def policy_job(model: Path | str, /, name: str = "tiny", **changes: Any) -> Json:
+    """`changes` are merged into the spec; None removes a field, and a list replaces."""
+    spec = {
+        "model": {"name": str(model), "dtype": "float32"},
+        "data": _data("train.jsonl", "validation.jsonl"),
+        "grpo": {"promptsPerStep": 8, "generationsPerPrompt": 16, "maxNewTokens": 1},
+        "rewards": [{"exactMatch": {}}],
+        "optimizer": {"learningRate": 0.002},
+        "validation": {"everySteps": 2},
+        "maxSteps": 4,
+        "trainer": {"gpus": 0},
+        "generation": {"engine": "transformers", "gpus": 0},
+    }
+    spec = merge(spec | {"rewards": changes.pop("rewards", spec["rewards"])}, changes)
+    kept = {key: value for key, value in spec.items() if value is not None}
+    return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}, "spec": kept}
+
+
+def reward_model_job(model: Path | str, /, name: str = "tiny-rm", **changes: Any) -> Json:
+    data = _data("pairs.jsonl", "held-out-pairs.jsonl")
+    job = policy_job(model, name, **{"grpo": None, "rewards": None, "rewardModel": {"pairsPerStep": 7}} | changes)
+    job["spec"]["data"] = data | changes.get("data", {})
+    return job
+
+
+def _data(train: str, validation: str) -> Json:
+    return {
+        "train": {"configMap": {"name": "tiny", "key": train}},
+        "validation": [{"name": "held-out", "configMap": {"name": "tiny", "key": validation}}],
+    }

@@ -218,7 +218,7 @@ def _job() -> str:
                 "A full cache makes vLLM preempt answers and compute them again.",
                 {
                     "used on {{pod}}": _last("vllm:kv_cache_usage_perc", "pod"),
-                    "prefix hits": f"{_rate('vllm:prefix_cache_hits_total')} / {_rate('vllm:prefix_cache_queries_total')}",
+                    "prefix hits": " / ".join(_rate(f"vllm:prefix_cache_{name}_total") for name in ("hits", "queries")),
                 },
                 12,
             ),

@@ -105,7 +105,7 @@ def install(groups: list[str]) -> None:
         if name == "vllm":
             _vllm()
         elif name == "trl":
-            _link(_environment("trl", TRL) / "bin" / "trl")
+            _link(_environment("trl", TRL, "math-verify") / "bin" / "trl")
         elif name not in CONDA:
             _from_debian(name)
 

@@ -246,9 +246,7 @@ class Conversion:
                 generation["replicas"] = max(1, own_nodes * own_gpus // parallel)
                 nodes, gpus = (max(1, nodes - own_nodes), gpus) if nodes > 1 else (1, max(1, (gpus or 1) - own_gpus))
             else:
-                self.notes.append(
-                    "generation: vLLM gets GPUs of its own, beside the trainer's. Choose the split with docs/scaling.md."
-                )
+                self.notes.append("generation: vLLM gets GPUs of its own, beside the trainer's. See docs/scaling.md.")
         recompute = take("policy.dtensor_cfg.activation_checkpointing") or take(
             "policy.megatron_cfg.activation_checkpointing"
         )

@@ -12,7 +12,7 @@ from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.manifest import read_documents
 
-_RESOLVERS = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
+_RESOLVERS: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "div": operator.truediv, "max": max}
 
 
 def _merged(base: Json, patch: Json) -> Json:

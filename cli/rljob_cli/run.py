@@ -27,15 +27,12 @@ def run(arguments: Namespace) -> None:
     jobs, output = _in_order(manifest), arguments.output.resolve()
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
         scratch = Path(temporary)
-        for name, files in manifest.config_maps.items():
-            (scratch / "maps" / name).mkdir(parents=True)
-            for key, content in files.items():
-                (scratch / "maps" / name / key).write_bytes(content)
+        write_config_maps(manifest, scratch / "maps")
         (scratch / "models").mkdir()
         for job in jobs:
             name = job.metadata.name
             folder = output / name if len(jobs) > 1 else output
-            job = job.but(spec=_relative_to(job.spec, arguments.file.resolve().parent))
+            job = job.but(spec=relative_to(job.spec, arguments.file.resolve().parent))
             report = _run_one(job, folder, scratch, arguments.metrics_port)
             if status := exit_status(report):
                 message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
@@ -43,6 +40,13 @@ def run(arguments: Namespace) -> None:
             print((folder / "result.json").read_text(), end="", flush=True)
             checkpoint = report.best.checkpoint if report.best else report.checkpoint
             (scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
+
+
+def write_config_maps(manifest: Manifest, folder: Path) -> None:
+    for name, files in manifest.config_maps.items():
+        (folder / name).mkdir(parents=True)
+        for key, content in files.items():
+            (folder / name / key).write_bytes(content)
 
 
 def _in_order(manifest: Manifest) -> list[RLJob]:
@@ -58,7 +62,7 @@ def _in_order(manifest: Manifest) -> list[RLJob]:
     return sorted(manifest.jobs, key=lambda job: bool(job.spec.upstream_jobs))
 
 
-def _relative_to(spec: Spec, base: Path) -> Spec:
+def relative_to(spec: Spec, base: Path) -> Spec:
     def path(uri: str | None) -> str | None:
         return uri if not uri or "://" in uri else os.path.normpath(base / os.path.expanduser(uri))
 

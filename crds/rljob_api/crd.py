@@ -34,7 +34,7 @@ def crd() -> Json:
                     "additionalPrinterColumns": [
                         {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
                     ],
-                    "schema": {"openAPIV3Schema": schema()},
+                    "schema": {"openAPIV3Schema": _without_defaults_in_lists(schema())},
                 }
             ],
         },
@@ -86,6 +86,18 @@ def _structural(node: Json, definitions: Json) -> Json:
         node["properties"] = {name: _structural(field, definitions) for name, field in node["properties"].items()}
         if "default" in node:  # the API server checks a default against the rules before it fills in the fields
             node["default"] = {name: f["default"] for name, f in node["properties"].items() if "default" in f}
+    return node
+
+
+def _without_defaults_in_lists(node: Json, in_list: bool = False) -> Json:
+    """kubectl and Argo CD compare a list as a whole, so a default inside one would show as a change for ever."""
+    node = dict(node)
+    if in_list and (default := node.pop("default", None)):
+        node["description"] += f" By default {default}."
+    if "items" in node:
+        node["items"] = _without_defaults_in_lists(node["items"], in_list=True)
+    if "properties" in node:
+        node["properties"] = {name: _without_defaults_in_lists(f, in_list) for name, f in node["properties"].items()}
     return node
 
 

@@ -69,7 +69,7 @@ class Actor:
         self._cache.put("RLJob", self._api.call("PATCH", "RLJob", key[0], f"{key[1]}/status", patch, "json-patch+json"))
 
     def _ensure(self, job: RLJob, body: Json, existing: Child | None, ledger: Ledger) -> None:
-        kind, namespace, name = body["kind"], job.metadata.namespace, body["metadata"]["name"]
+        kind, name = body["kind"], body["metadata"]["name"]
         digest = hash(json.dumps(body))
         if existing and (
             existing.deleting or kind == "Workload" or ledger.applied.get((kind, name)) == (digest, existing.revision)

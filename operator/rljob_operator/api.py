@@ -79,7 +79,7 @@ class Api:
 
     def pages(self, kind: str, namespace: str | None, **query: str) -> Iterator[Json]:
         while True:
-            page = self.call("GET", kind, namespace, limit="200", **query)  # type: ignore[arg-type]
+            page = self.call("GET", kind, namespace, limit="200", **query)
             yield page
             if not page["metadata"].get("continue"):
                 return

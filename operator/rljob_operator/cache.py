@@ -78,10 +78,10 @@ class Cache:
                     _discard(self._readers, source, address[1:])
         self._announce(address, entry)
 
-    def prune(self, kind: str, namespace: str | None, listed: set[str], version: int) -> None:
+    def prune(self, kind: str, namespace: str, listed: set[str], version: int) -> None:
         """Forgets what a full list no longer has: a watch that starts anew never reports what it missed."""
         for address, entry in self.entries(kind):
-            if namespace in (None, address[1]) and entry.uid not in listed and entry.version <= version:
+            if namespace in ("", address[1]) and entry.uid not in listed and entry.version <= version:
                 self.remove(address, entry.uid, for_good=False)
 
     def age(self) -> None:

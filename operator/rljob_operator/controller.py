@@ -71,7 +71,7 @@ class Controller:
     def _resync(self) -> None:
         self.cache.age()
         for kind in watched_kinds(self._settings):
-            for namespace in self._settings.namespaces or [None]:
+            for namespace in self._settings.namespaces or [""]:
                 listed, version = set(), 0
                 for page in self._api.pages(
                     kind, namespace, **({} if kind in SHARED_KINDS else {"labelSelector": UID})

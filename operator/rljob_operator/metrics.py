@@ -24,7 +24,7 @@ class Meters:
         self._gpu_seconds: dict[str, float] = {}
         self._counted = time.monotonic()
         ProcessCollector(registry=self.registry)
-        self.registry.register(self)  # type: ignore[arg-type]
+        self.registry.register(self)
 
     def count_gpu_time(self) -> None:
         since, self._counted = self._counted, time.monotonic()

@@ -42,7 +42,7 @@ def read_pod(body: Json) -> Pod:
     metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
     labels, role = metadata["labels"], metadata["labels"].get(ROLE, "")
     containers = status.get("containerStatuses", [])
-    main = next((each for each in containers if each["name"] == role), {})
+    main: Json = next((each for each in containers if each["name"] == role), {})
     state, scheduled = main.get("state", {}), None
     if body["spec"].get("nodeName"):
         scheduled = to_seconds(
@@ -101,6 +101,7 @@ def _holds(conditions: dict[str, Json], kind: str) -> bool:
 
 
 def _exit(terminated: Json) -> Exit:
+    report: Report | None
     try:
         report = Report.model_validate_json(terminated.get("message", ""))
     except ValidationError:

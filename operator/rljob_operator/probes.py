@@ -6,6 +6,7 @@ from contextlib import closing
 from pydantic import ValidationError
 
 from rljob_api import Report, RLJob, pod
+from rljob_api.base import Json
 from rljob_operator.api import Api
 from rljob_operator.decide import children
 from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Problem
@@ -39,7 +40,7 @@ def read_warning(api: Api, namespace: str, selectors: list[str]) -> Problem | No
     """Only the newest Event counts: a failure to mount that is followed by a pull is over."""
     for selector in selectors:
         events = api.call("GET", "Event", namespace, fieldSelector=selector)["items"]
-        newest = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
+        newest: Json = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
         if newest.get("reason") in _TELLING:
             return classify(f"{newest['involvedObject']['name']}: {newest['message']}", newest["reason"])
     return None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -146,19 +147,15 @@ def test_an_upgrade_restarts_nothing_and_brings_kueue_and_monitors(local, space,
     space.until_pods(2)
     pods, outside = uids(space), Space(local, f"{space.name}-outside")
     install_crds(local)
-    local.run("helm", "package", ROOT / "charts/rljob", "--destination", tmp_path)
+    older = shutil.copytree(ROOT / "charts/rljob", tmp_path / "rljob")
+    definition = older / "files/rljobs.yaml"
+    definition.write_text(definition.read_text().replace("- rlj\n", "- rlj\n    - old\n"))
+    local.run("helm", "package", older, "--destination", tmp_path)
     try:
         local.run("helm", "uninstall", "rljob", "-n", SYSTEM, "--wait")
         assert "finalizers" not in space.get("rlj", "tiny")["metadata"]
         local.install(*SETTINGS, chart=next(tmp_path.glob("*.tgz")))
-        local.kubectl(
-            "patch",
-            "crd/rljobs.rljob.dev",
-            "--field-manager=helm",
-            "--type=merge",
-            "-p",
-            '{"spec": {"names": {"shortNames": ["rlj", "old"]}}}',
-        )
+        assert local.get(SYSTEM, "crd/rljobs.rljob.dev")["spec"]["names"]["shortNames"] == ["rlj", "old"]
         local.install(
             *SETTINGS,
             "trainer.image.tag=next",

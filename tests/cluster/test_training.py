@@ -78,13 +78,14 @@ def test_an_asynchronous_job_on_two_vllm_servers_survives_the_loss_of_one(local,
     space.apply(PACED, policy_job(model, generation={"engine": "vllm", "replicas": 2}, **settings, **ENDLESS))
     folder = local.run_folder(space.until_step(1, seconds=600))
 
+    def whole_lines():
+        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().split("\n")[:-1]]
+
     def until_both_generate():
-        seen = len((folder / "metrics.jsonl").read_text().splitlines()) + 3
-        workers = lambda: [
-            json.loads(line)["rollout"]["tokens_by_worker"]
-            for line in (folder / "metrics.jsonl").read_text().splitlines()[seen:-1]
-        ]  # noqa: E731
-        wait_until(lambda: any(len(each) == 2 for each in workers()), "both servers to generate", 600)
+        start = len(whole_lines()) + 3  # past the groups that are already in the buffer
+        wait_until(
+            lambda: any(len(each["rollout"]["tokens_by_worker"]) == 2 for each in whole_lines()[start:]), "both", 600
+        )
 
     until_both_generate()
     (server,) = local.node.find(space.name, "tiny-generation-1")

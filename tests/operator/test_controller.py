@@ -22,9 +22,9 @@ def test_the_cache_never_goes_back_in_time_and_forgets_what_a_list_lacks():
     cache = Cache(lambda *_: None)
     cache.put("RLJob", body(5, maxSteps=5))
     cache.put("RLJob", body(4, maxSteps=4))
-    cache.prune("RLJob", None, set(), version=4)
+    cache.prune("RLJob", "", set(), version=4)
     assert cache.get(ADDRESS).spec.max_steps == 5
-    cache.prune("RLJob", None, set(), version=6)
+    cache.prune("RLJob", "", set(), version=6)
     assert cache.get(ADDRESS) is None
     cache.remove(ADDRESS, "tiny")
     cache.put("RLJob", body(5))

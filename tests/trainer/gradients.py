@@ -69,7 +69,9 @@ def one_update(folder, world, budget, case):
     else:
         normalize, part = CASES[case]
         stats = PolicyUpdate(learner, None, samples()[part], Loss(normalize=normalize), first=True).accumulate()
-    return gradient_of(learner), learner.apply(stats, 1, 1).summary()
+    gradient, metrics = gradient_of(learner), learner.apply(stats, 1, 1).summary()
+    # These two count work done, which does depend on what a micro-batch can share.
+    return gradient, {name: value for name, value in metrics.items() if not name.startswith("computed_")}
 
 
 if __name__ == "__main__":

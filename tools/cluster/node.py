@@ -64,9 +64,13 @@ class Node(threading.Thread):
             with suppress(OSError):  # the API server may be away
                 self._sync()
 
-    def stop(self) -> None:
+    def freeze(self) -> None:
+        """Stops looking for changes, and leaves the pods that it has running."""
         self._stopping.set()
         self.join()
+
+    def stop(self) -> None:
+        self.freeze()
         for pod in self.pods.values():
             pod.vanished.set()
         for pod in self.pods.values():

@@ -42,7 +42,7 @@ def exit_status(report: Report) -> int:
 
 
 def _torchrun(environment: Environment, pods: int, ranks: int) -> int:
-    """torchrun only watches this pod's processes. Ranks meet at the leader, and a failure is the operator's to retry."""
+    """torchrun only watches this pod's processes. Ranks meet at the leader, and the operator does the retrying."""
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
     variables = {**threads, **environment.variables, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as scratch:

@@ -225,7 +225,6 @@ spec:
                               type: string
                               description: The column of the other replies.
                           type: object
-                          default: {}
                         limit:
                           maximum: 2147483647
                           minimum: 1
@@ -490,15 +489,13 @@ spec:
                       type: string
                       description: The name in metrics. By default the kind.
                     weight:
-                      default: 1
-                      description: The term's factor in the sum.
+                      description: The term's factor in the sum. By default 1.
                       type: number
                     math:
                       description: 1 when the reply's last answer is mathematically equal to the row's.
                       properties:
                         timeoutSeconds:
-                          default: 5
-                          description: A reply that takes longer to check scores 0 and is counted.
+                          description: A reply that takes longer to check scores 0 and is counted. By default 5.
                           exclusiveMinimum: true
                           maximum: 3600
                           type: number
@@ -550,8 +547,7 @@ spec:
                           type: string
                           description: A ConfigMap whose keys are Python files. Unset, the module comes from the image.
                         timeoutSeconds:
-                          default: 120
-                          description: A call, which scores one group, fails the job if it takes longer.
+                          description: A call, which scores one group, fails the job if it takes longer. By default 120.
                           exclusiveMinimum: true
                           maximum: 86400
                           type: number
@@ -1023,7 +1019,6 @@ spec:
                       description: The cause, in one word.
                       type: string
                     message:
-                      default: ''
                       description: The cause, in a sentence.
                       type: string
                     lastTransitionTime:

@@ -77,7 +77,7 @@ def _with_storage(job: RLJob, observed: Observed) -> Status:
     if on_one_node(job, observed) and (
         children.access_mode(job) == "ReadWriteMany" or (pods > 1 and "ReadWriteOncePod" in modes)
     ):
-        why = f"The claim {names.claim(job)} is {', '.join(modes)}. For its {pods} pods to spread over nodes, the job needs ReadWriteMany."
+        why = f"The claim {names.claim(job)} is {', '.join(modes)}. To spread {pods} pods, it must be ReadWriteMany."
         return with_condition(status, "SharedStorage", False, Problem("NeedsReadWriteMany", why), observed.now)
     return status.but(conditions=[each for each in status.conditions or [] if each.type != "SharedStorage"])
 
@@ -93,8 +93,9 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
             "BackingOff", f"The next attempt starts at {status.retry_time}. {status.last_failure or ''}".strip()
         )
     # This is what keeps two attempts from writing to the run folder at once.
-    if old := [*observed.live_pods, *(c for c in observed.children if c.kind in ("Job", "StatefulSet", "Workload"))]:
-        return pending("WaitingForPods", f"{old[0].name}, of the last attempt, has not gone yet.")
+    old = [child.name for child in observed.children if child.kind in ("Job", "StatefulSet", "Workload")]
+    if old := [pod.name for pod in observed.live_pods] + old:
+        return pending("WaitingForPods", f"{old[0]}, of the last attempt, has not gone yet.")
     if job.spec.storage.claim_name and not observed.claim:
         return pending("ClaimMissing", f"storage.claimName: there is no claim named {claim}.", stalled=True)
     if not job.spec.storage.claim_name and observed.claim and observed.claim.made_for != job.metadata.name:

@@ -50,7 +50,7 @@ class EmbeddedEngine:
             self._newest = None, version
 
             def deliver(at: int, response: Response, answers: Sequence[asyncio.Future[Response]] = answers) -> None:
-                loop.call_soon_threadsafe(lambda: answers[at].done() or answers[at].set_result(response))
+                loop.call_soon_threadsafe(_settle, answers[at], response)
 
             try:
                 await loop.run_in_executor(self._thread, self._run, requests, weights, version, deliver)
@@ -93,3 +93,8 @@ class EmbeddedEngine:
                     return
                 for at, completions in finished:
                     deliver(at, Response(completions, version, "embedded"))
+
+
+def _settle(answer: asyncio.Future[Response], response: Response) -> None:
+    if not answer.done():  # it is cancelled when the trainer is asked to stop
+        answer.set_result(response)

@@ -56,6 +56,7 @@ def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": inherited[pod.ADDRESS]}
     if not spec.generation.gpus:
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        defaults["TORCH_COMPILE_DISABLE"] = "1"  # or the first request waits for a C++ compiler
     search = [str(Path(__file__).with_name("plugin")), *filter(None, [inherited.get("PYTHONPATH")])]
     return {
         **defaults,

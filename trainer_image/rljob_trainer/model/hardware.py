@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+ALLOCATOR_OPTIONS = [(-4, 0), (-1, 2**31 - 1), (-8, 1)]  # glibc's M_MMAP_MAX, M_TRIM_THRESHOLD and M_ARENA_MAX
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -24,7 +24,7 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 def reuse_freed_memory() -> None:
     """By default glibc hands each large tensor back to the kernel, and the next one faults in every page again."""
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+        for option, value in ALLOCATOR_OPTIONS:
             ctypes.CDLL(None).mallopt(option, value)
 
 

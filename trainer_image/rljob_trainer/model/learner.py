@@ -74,7 +74,8 @@ class Learner:
             for at, batch in enumerate(batches):
                 loss, more = loss_of(at, self.run(batch))
                 (loss * self.world.size).backward()  # FSDP averages over ranks, and the step's loss is their sum
-                stats += more
+                tokens, logits = self.network.last_work if batch else (0, 0)
+                stats += more | {"computed_tokens": Total(tokens), "computed_logits": Total(logits)}
         return self.world.merge(stats)
 
     def apply(self, stats: Stats, step: int, max_steps: int) -> Stats:

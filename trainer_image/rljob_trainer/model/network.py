@@ -28,6 +28,7 @@ class Network(nn.Module):
         self.model, self.dtype, self.device, self.scorer = model, dtype, device, scorer
         self.config = model.config.get_text_config()
         self.takes_trees = False
+        self.last_work = 0, 0  # how many tokens went through the layers, and how many through the output head
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -43,6 +44,7 @@ class Network(nn.Module):
             rows = self.tensor([ids + [0] * (width - len(ids)) for ids in inputs])
             nodes = [list(range(at * width, at * width + len(ids))) for at, ids in enumerate(inputs)]
         read = [node for route, own in zip(routes, nodes, strict=True) for node in own[-(route.scored or 1) :]]
+        self.last_work = len(tree.tokens) if self.takes_trees else rows.numel(), 0 if self.scorer else len(set(read))
         with self.precision():
             if self.takes_trees:
                 states, head = self.tree_states(tree), self.model.get_output_embeddings()

@@ -30,4 +30,5 @@ def group_to_json(group: Group) -> dict[str, Any]:
 
 def group_from_json(data: dict[str, Any]) -> Group:
     completions = [Completion(**each) for each in data["completions"]]
-    return Group(**data | {"completions": completions, "stats": Stats.from_json(data.get("stats", {}))})
+    fields: dict[str, Any] = {"completions": completions, "stats": Stats.from_json(data.get("stats", {}))}
+    return Group(**data | fields)

@@ -1,0 +1,117 @@
+"""The operator with 100 and then 1,000 RLJobs, against the real control plane, with pods that do no work."""
+
+import argparse
+import json
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+from rljob_api.base import Json
+from tools import tiny
+from tools.cluster import node
+from tools.cluster.cluster import SYSTEM, LocalCluster
+from tools.cluster.process import wait_until
+
+JOBS, PODS = "/apis/rljob.dev/v1alpha1/namespaces/default/rljobs", "/api/v1/namespaces/default/pods"
+IDLE_SECONDS, EXITS_A_SECOND = 20, 5
+
+
+class Load:
+    def __init__(self, cluster: LocalCluster) -> None:
+        self._plane = cluster.plane
+        self.phases: dict[str, str] = {}
+        self.trainers: dict[str, str] = {}
+        self.told_to_stop: dict[str, float] = {}
+        for path, handle in ((JOBS, self._job), (PODS, self._pod)):
+            threading.Thread(target=self._watch, args=(path, handle), daemon=True).start()
+
+    def _watch(self, path: str, handle: Callable[[str, Json], None]) -> None:
+        with suppress(OSError):  # which is how it ends when the cluster does
+            stream = self._plane.request("GET", path, params={"watch": 1}, stream=True, timeout=None)
+            for event in map(json.loads, stream.iter_lines(chunk_size=2**16)):
+                handle(event["type"], event["object"])
+
+    def _job(self, _: str, job: Json) -> None:
+        self.phases[job["metadata"]["name"]] = job.get("status", {}).get("phase")
+
+    def _pod(self, kind: str, pod: Json) -> None:
+        metadata = pod["metadata"]
+        job, role = metadata["labels"]["rljob"], metadata["labels"]["rljob.dev/role"]
+        if role == "generation" and (kind == "DELETED" or "deletionTimestamp" in metadata):
+            self.told_to_stop.setdefault(job, time.monotonic())
+        elif kind == "ADDED" and role == "trainer":
+            self.trainers[job] = metadata["name"]
+            self.set_state(job, "Running", {"running": {}})
+
+    def set_state(self, job: str, phase: str, state: Json) -> None:
+        container = {"name": "trainer", "image": "", "imageID": "", "restartCount": 0, "ready": "running" in state}
+        # Nothing listens at this address, so each poll for progress is refused at once.
+        status = {"phase": phase, "podIP": "127.0.0.9", "containerStatuses": [container | {"state": state}]}
+        self._plane.call("PATCH", f"{PODS}/{self.trainers[job]}/status", {"status": status})
+
+    def count(self, phase: str) -> int:
+        return list(self.phases.values()).count(phase)
+
+
+def writes(cluster: LocalCluster) -> int:
+    """Of every kind that the operator may write, by anyone."""
+    kinds = "rljobs|jobs|statefulsets|configmaps|services|networkpolicies|secrets|events|pods|persistentvolumeclaims"
+    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*}} (\d+)'
+    return sum(map(int, re.findall(pattern, cluster.plane.request("GET", "/metrics").text, re.MULTILINE)))
+
+
+def measure(cluster: LocalCluster, count: int) -> Json:
+    cluster.start("operator.pollSeconds=5")
+    plane, load, names = cluster.plane, Load(cluster), [f"job-{at}" for at in range(count)]
+    started = cluster.node.find(SYSTEM, "rljob-operator")[0].containers[0].process
+    operator = psutil.Process(started and started.pid)
+    cluster.node.freeze()
+    node.register(plane, "empty", gpus=0)
+    claim = {
+        "metadata": {"name": "runs"},
+        "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}},
+    }
+    plane.call("POST", "/api/v1/namespaces/default/persistentvolumeclaims", claim)
+    placed = {"template": {"spec": {"nodeName": "empty"}}}
+    start, cpu = time.monotonic(), sum(operator.cpu_times()[:2])
+    for name in names:
+        job = tiny.policy_job(
+            "a/b", name, trainer=placed, generation=placed | {"engine": "vllm"}, storage={"claimName": "runs"}
+        )
+        plane.call("POST", JOBS, job)
+    wait_until(lambda: load.count("Running") == count, "every job to run", 1800)
+    result: Json = {"jobs": count, "seconds_to_running": time.monotonic() - start}
+    result["operator_cpu_seconds"] = sum(operator.cpu_times()[:2]) - cpu
+
+    def writes_in(seconds: float) -> int:
+        before = writes(cluster)
+        time.sleep(seconds)
+        return writes(cluster) - before
+
+    wait_until(lambda: writes_in(3) == 0, "Kubernetes's own controllers to catch up", 300)
+    result["idle_writes"] = writes_in(IDLE_SECONDS)
+    ending = {"terminated": {"exitCode": 0, "message": json.dumps({"reason": "MaxStepsReached", "step": 4})}}
+    exits = {}
+    for name in names[:200]:
+        exits[name] = time.monotonic()
+        load.set_state(name, "Succeeded", ending)
+        time.sleep(1 / EXITS_A_SECOND)
+    wait_until(lambda: exits.keys() <= load.told_to_stop.keys(), "generation to be stopped", 600)
+    delays = sorted(load.told_to_stop[name] - at for name, at in exits.items())
+    result["stop_seconds"] = {"median": delays[len(delays) // 2], "p99": delays[-(-99 * len(delays) // 100) - 1]}
+    peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{operator.pid}/status").read_text())
+    return result | {"operator_peak_mib": int(peak[0]) / 1024}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("counts", type=int, nargs="*", default=[100, 1000])
+    for count in parser.parse_args().counts:
+        with tempfile.TemporaryDirectory() as folder, closing(LocalCluster(Path(folder))) as cluster:
+            print(json.dumps(measure(cluster, count)), flush=True)

@@ -1,0 +1,95 @@
+"""Runs rljob or TRL on one job in a process of its own, and reads back time and memory."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rljob_api import RLJob, Spec
+from rljob_api.base import Json
+from rljob_api.inputs import Source
+from rljob_api.manifest import to_yaml
+from rljob_trainer.data.rows import read_cells, to_preferences, to_row
+from rljob_trainer.data.store import row_for
+from rljob_trainer.model.hardware import ALLOCATOR_OPTIONS, compute_dtype
+from tools.programs import ROOT, TOOLS
+
+
+@dataclass(frozen=True)
+class Measured:
+    lines: list[Json]
+    peak_bytes: int  # on a GPU the device's, else the process's
+
+    @property
+    def steady(self) -> list[Json]:
+        """The first step also warms up kernels and the allocator."""
+        return [line for line in self.lines if line["step"] > 1]
+
+    @property
+    def step_seconds(self) -> float:
+        return float(
+            statistics.mean(line["timing"]["total"] - line["timing"].get("validate", 0) for line in self.steady)
+        )
+
+    @property
+    def total_seconds(self) -> float:
+        return float(sum(line["timing"]["total"] for line in self.lines))
+
+    def mean(self, section: str, name: str) -> float:
+        return float(statistics.mean(line[section].get(name) or 0 for line in self.steady))
+
+
+def _measure(command: list[str], output: Path, gpu: bool) -> Measured:
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}
+    with (output / "log").open("w") as log:
+        process, most = subprocess.Popen(command, env=variables, stdout=log, stderr=log), 0
+        before = torch.cuda.device_memory_used() if gpu else 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            most = max(most, torch.cuda.device_memory_used() - before) if gpu else 0
+            time.sleep(0.1)
+    if ended[1]:
+        raise RuntimeError((output / "log").read_text()[-3000:])
+    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return Measured(lines, most or ended[2].ru_maxrss * 1024)
+
+
+def run_rljob(job: RLJob) -> Measured:
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "job.yaml")).write_text(to_yaml(job.to_json()))
+        command = [str(Path(sys.executable).with_name("rljob")), "run", str(file), "--output", folder]
+        return _measure(command, Path(folder), bool(job.spec.trainer.gpus))
+
+
+def _rows(spec: Spec, source: Source) -> list[Json]:
+    if spec.grpo:
+        rows = (to_row(cells, spec.data, needs_answer=True) for cells in read_cells(source, spec.data))
+        return [{"prompt": row.prompt, "answer": row.answer} for row in rows]
+    pairs = (pair for cells in read_cells(source, spec.data) for pair in to_preferences(cells, spec.data))
+    return [{"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected} for pair in pairs]
+
+
+def run_trl(job: RLJob, micro_batch: int) -> Measured:
+    """On the same rows in the same order, and with the same allocator settings."""
+    spec, device = job.spec, torch.device("cuda" if job.spec.trainer.gpus else "cpu")
+    rows, size = _rows(spec, spec.data.train), spec.grpo.prompts_per_step if spec.grpo else 0
+    size = spec.reward_model.pairs_per_step if spec.reward_model else size
+    settings = {
+        "spec": spec.to_json(),
+        "train": [rows[row_for(at, len(rows), spec.seed, spec.data.shuffle)] for at in range(size * spec.max_steps)],
+        "validation": [row for source in spec.data.validation[:1] for row in _rows(spec, source)],
+        "reward": spec.rewards[0].kind if spec.rewards else None,
+        "micro_batch": micro_batch,
+        "bfloat16": compute_dtype(spec.model.dtype, device) == torch.bfloat16,
+        "mallopt": [] if spec.trainer.gpus else ALLOCATOR_OPTIONS,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.json").write_text(json.dumps(settings))
+        command = [str(TOOLS / "trl/bin/python"), "-P", str(ROOT / "benchmarks/trl_peer.py"), folder]
+        return _measure(command, Path(folder), bool(spec.trainer.gpus))

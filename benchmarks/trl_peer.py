@@ -1,0 +1,113 @@
+"""The peer of `make bench`. It runs in TRL's own environment, on rows and settings that benchmarks.speed wrote."""
+
+import ctypes
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+
+from rljob_trainer.rewards.rules import exact_match, math_match
+
+CHECKS = {"exactMatch": exact_match, "math": math_match}
+
+
+class Recorder(TrainerCallback):  # type: ignore[misc]
+    """Writes metrics.jsonl as rljob does, and applies the same stop rule."""
+
+    def __init__(self, job: dict[str, Any], validate: Any, output: Path) -> None:
+        self._job, self._validate, self._output, self._since = job, validate, output, time.perf_counter()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._since = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        spec, step, ended = self._job["spec"], state.global_step, time.perf_counter()
+        validation = {}
+        if spec.get("stop") and step % spec["validation"]["everySteps"] == 0:
+            validation = {"accuracy": self._validate()}
+            control.should_training_stop |= validation["accuracy"] >= spec["stop"]["threshold"]
+        now = time.perf_counter()
+        line = {"step": step, "train": {"loss": logs["loss"]}, "validation": {"set": validation} if validation else {}}
+        line |= {"rollout": {"gen_tokens_mean": logs.get("completions/mean_length")}}
+        with (self._output / "metrics.jsonl").open("a") as file:
+            print(json.dumps(line | {"timing": {"total": now - self._since, "validate": now - ended}}), file=file)
+        self._since = now
+
+
+def main(job: dict[str, Any], output: Path) -> None:
+    for option, value in job["mallopt"]:
+        ctypes.CDLL(None).mallopt(option, value)
+    spec, micro, optimizer = job["spec"], job["micro_batch"], job["spec"]["optimizer"]
+    name, grpo, device = spec["model"]["name"], spec.get("grpo"), "cuda" if spec["trainer"]["gpus"] else "cpu"
+    batch = grpo["promptsPerStep"] * grpo["generationsPerPrompt"] if grpo else spec["rewardModel"]["pairsPerStep"]
+    common = {
+        "output_dir": output,
+        "use_cpu": device == "cpu",
+        "bf16": job["bfloat16"],
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": batch // micro,
+        "optim": "adamw_torch_fused",
+        "learning_rate": optimizer["learningRate"],
+        "weight_decay": optimizer["weightDecay"],
+        "warmup_steps": optimizer["warmupSteps"],
+        "lr_scheduler_type": optimizer["schedule"].replace("constant", "constant_with_warmup"),
+        "max_grad_norm": optimizer["maxGradNorm"],
+        "max_steps": spec["maxSteps"],
+        "seed": spec["seed"],
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    tokenizer, train = AutoTokenizer.from_pretrained(name), Dataset.from_list(job["train"])
+    if not grpo:
+        model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
+        config = RewardConfig(**common, max_length=None, train_sampling_strategy="sequential")
+        trainer = RewardTrainer(model, config, train_dataset=train, processing_class=tokenizer)
+    else:
+        model, check = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), CHECKS[job["reward"]]
+
+        def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+            return [float(check(reply[0]["content"], right)) for reply, right in zip(completions, answer, strict=True)]
+
+        sampling = {
+            "max_completion_length": grpo["maxNewTokens"],
+            "temperature": grpo["temperature"],
+            "top_p": grpo["topP"],
+        }
+        config = GRPOConfig(**common, **sampling, num_generations=grpo["generationsPerPrompt"], shuffle_dataset=False)
+        trainer = GRPOTrainer(model, reward, config, train_dataset=train, processing_class=tokenizer)
+
+    @torch.no_grad()
+    def accuracy() -> float:
+        """One greedy answer a row, in batches, which is the least that TRL could do."""
+        right, rows = 0, job["validation"]
+        model.eval()
+        for chunk in (rows[at : at + 64] for at in range(0, len(rows), 64)):
+            options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+            chats = [row["prompt"] for row in chunk]
+            prompts = tokenizer.apply_chat_template(chats, **options, tokenizer_kwargs={"padding_side": "left"}).to(
+                device
+            )
+            with torch.autocast(device, torch.bfloat16, enabled=job["bfloat16"]):
+                ids = model.generate(**prompts, max_new_tokens=grpo["maxNewTokens"], do_sample=False, use_cache=True)
+            texts = tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+            right += sum(check(text, row["answer"]) for text, row in zip(texts, chunk, strict=True))
+        model.train()
+        return right / len(rows)
+
+    trainer.add_callback(Recorder(job, accuracy, output))
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1], "job.json").read_text()), Path(sys.argv[1]))

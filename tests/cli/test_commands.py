@@ -1,0 +1,138 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from rljob_api import Status
+from rljob_api.manifest import parse_job, read_manifest
+from rljob_api.status import Validated
+from rljob_cli.watch import describe
+from tests.api.refusals import job
+from tests.helpers import RLJOB
+from tools.programs import ROOT, program
+from tools.tiny import data_map, policy_job
+
+QUICKSTART = ROOT / "examples/quickstart.yaml"
+
+
+def test_commands_that_need_no_torch_do_not_import_it(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "completion": "b", "answer": "B."}\n')
+    commands = [["validate", str(QUICKSTART)], ["render", str(QUICKSTART)], ["data", "a.jsonl"], ["init", "a.jsonl"]]
+    commands += [["score", "--reward", "exactMatch", "a.jsonl"]]
+    script = f"""
+import sys, rljob_cli.nemo, rljob_cli.report, rljob_cli.watch
+from rljob_cli.main import main
+assert not any(map(main, {commands}))
+assert not {{"torch", "transformers", "kopf"}} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1.0"), done.stderr
+
+
+def test_bad_input_exits_with_2_and_names_the_field(runner):
+    run = runner.command("validate", QUICKSTART, "--set", "spec.grpo.topP=2")
+    assert (run.status, run.out) == (2, "")
+    assert "spec.grpo.topP: Input should be less than or equal to 1, not 2" in run.err
+
+
+def test_no_validation_word_of_the_examples_is_trained_on():
+    for example in (QUICKSTART, ROOT / "examples/rlhf.yaml"):
+        (files,) = read_manifest(example).config_maps.values()
+        train, held_out = (
+            {line.split(b",")[0] for line in files[key].split()[1:]} for key in ("train.csv", "validation.csv")
+        )
+        assert len(held_out) > 20
+        assert not train & held_out
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ({"q": "a", "answer": "#### 4"}, "math"),
+        ({"q": "a", "answer": "yes"}, "exactMatch"),
+        ({"q": "a"}, "python"),
+        ({"q": "a", "chosen": "b", "rejected": "c"}, None),
+    ],
+)
+@pytest.mark.parametrize("validated", [False, True])
+def test_init_writes_a_valid_manifest_that_suits_the_data(runner, row, kind, validated):
+    data = runner.folder / '1st: "odd" #name.jsonl'
+    data.write_text(json.dumps(row))
+    (runner.folder / "job.yaml").write_text(
+        runner.command("init", data, "--column", "prompt=q", *["--validation", data] * validated).out
+    )
+    (made,) = read_manifest(runner.folder / "job.yaml").jobs
+    assert [reward.kind for reward in made.spec.rewards] == [kind] * bool(kind)
+    assert (made.spec.data.train.uri, made.spec.data.train.columns.prompt, bool(made.spec.stop)) == (
+        str(data),
+        "q",
+        validated,
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "ending"),
+    [
+        ([(0, 0.2), (10, 0.4)], "estimate: 20 min to the threshold, if the trend holds"),
+        ([(0, 0.5), (10, 0.4)], "estimate: 1.5 h to maxSteps"),
+    ],
+)
+def test_watch_shows_the_metric_its_threshold_and_a_labelled_estimate(values, ending):
+    status = Status(phase="Running", step=10, validation=Validated(step=10, metrics={}, value=0.4))
+    running = parse_job(job(stop={"metric": "accuracy", "threshold": 0.8}, maxSteps=101)).but(status=status)
+    assert describe(running, [(5, 0), (10, 300)], values).endswith(
+        f"accuracy 0.400 at step 10 (stops at >= 0.8)  {ending}"
+    )
+
+
+@pytest.mark.slow
+def test_run_shows_a_bar_on_a_terminal_and_finds_files_beside_the_manifest(runner, model):
+    (runner.folder / "rows.jsonl").write_text(data_map()["data"]["train.jsonl"])
+    file = runner.write(policy_job(model))
+    ours, theirs = pty.openpty()
+    command = [RLJOB, "run", file, "-o", runner.folder / "out", "--set", "spec.data.train={uri: rows.jsonl}"]
+    done = subprocess.run(
+        command,
+        stderr=theirs,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TQDM_NCOLS": "90", "TQDM_NROWS": "20"},
+        cwd="/",
+    )
+    assert json.loads(done.stdout)["step"] == 4
+    assert b"4/4" in os.read(ours, 65536)
+
+
+@pytest.mark.slow
+def test_a_report_compares_runs_in_a_browser_and_keeps_samples_as_text(runner, model):
+    markup = "</td><script>document.title='run'</script><b id=x>{{ 7*7 }}"
+    for name in ("a", "$_b$"):
+        runner(
+            policy_job(
+                model,
+                logging={"samples": 1},
+                data={"promptTemplate": markup + " {prompt}"},
+                stop={"metric": "accuracy", "threshold": 1},
+            ),
+            output=name,
+        )
+    page = runner.folder / "report.html"
+    assert runner.command("report", runner.folder / "a", runner.folder / "$_b$", "-o", page).status == 0
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+    flags += " --disable-component-update --disable-sync"
+    browser = [
+        program("chromium"),
+        *flags.split(),
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        f"--user-data-dir={runner.folder / 'profile'}",
+    ]
+    dom = subprocess.run(
+        [*browser, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=300, check=True
+    ).stdout
+    assert "<title>rljob: a, $_b$</title>" in dom
+    assert dom.count("&lt;b id=x&gt;{{ 7*7 }}") == 8
+    assert "<script" not in dom
+    assert dom.count('src="') == dom.count('src="data:image/svg+xml') == 10
+    assert runner.command("report", runner.folder).status == 2

@@ -1,0 +1,73 @@
+"""The files around the code."""
+
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from rljob_api.manifest import read_documents
+from tools import sizing
+from tools.programs import ROOT, program
+
+
+def test_every_alert_fires_when_it_should_and_has_a_runbook_entry():
+    subprocess.run([program("promtool"), "test", "rules", ROOT / "tests/alerts_test.yaml"], check=True)
+    (rules,), (tests,) = (
+        read_documents(ROOT / "charts/rljob/files/alerts.yaml"),
+        read_documents(ROOT / "tests/alerts_test.yaml"),
+    )
+    alerts = {rule["alert"] for rule in rules["groups"][0]["rules"]}
+    assert alerts == {test["alert_rule_test"][0]["alertname"] for test in tests["tests"]}
+    assert alerts == set(re.findall(r"`(RLJob\w+)`", (ROOT / "docs/troubleshooting.md").read_text()))
+
+
+def test_the_workflow_and_the_chart_pass_their_linters():
+    subprocess.run([program("actionlint"), ROOT / ".github/workflows/ci.yaml"], check=True)
+    subprocess.run([program("helm"), "lint", "--strict", ROOT / "charts/rljob"], check=True)
+    typo = subprocess.run(
+        [program("helm"), "template", ROOT / "charts/rljob", "--set", "operator.imag=x"], capture_output=True, text=True
+    )
+    assert (typo.returncode, "imag" in typo.stderr) == (1, True)
+
+
+def test_links_in_the_manual_lead_somewhere():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+    assert len(links) > 20
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_wheel_has_the_files_that_are_not_modules(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert {"rljob_cli/report.html", "rljob_trainer/generation/plugin/rljob_guard.py"} <= set(names)
+
+
+def test_the_sizing_page_shows_what_the_model_calculates():
+    page = (ROOT / "docs/scaling.md").read_text()
+    assert [table for table in sizing.tables() if table not in page] == []
+
+
+def test_the_sizing_model_counts_parameters_as_transformers_does():
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    shape = sizing.MODELS["8B"]
+    sizes = {
+        "hidden_size": shape.width,
+        "intermediate_size": shape.inner,
+        "num_hidden_layers": shape.layers,
+        "vocab_size": shape.vocabulary,
+    }
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8))
+    assert shape.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
+
+
+def test_the_best_split_balances_the_two_sides():
+    assert sizing.best_split(8, generate=30, train=10) == (2, 6, 5)
+    assert sizing.step_seconds(3, 2, staleness=0) == 5
+    assert sizing.step_seconds(3, 2, staleness=1) == 3

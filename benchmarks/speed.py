@@ -32,6 +32,10 @@ def changed(job: RLJob, **spec: Any) -> RLJob:
     return job.but(spec=job.spec.but(**spec))
 
 
+def without_validation(job: RLJob, steps: int) -> RLJob:
+    return changed(job, max_steps=steps, stop=None, data=job.spec.data.but(validation=[]))
+
+
 def load(workload: str, file: Path | None, settings: list[str], scratch: Path) -> RLJob:
     path = file or DEFAULTS[workload]
     manifest = read_manifest(path, settings)
@@ -96,7 +100,7 @@ def train_flops(job: RLJob, run: Measured) -> float:
 
 
 def per_step(job: RLJob, steps: int, micro_batches: list[int]) -> tuple[dict[str, Any], int]:
-    job = changed(job, max_steps=steps, stop=None, data=job.spec.data.but(validation=[]))
+    job = without_validation(job, steps)
     ours, rate = run_rljob(job), matrix_rate(job)
     peers = {size: run_trl(job, size) for size in micro_batches}
     best = min(peers, key=lambda size: peers[size].step_seconds)
@@ -130,7 +134,7 @@ def to_threshold(job: RLJob, seeds: int, micro_batch: int) -> dict[str, Any]:
 
 
 def scaling(job: RLJob, steps: int) -> dict[str, float]:
-    job, grpo = changed(job, max_steps=steps, stop=None, data=job.spec.data.but(validation=[])), job.spec.grpo
+    job, grpo = without_validation(job, steps), job.spec.grpo
     assert grpo
     one, ten = (run_rljob(changed(job, grpo=grpo.but(prompts_per_step=n * grpo.prompts_per_step))) for n in (1, 10))
     return {"time_ratio": ten.step_seconds / one.step_seconds, "memory_ratio": ten.peak_bytes / one.peak_bytes}

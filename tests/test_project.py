@@ -1,15 +1,18 @@
 """The files around the code."""
 
 import re
+import signal
 import subprocess
 import sys
 import zipfile
 
+import psutil
 import pytest
 
 from rljob_api.manifest import read_documents
 from tools import sizing
 from tools.programs import ROOT, program
+from tools.tiny import policy_job
 
 
 def test_every_alert_fires_when_it_should_and_has_a_runbook_entry():
@@ -71,3 +74,19 @@ def test_the_best_split_balances_the_two_sides():
     assert sizing.best_split(8, generate=30, train=10) == (2, 6, 5)
     assert sizing.step_seconds(3, 2, staleness=0) == 5
     assert sizing.step_seconds(3, 2, staleness=1) == 3
+
+
+@pytest.mark.slow
+def test_the_demo_leaves_no_process_behind_after_ctrl_c(runner, model):
+    manifest = runner.write(policy_job(model, maxSteps=100000))
+    command = [sys.executable, "-m", "tools.demo", manifest]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as demo:
+        try:
+            assert any(line.startswith("Running") for line in demo.stderr)
+            children = psutil.Process(demo.pid).children(recursive=True)
+            names = {child.name() for child in children}
+        finally:
+            demo.send_signal(signal.SIGINT)
+        demo.communicate(timeout=60)
+    assert names >= {"etcd", "prometheus", "rljob-operator", "rljob-trainer"}
+    assert psutil.wait_procs(children, timeout=10)[1] == []

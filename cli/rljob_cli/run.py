@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError
 from rljob_api.manifest import Manifest, read_manifest
+from rljob_api.redact import redact
 from rljob_trainer.environment import Environment
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.launch import exit_status, launch
@@ -102,8 +104,8 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
             if not crashed:
                 raise
     if crashed:
-        ending = "\n".join(crashed[0].read_text(errors="replace").splitlines()[-10:])
-        raise JobError(f"vLLM has ended. The end of {crashed[0]}:\n{ending}")
+        causes = re.findall(r"\w*(?:Error|error): .*", crashed[0].read_text(errors="replace"))
+        raise JobError(redact(f"vLLM has ended; its log is {crashed[0]}. {next(iter(causes), '')}"))
     return report
 
 
@@ -118,7 +120,7 @@ def _vllm(spec: Spec, index: int, variables: dict[str, str], crashed: list[Path]
         own["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[first : first + gpus])
     log = Path(variables[pod.OUTPUT], "logs", f"{name}.log")
     log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("a") as output:
+    with log.open("w") as output:
         server = subprocess.Popen(
             [sys.executable, "-m", "rljob_trainer.generation.server"],
             env=own,

@@ -59,7 +59,7 @@ class Spec(Model):
     max_steps: Count = 1000
     """The job ends here if the stop rule has not ended it. May be edited while the job runs."""
     seed: Natural = 0
-    """Seeds the order of the data, sampling and new weights."""
+    """Seeds the order of the data, new weights, and sampling by the embedded engine."""
     trainer: Trainer = Trainer()
     generation: Generation = Generation()
     storage: Storage = Storage()

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickletools
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from rljob_api.manifest import parse_job
 from rljob_trainer.model import weights
 from rljob_trainer.run.board import Board
 from rljob_trainer.run.folder import RunFolder
-from tests.helpers import RLJOB, Run, code_map, python_reward
+from tests.helpers import RLJOB, Run, code_map, python_reward, read_lines
 from tools.cluster.process import wait_until
 from tools.programs import ROOT
 from tools.tiny import data_map, policy_job, reward_model_job
@@ -174,3 +175,14 @@ def test_a_step_that_makes_no_progress_trips_the_watchdog(runner, model):
     )
     assert done.returncode == 1
     assert "No progress: the validation of step 0 took more than" in done.stderr
+
+
+def test_a_run_folder_of_format_1_resumes(runner, model):
+    """Two asynchronous LoRA steps, without the exported models. Only the path of the starting model is filled in."""
+    folder = shutil.copytree(ROOT / "tests/trainer/format_1", runner.folder / "out")
+    stored, before = json.loads((folder / "job.json").read_text()), read_lines(folder / "metrics.jsonl")
+    stored["spec"]["model"]["name"] = str(model)
+    (folder / "job.json").write_text(json.dumps(stored))
+    run = runner(policy_job(model) | {"spec": stored["spec"] | {"maxSteps": 3}})
+    assert "Resumed at step 2." in run.err
+    assert (run.result["step"], run.lines[:3], run.lines[3]["rollout"]["staleness_max"]) == (3, before, 1)

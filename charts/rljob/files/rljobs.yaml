@@ -736,7 +736,7 @@ spec:
                 type: integer
               seed:
                 default: 0
-                description: Seeds the order of the data, sampling and new weights.
+                description: Seeds the order of the data, new weights, and sampling by the embedded engine.
                 maximum: 2147483647
                 minimum: 0
                 type: integer

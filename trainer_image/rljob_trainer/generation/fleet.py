@@ -74,6 +74,7 @@ class VllmEngine:
             raise self._failure
 
     def _body(self, request: Request, version: int) -> dict[str, Any]:
+        """No seed: vLLM samples seeded requests one by one, and on the CPU a long seeded prompt crashes it."""
         return {
             "model": self._transfer.model_name(version),
             "prompt": request.prompt,
@@ -81,7 +82,6 @@ class VllmEngine:
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "seed": request.seed,
             "stop_token_ids": self._stop_ids,
             "logprobs": 0,
             "return_token_ids": True,

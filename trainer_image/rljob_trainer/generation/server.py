@@ -33,6 +33,7 @@ def arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
         "max-model-len": prompt_tokens + spec.grpo.max_new_tokens if prompt_tokens else "auto",
         "generation-config": "vllm",  # and not the model's own top_k or penalties
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
+        "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
         "middleware": "rljob_guard.Guard",
     }
     flags = ["--disable-uvicorn-access-log"]

@@ -23,7 +23,7 @@ demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vl
 
 test: check ## Run every check and test
 	$(BIN)/python -m tools.programs cluster checks vllm
-	$(BIN)/pytest --durations=15
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15
 
 check: .venv/ready ## Run ruff, mypy and the import contracts
 	$(BIN)/ruff check .

@@ -22,6 +22,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `make test`, one process has the cluster, which mostly waits, and another has all the rest."""
+    for item in items:
+        clustered = "cluster" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("cluster" if clustered else "rest"))
+        if clustered:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

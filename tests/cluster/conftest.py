@@ -8,12 +8,6 @@ from tests.cluster.space import SETTINGS, Space
 from tools.cluster.cluster import Cluster, LocalCluster
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)
-
-
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     if outside := os.environ.get("RLJOB_TEST_KUBECONFIG"):

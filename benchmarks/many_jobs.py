@@ -59,13 +59,6 @@ class Load:
         return list(self.phases.values()).count(phase)
 
 
-def writes(cluster: LocalCluster) -> int:
-    """Of every kind that the operator may write, by anyone."""
-    kinds = "rljobs|jobs|statefulsets|configmaps|services|networkpolicies|secrets|events|pods|persistentvolumeclaims"
-    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*}} (\d+)'
-    return sum(map(int, re.findall(pattern, cluster.plane.request("GET", "/metrics").text, re.MULTILINE)))
-
-
 def measure(cluster: LocalCluster, count: int) -> Json:
     cluster.start("operator.pollSeconds=5")
     plane, load, names = cluster.plane, Load(cluster), [f"job-{at}" for at in range(count)]
@@ -89,13 +82,10 @@ def measure(cluster: LocalCluster, count: int) -> Json:
     result: Json = {"jobs": count, "seconds_to_running": time.monotonic() - start}
     result["operator_cpu_seconds"] = sum(operator.cpu_times()[:2]) - cpu
 
-    def writes_in(seconds: float) -> int:
-        before = writes(cluster)
-        time.sleep(seconds)
-        return writes(cluster) - before
-
-    wait_until(lambda: writes_in(3) == 0, "Kubernetes's own controllers to catch up", 300)
-    result["idle_writes"] = writes_in(IDLE_SECONDS)
+    time.sleep(3)  # for the Event that follows the last status
+    before = plane.operator_writes()
+    time.sleep(IDLE_SECONDS)
+    result |= {"writes_to_start": before, "idle_writes": plane.operator_writes() - before}
     ending = {"terminated": {"exitCode": 0, "message": json.dumps({"reason": "MaxStepsReached", "step": 4})}}
     exits = {}
     for name in names[:200]:

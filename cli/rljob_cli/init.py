@@ -14,7 +14,7 @@ _MATHEMATICAL = re.compile(r"####|\\boxed|^[-$]?[\d.,/]+$")
 _REWARDS = {
     "math": "- math: {}  # 1 when the reply's last answer equals the row's",
     "exactMatch": "- exactMatch: {}  # 1 when the reply is the row's answer and nothing else",
-    "python": '- python: {function: "rewards:score"}  # the file has no answers, so write this function',
+    "python": '- python: {function: "rewards:score"}  # no answers were found: write this, or pass --column',
 }
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import requests
 
-from rljob_api import InputError
+from rljob_api.errors import InputError, JobError
 from rljob_api.inputs import Data, Source
 from rljob_cli.data import rows_of, source_of
 from rljob_trainer.data.rows import read_cells, to_row
@@ -56,6 +56,7 @@ SAVED = {
     "clean.jsonl": JSONL,
     "blank.jsonl": ("\n" + JSONL.replace("}\n", "}\r\n \r\n").replace("18", "18.0")).encode("utf-16"),
     "lines.json": JSONL,
+    "shots.jsonl": JSONL.replace('{"q', '{"examples": [{"question": "a", "answer": "b"}], "q'),
     "array.json": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
     "wrapped.json": json.dumps({"data": OBJECTS}),
     "pretty.jsonl": "\n".join(json.dumps(each, indent=2) for each in OBJECTS),
@@ -175,6 +176,8 @@ def test_data_comes_from_a_web_server(tmp_path):
         with pytest.raises(InputError, match=r"/b.csv: no such file"):
             read(f"{address}/b.csv?signature=abc")
         server.shutdown()
+    with pytest.raises(JobError, match="a.csv cannot be fetched"):
+        read(f"{address}/a.csv")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Whole runs on the embedded engine."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -118,6 +119,26 @@ def test_a_model_without_a_chat_template_is_refused(runner, model, tmp_path):
     for path in model.glob("*.json"):
         (tmp_path / path.name).write_bytes(path.read_bytes())
     assert "has no chat template" in runner(policy_job(tmp_path)).err
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted_and_is_saved_with_it(runner, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "own")
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "Set model.trustRemoteCode" in runner(policy_job(folder)).err
+    run = runner(policy_job(folder, model={"trustRemoteCode": True}, maxSteps=1))
+    assert (run.folder / run.result["checkpoint"] / "model/own.py").read_text() == OWN_CODE
 
 
 def test_long_prompts_are_skipped_and_counted(runner, model):

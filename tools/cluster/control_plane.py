@@ -12,6 +12,7 @@ from rljob_trainer.processes import free_port
 from tools.cluster.process import Process, wait_until
 from tools.programs import program
 
+WRITES = ["create", "update", "patch", "delete"]
 CONTROLLERS = (
     "deployment,garbagecollector,job,namespace,persistentvolume-binder,pv-protection,pvc-protection,replicaset,"
     "resourcequota,serviceaccount,statefulset"
@@ -28,6 +29,14 @@ class ControlPlane:
         (folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
         key, etcd, peer = folder / "accounts.key", f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+        writes = {"level": "Metadata", "userGroups": ["system:serviceaccounts"], "verbs": WRITES}
+        policy = {
+            "apiVersion": "audit.k8s.io/v1",
+            "kind": "Policy",
+            "omitStages": ["RequestReceived"],
+            "rules": [writes],
+        }
+        (folder / "audit.json").write_text(json.dumps(policy))
         client = {"kubeconfig": self.kubeconfig, "secure-port": 0, "leader-elect": "false", "kube-api-qps": 300}
         self._flags: dict[str, dict[str, Any]] = {
             "etcd": {
@@ -45,6 +54,8 @@ class ControlPlane:
                 "endpoint-reconciler-type": "none",
                 "cert-dir": folder / "certs",
                 "token-auth-file": folder / "tokens.csv",
+                "audit-policy-file": folder / "audit.json",
+                "audit-log-path": folder / "audit.log",
                 "authorization-mode": "RBAC",
                 "service-account-key-file": key,
                 "service-account-signing-key-file": key,
@@ -82,6 +93,10 @@ class ControlPlane:
         if not response.ok:
             raise (LookupError if response.status_code == 404 else OSError)(response.text)
         return response.json()
+
+    def operator_writes(self) -> int:
+        """From the audit log. Only the operator uses a service account here."""
+        return (self.folder / "audit.log").read_bytes().count(b"\n")
 
     def write_kubeconfig(self, path: Path, token: str) -> Path:
         config = {

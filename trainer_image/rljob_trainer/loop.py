@@ -50,7 +50,7 @@ class Loop:
             # Nothing is interrupted halfway through an update, so the weights are still those of `record`.
             if record.step:
                 self._save(record if record.timing else self._emit(record), place(), last=True)
-            raise Interrupted(f"The trainer was asked to stop at step {record.step}, and saved its work.") from None
+            raise Interrupted(f"The trainer was asked to stop, and can resume from step {record.step}.") from None
 
     def _current_spec(self) -> Spec:
         def read() -> Spec:

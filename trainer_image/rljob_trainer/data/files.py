@@ -9,7 +9,7 @@ from pathlib import Path
 
 import fsspec
 
-from rljob_api import InputError
+from rljob_api.errors import InputError, JobError
 from rljob_api.redact import redact
 
 SCHEMES = ("https", "http", "s3", "hf", "file")
@@ -46,16 +46,17 @@ def _fetch(uri: str, scratch: Path) -> Iterator[tuple[Path, str]]:
         return
     if scheme not in SCHEMES:
         raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
-    system, path = fsspec.core.url_to_fs(uri)
     web = scheme.startswith("http")  # where a question mark starts a query, and is no glob
-    paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
-    if not paths:
-        raise FileNotFoundError(uri)
-    for each in paths:
-        try:
+    try:
+        system, path = fsspec.core.url_to_fs(uri)
+        paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
+        if not paths:
+            raise FileNotFoundError(uri)
+        for each in paths:
             system.get_file(each, str(scratch))
-        except Exception as error:
-            if getattr(error, "status", None) in (401, 403):
-                raise PermissionError("access was refused") from None
-            raise
-        yield scratch, each if web else f"{scheme}://{each}"
+            yield scratch, each if web else f"{scheme}://{each}"
+    except (FileNotFoundError, PermissionError, ImportError):
+        raise
+    except Exception as error:  # each library has its own; all but a refusal may pass, and are worth another attempt
+        refused = getattr(error, "status", None) in (401, 403) or "Credentials" in type(error).__name__
+        raise (InputError if refused else JobError)(redact(f"{uri} cannot be fetched: {error}")) from None

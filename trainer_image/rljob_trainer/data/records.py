@@ -44,7 +44,7 @@ def _text(text: TextIO, name: str, wanted: Set[str]) -> Iterator[Record]:
     if "\0" in head:
         raise UnicodeError
     suffix, start = Path(name.lower().removesuffix(".gz")).suffix, head.lstrip()
-    if wrapper := _WRAPPER.match(head):
+    if suffix == ".json" and (wrapper := _WRAPPER.match(head)):
         return _json(text, name, f"{wrapper[1]}.item")
     if re.match(r"\[\s*[{\]]", start) or (suffix == ".json" and start.startswith("[")):
         return _json(text, name, "item")
@@ -125,11 +125,11 @@ def _record(where: str, value: Any) -> Record:
 
 def _find_header(head: str, delimiters: str, wanted: Set[str]) -> tuple[str, int]:
     """The delimiter, and how many rows of title or blank come before the header."""
-    best, found = (0, 0), (delimiters[0], 0)
+    best, found = (False, False), (delimiters[0], 0)
     for delimiter in delimiters:
         for index, cells in enumerate(islice(csv.reader(StringIO(head), delimiter=delimiter), 30)):
             names = {cell.strip().strip('"').casefold() for cell in cells} - {""}
-            fit = (len(names & wanted), len(names) > 1)
+            fit = (bool(names & wanted), len(names) > 1)
             if fit > best:
                 best, found = fit, (delimiter, index)
     return found

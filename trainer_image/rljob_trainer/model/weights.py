@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from rljob_trainer.chat import Chat
 from rljob_trainer.model.network import Network
@@ -82,6 +83,8 @@ class Weights:
             )
         else:
             config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
+        if self.model._auto_class:  # it came with its own code
+            custom_object_save(self.model, folder, config)
         config.save_pretrained(folder)
         chat.tokenizer.save_pretrained(folder)
 

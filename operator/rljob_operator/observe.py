@@ -105,12 +105,15 @@ def _exit(terminated: Json) -> Exit:
     try:
         report = Report.model_validate_json(terminated.get("message", ""))
     except ValidationError:
-        report = Report(message=line) if (line := _error_line(terminated)) else None
+        line = _error_line(terminated)
+        report = Report(message=line) if line else None
     return Exit(terminated["exitCode"], terminated.get("reason", ""), report)
 
 
 def _error_line(terminated: Json) -> str:
     """Of the log's end, only the line that names the error, and nothing in it that looks like a key."""
+    if terminated["exitCode"] > 128:  # a signal ended it, whatever it last logged
+        return ""
     lines = re.findall(r"\w*(?:Error|error|Exception): .*", terminated.get("message", ""))
     return re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(lines[-1]))[:400] if lines else ""
 

@@ -225,7 +225,8 @@ def test_a_queued_job_has_no_pod_before_it_is_admitted_and_keeps_its_quota_until
 @pytest.mark.parametrize(
     ("last", "cause", "words"),
     [
-        ({"exitCode": 137, "reason": "OOMKilled"}, "OutOfMemory", "memory limit"),
+        ({"exitCode": 137, "reason": "OOMKilled"}, "OutOfMemory", "memory limit."),
+        ({"exitCode": 137, "message": "OSError: an old one"}, "CrashLoop", "exit status 137."),
         (
             {"exitCode": 1, "message": f"a\nValueError: bad key hf_{'x' * 34}\nb"},
             "CrashLoop",
@@ -245,7 +246,7 @@ def test_a_crash_is_named_without_secrets(last, cause, words):
         "status": {"containerStatuses": [status]},
     }
     assert read_pod(body).problem.reason == cause
-    assert words in read_pod(body).problem.message
+    assert read_pod(body).problem.message.endswith(words)
 
 
 PODS = st.builds(

@@ -153,10 +153,8 @@ class Conversion:
             self.notes.append(
                 "maxNewTokens counts the answer alone, so with the prompt it must fit the model's length."
             )
-        if "math" not in str(self._peek("data.train.env_name") or self._peek("data.default.env_name")):
-            self.notes.append(
-                "rewards: this environment has no counterpart. Replace the math reward with a python one."
-            )
+        if "math" not in str(kind := take("data.train.env_name") or take("data.default.env_name")):
+            self.notes.append(f"rewards: the environment {kind} has no counterpart. Replace math with a python reward.")
         buffer = take("grpo.reward_shaping.enabled") and take("grpo.reward_shaping.overlong_buffer_length")
         rounds = take("grpo.use_dynamic_sampling") and take("grpo.dynamic_sampling_max_gen_batches")
         grpo = {

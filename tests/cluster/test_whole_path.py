@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 import time
 
 import pytest
@@ -60,7 +61,10 @@ def plain_accuracy(folder, job, data):
         :, prompts["input_ids"].shape[1] :
     ]
     texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
-    return sum(text.strip(' ."\n').lower() == answer for text, (_, answer) in zip(texts, rows, strict=True)) / len(rows)
+    return sum(
+        text.strip(string.punctuation + string.whitespace).lower() == answer
+        for text, (_, answer) in zip(texts, rows, strict=True)
+    ) / len(rows)
 
 
 def check_prometheus(cluster, space, status, start):

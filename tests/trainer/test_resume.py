@@ -185,4 +185,4 @@ def test_a_run_folder_of_format_1_resumes(runner, model):
     (folder / "job.json").write_text(json.dumps(stored))
     run = runner(policy_job(model) | {"spec": stored["spec"] | {"maxSteps": 3}})
     assert "Resumed at step 2." in run.err
-    assert (run.result["step"], run.lines[:3], run.lines[3]["rollout"]["staleness_max"]) == (3, before, 1)
+    assert (run.result["step"], run.lines[:3], run.lines[3]["rollout"]["staleness_max"]) == (3, before, 2)

@@ -219,7 +219,16 @@ def test_one_file_trains_a_reward_model_and_then_a_policy_against_it(runner, mod
     assert lines[-1]["validation"]["held-out"]["reward"] > lines[0]["validation"]["held-out"]["reward"] + 0.5
 
 
-def test_trackers_get_every_step_and_one_that_fails_stops_nothing(runner, model, monkeypatch):
+@pytest.fixture
+def wandb():
+    """It reads its variables once a process, until it is torn down."""
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+def test_trackers_get_every_step_and_one_that_fails_stops_nothing(runner, model, monkeypatch, wandb):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     monkeypatch.setenv("WANDB_MODE", "no such mode")
@@ -233,9 +242,7 @@ def test_trackers_get_every_step_and_one_that_fails_stops_nothing(runner, model,
 
 
 @pytest.mark.slow
-def test_weights_and_biases_is_sent_the_metrics(runner, model, monkeypatch):
-    import wandb
-
+def test_weights_and_biases_is_sent_the_metrics(runner, model, monkeypatch, wandb):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": str(runner.folder)}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     run = runner(policy_job(model, logging={"wandb": {"project": "trial"}}))

@@ -92,20 +92,20 @@ class Controller:
 
     def _poll(self) -> None:
         self.meters.count_gpu_time()
+        warnings: dict[str, dict[str, Problem]] = {}
         for key, memory in list(self._memories.items()):
             job = self.cache.get(("RLJob", *key))
             if isinstance(job, RLJob) and in_attempt(job.status) and (not memory.polling or memory.polling.done()):
-                memory.polling = self._pollers.submit(self._poll_one, key, job, memory)
+                observed = self._observe(job, memory)
+                suspects, namespace = probes.suspects(job, observed), key[0]
+                if suspects and namespace not in warnings:
+                    warnings[namespace] = probes.read_warnings(self._api, namespace)
+                warning = next((warnings[namespace][uid] for uid in suspects if uid in warnings[namespace]), None)
+                leader = endings.leader(job, observed)
+                memory.polling = self._pollers.submit(self._poll_one, key, job, memory, leader, warning)
 
-    def _poll_one(self, key: Key, job: RLJob, memory: Memory) -> None:
-        observed = self._observe(job, memory)
-        leader = endings.leader(job, observed)
+    def _poll_one(self, key: Key, job: RLJob, memory: Memory, leader: Pod | None, warning: Problem | None) -> None:
         progress = probes.read_progress(leader.ip) if leader and leader.ip and leader.ready else None
-        try:
-            warning = probes.read_warning(self._api, key[0], probes.suspects(job, observed))
-        except Exception as error:
-            log.warning("Events cannot be read: %s", error, extra={"rljob": "/".join(key)})
-            warning = observed.warning
         if (polled := (job.status.attempts, progress, warning)) != memory.polled:
             memory.polled = polled
             self._queue.add(key)

@@ -54,6 +54,7 @@ def read_pod(body: Json) -> Pod:
     unbound = problem and problem.reason == "ClaimUnbound"
     return Pod(
         name=metadata["name"],
+        uid=metadata.get("uid", ""),
         role=role,
         attempt=int(labels.get(ATTEMPT, 0)),
         index=int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0)),

@@ -6,7 +6,6 @@ from contextlib import closing
 from pydantic import ValidationError
 
 from rljob_api import Report, RLJob, pod
-from rljob_api.base import Json
 from rljob_operator.api import Api
 from rljob_operator.decide import children
 from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Problem
@@ -26,21 +25,26 @@ def read_progress(ip: str) -> Report | None:
 
 
 def suspects(job: RLJob, observed: Observed) -> list[str]:
-    """Field selectors for the Events of children that lack pods, and of pods that have a node but no container."""
+    """The uids of children that lack pods, and of pods that have a node but no container."""
     counts, found = children.roles(job), []
     for child in observed.children:
         role = {"Job": TRAINER, "StatefulSet": GENERATION}.get(child.kind, "")
         if sum(each.role == role for each in observed.pods) < counts.get(role, 0):
-            found.append(f"involvedObject.uid={child.uid}")
-    stuck = [each for each in observed.live_pods if each.scheduled_at and not (each.started or each.ip or each.problem)]
-    return found + [f"involvedObject.kind=Pod,involvedObject.name={each.name}" for each in stuck[:2]]
+            found.append(child.uid)
+    placed = (each for each in observed.live_pods if each.scheduled_at)
+    return found + [each.uid for each in placed if not (each.started or each.ip or each.problem)]
 
 
-def read_warning(api: Api, namespace: str, selectors: list[str]) -> Problem | None:
-    """Only the newest Event counts: a failure to mount that is followed by a pull is over."""
-    for selector in selectors:
-        events = api.call("GET", "Event", namespace, fieldSelector=selector)["items"]
-        newest: Json = max(events, key=lambda event: int(event["metadata"]["resourceVersion"]), default={})
-        if newest.get("reason") in _TELLING:
-            return classify(f"{newest['involvedObject']['name']}: {newest['message']}", newest["reason"])
-    return None
+def read_warnings(api: Api, namespace: str) -> dict[str, Problem]:
+    """The newest telling warning about each object, by uid.
+
+    Any list of Events makes the API server read all of a namespace's, so one list serves all its jobs.
+    """
+    events = [event for page in api.pages("Event", namespace, fieldSelector="type=Warning") for event in page["items"]]
+    return {
+        event["involvedObject"].get("uid", ""): classify(
+            f"{event['involvedObject'].get('name')}: {event.get('message')}", event["reason"]
+        )
+        for event in sorted(events, key=lambda event: int(event["metadata"]["resourceVersion"]))
+        if event.get("reason") in _TELLING
+    }

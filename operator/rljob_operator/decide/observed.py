@@ -49,6 +49,7 @@ class Pod:
     role: str
     attempt: int
     index: int = 0
+    uid: str = ""
     gpus: int = 0
     ip: str | None = None
     scheduled_at: float | None = None

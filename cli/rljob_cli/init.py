@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from rljob_api.inputs import Source
+from rljob_api.job import name_from
 from rljob_cli.data import rows_of, source_of
 
 SAMPLE_ROWS = 200
@@ -51,8 +52,7 @@ def init(arguments: Namespace) -> None:
     train = source_of(arguments.file, arguments.column)
     rows = list(islice(rows_of(train), SAMPLE_ROWS))
     task, metric = _task([row["answer"] for row in rows] if rows and "answer" in rows[0] else None)
-    stem = Path(arguments.file.partition("?")[0]).name.partition(".")[0].lower()
-    name = re.sub(r"^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "-", stem))[:40].strip("-") or "job"
+    name = name_from(Path(arguments.file.partition("?")[0]).name.partition(".")[0])
     held_out = source_of(arguments.validation or "validation.jsonl", arguments.column)
     validation = ["    validation:", "      - name: held-out", *_source(held_out, 8)]
     stop = ["  stop:  # at the first validation that gets here", f"    metric: {metric}", "    threshold: 0.8"]

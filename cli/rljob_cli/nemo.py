@@ -7,7 +7,7 @@ from typing import Any
 
 from rljob_api import InputError
 from rljob_api.base import Json
-from rljob_api.job import API_VERSION
+from rljob_api.job import API_VERSION, name_from
 from rljob_api.manifest import parse_job, to_yaml
 from rljob_cli.nemo_config import NemoConfig
 
@@ -62,8 +62,8 @@ class Conversion:
         }
         if self._peek(f"{section}.max_num_epochs"):
             self.notes.append("An RLJob ends at maxSteps or at its threshold, and not after a number of epochs.")
-        name = re.sub(r"^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "-", self._config.path.stem.lower()))[:40].strip("-")
-        return {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": name or "job"}, "spec": _pruned(spec)}
+        name = name_from(self._config.path.stem)
+        return {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": name}, "spec": _pruned(spec)}
 
     def _model(self) -> Json:
         take, lora = self._take, None

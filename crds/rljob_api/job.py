@@ -175,6 +175,11 @@ class Metadata(Model):
 _NAME = "^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$"
 
 
+def name_from(text: str) -> str:
+    """A name that an RLJob may have, made from any text, such as a file's name."""
+    return re.sub(r"^[^a-z]+", "", re.sub(r"[^a-z0-9]+", "-", text.lower()))[:40].strip("-") or "job"
+
+
 class RLJob(Model):
     """Reinforcement-learning post-training of a language model, until validation reaches a threshold."""
 

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -23,9 +24,27 @@ from tools.programs import ROOT, TOOLS
 
 
 @dataclass(frozen=True)
+class Peer:
+    """How TRL is set up."""
+
+    micro_batch: int
+    settings: Json = field(default_factory=dict)  # more fields of GRPOConfig or RewardConfig
+    lent_kernel: bool = False  # rljob's choice of matrix kernel, which is no setting of TRL's
+
+
+@dataclass(frozen=True)
 class Measured:
     lines: list[Json]
     peak_bytes: int  # on a GPU the device's, else the process's
+
+    @classmethod
+    def joined(cls, runs: Sequence["Measured"]) -> "Measured":
+        return cls([line for run in runs for line in run.lines], max(run.peak_bytes for run in runs))
+
+    @property
+    def accuracies(self) -> list[float]:
+        """Of the first validation set, at each validation."""
+        return [next(iter(line["validation"].values()))["accuracy"] for line in self.lines if line["validation"]]
 
     @property
     def steady(self) -> list[Json]:
@@ -75,7 +94,7 @@ def _rows(spec: Spec, source: Source) -> list[Json]:
     return [{"prompt": pair.prompt, "chosen": pair.chosen, "rejected": pair.rejected} for pair in pairs]
 
 
-def run_trl(job: RLJob, micro_batch: int) -> Measured:
+def run_trl(job: RLJob, peer: Peer) -> Measured:
     """On the same rows in the same order, and with the same allocator settings."""
     spec, device = job.spec, torch.device("cuda" if job.spec.trainer.gpus else "cpu")
     rows, size = _rows(spec, spec.data.train), spec.grpo.prompts_per_step if spec.grpo else 0
@@ -85,7 +104,7 @@ def run_trl(job: RLJob, micro_batch: int) -> Measured:
         "train": [rows[row_for(at, len(rows), spec.seed, spec.data.shuffle)] for at in range(size * spec.max_steps)],
         "validation": [row for source in spec.data.validation[:1] for row in _rows(spec, source)],
         "reward": spec.rewards[0].kind if spec.rewards else None,
-        "micro_batch": micro_batch,
+        **vars(peer),
         "bfloat16": compute_dtype(spec.model.dtype, device) == torch.bfloat16,
         "mallopt": [] if spec.trainer.gpus else ALLOCATOR_OPTIONS,
     }

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import run_rljob
-from benchmarks.speed import changed, load, without_validation
+from benchmarks.workloads import changed, load, without_validation
 from tools.programs import program
 
 

@@ -12,6 +12,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
 
+from rljob_trainer.model.hardware import use_fastest_linear
 from rljob_trainer.rewards.rules import exact_match, math_match
 
 CHECKS = {"exactMatch": exact_match, "math": math_match}
@@ -22,6 +23,10 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, job: dict[str, Any], validate: Any, output: Path) -> None:
         self._job, self._validate, self._output, self._since = job, validate, output, time.perf_counter()
+        self._generate, self._tokens = 0.0, 0
+
+    def generated(self, answers: list[list[int]]) -> None:
+        self._generate, self._tokens = time.perf_counter() - self._since, sum(map(len, answers))
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._since = time.perf_counter()
@@ -35,10 +40,15 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
             validation = {"accuracy": self._validate()}
             control.should_training_stop |= validation["accuracy"] >= spec["stop"]["threshold"]
         now = time.perf_counter()
-        line = {"step": step, "train": {"loss": logs["loss"]}, "validation": {"set": validation} if validation else {}}
-        line |= {"rollout": {"gen_tokens_mean": logs.get("completions/mean_length")}}
+        timing = {"generate": self._generate, "train": ended - self._since - self._generate, "validate": now - ended}
+        line = {
+            "step": step,
+            "train": {"loss": logs["loss"], "tokens": self._tokens},
+            "validation": {"set": validation} if validation else {},
+            "timing": timing | {"total": now - self._since},
+        }
         with (self._output / "metrics.jsonl").open("a") as file:
-            print(json.dumps(line | {"timing": {"total": now - self._since, "validate": now - ended}}), file=file)
+            print(json.dumps(line), file=file)
         self._since = now
 
 
@@ -67,7 +77,7 @@ def main(job: dict[str, Any], output: Path) -> None:
         "save_strategy": "no",
         "report_to": [],
         "disable_tqdm": True,
-    }
+    } | job["settings"]
     tokenizer, train = AutoTokenizer.from_pretrained(name), Dataset.from_list(job["train"])
     if not grpo:
         model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
@@ -76,7 +86,8 @@ def main(job: dict[str, Any], output: Path) -> None:
     else:
         model, check = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), CHECKS[job["reward"]]
 
-        def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+        def reward(completions: list[Any], answer: list[str], completion_ids: Any, **_: Any) -> list[float]:
+            recorder.generated(completion_ids)
             return [float(check(reply[0]["content"], right)) for reply, right in zip(completions, answer, strict=True)]
 
         sampling = {
@@ -105,7 +116,9 @@ def main(job: dict[str, Any], output: Path) -> None:
         model.train()
         return right / len(rows)
 
-    trainer.add_callback(Recorder(job, accuracy, output))
+    if job["lent_kernel"]:
+        use_fastest_linear(model, torch.bfloat16 if job["bfloat16"] else torch.float32, torch.device(device))
+    trainer.add_callback(recorder := Recorder(job, accuracy, output))
     trainer.train()
 
 

@@ -24,6 +24,7 @@ class Datasets(Generic[T]):
     train: Store[T]
     validation: dict[str, Store[T]]
     checksum: int  # of the training rows, so that a resume notices other data
+    longest: int  # the most tokens in a row of any set
     notes: list[str]  # what the user should know: rows skipped, cut or leaked
 
 
@@ -95,20 +96,24 @@ def _load(
 
     train = store("data.train", spec.data.train)
     validation = {source.name: store(f"validation set {source.name}", source) for source in spec.data.validation}
-    seen, checksum = set(), 0
+    seen, checksum, longest = set(), 0, 0
     for item in train:
-        key = repr(tokens(item))
+        ids = tokens(item)
+        key, longest = repr(ids), max(longest, len(ids))
         seen.add(hash(key))
         checksum = zlib.crc32(f"{key} {item.row.answer if isinstance(item, Prompt) else ''}".encode(), checksum)
     for name, items in validation.items():
-        if leaked := sum(hash(repr(tokens(item))) in seen for item in items):
+        leaked = 0
+        for ids in map(tokens, items):
+            leaked, longest = leaked + (hash(repr(ids)) in seen), max(longest, len(ids))
+        if leaked:
             notes.append(
                 f"validation set {name}: {leaked} of {len(items)} rows also occur in the training set,"
                 " so its metrics will overstate what was learned."
             )
     for note in notes:
         log.warning(note)
-    return Datasets(train, validation, checksum, notes)
+    return Datasets(train, validation, checksum, longest, notes)
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:

@@ -1,8 +1,9 @@
 """The engine that runs inside the trainer."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import torch
@@ -19,11 +20,11 @@ MAX_ROWS = 512
 class EmbeddedEngine:
     """Requests that arrive together become one batch. New weights go in between batches."""
 
-    def __init__(self, network: Network, stop_ids: list[int]) -> None:
+    def __init__(self, network: Network, stop_ids: list[int], worker: Executor, stopping: threading.Event) -> None:
         self._network, self._stop_ids = network, set(stop_ids)
         self._waiting: list[tuple[Request, asyncio.Future[Response]]] = []
         self._newest: tuple[Weights | None, int] = None, 0
-        self._thread, self._closed = ThreadPoolExecutor(1), False
+        self._worker, self._stopping, self._closed = worker, stopping, False
         self._draining: asyncio.Task[None] | None = None
 
     async def publish(self, weights: Weights | None, version: int) -> None:
@@ -38,7 +39,7 @@ class EmbeddedEngine:
 
     async def close(self) -> None:
         self._closed = True
-        self._thread.shutdown()
+        self._worker.shutdown()
 
     async def _drain(self) -> None:
         loop = asyncio.get_running_loop()
@@ -53,7 +54,7 @@ class EmbeddedEngine:
                 loop.call_soon_threadsafe(_settle, answers[at], response)
 
             try:
-                await loop.run_in_executor(self._thread, self._run, requests, weights, version, deliver)
+                await loop.run_in_executor(self._worker, self._run, requests, weights, version, deliver)
             except Exception as error:
                 for answer in answers:
                     if not answer.done():
@@ -89,7 +90,7 @@ class EmbeddedEngine:
             network.model.load_state_dict(weights.merged())
         with network.precision():
             for finished in (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids):
-                if self._closed:
+                if self._closed or self._stopping.is_set():
                     return
                 for at, completions in finished:
                     deliver(at, Response(completions, version, "embedded"))

@@ -11,6 +11,7 @@ from pathlib import Path
 from rljob_trainer.generation.replica import Replica
 from rljob_trainer.generation.server import SERVED_NAME
 from rljob_trainer.model.weights import Weights
+from rljob_trainer.threads import in_passing_thread
 
 
 @asynccontextmanager
@@ -42,7 +43,7 @@ class VolumeTransfer:
         yield
 
     async def stage(self, weights: Weights, version: int) -> None:
-        await asyncio.to_thread(self._write, weights, self.path(version))
+        await asyncio.wrap_future(in_passing_thread(self._write, weights, self.path(version)))
         self._staged.add(version)
 
     async def prune(self, newest: int) -> None:

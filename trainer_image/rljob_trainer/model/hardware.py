@@ -29,7 +29,7 @@ def reuse_freed_memory() -> None:
 
 
 def use_fastest_linear(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN uses it."""
+    """torch sends float32 products to MKL, which is slower than oneDNN on AMD processors with AVX-512."""
     cpu = torch.cpu.get_capabilities()
     if device.type == "cpu" and dtype == torch.float32 and cpu.get("avx512_f") and "AMD" in cpu.get("cpu_name", ""):
         for module in model.modules():
@@ -50,7 +50,8 @@ class OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs, weight = context.saved_tensors
-        of_weight = None if inputs is None else onednn_product(gradient.flatten(0, -2).T, inputs.flatten(0, -2).T)
+        # oneDNN would first copy the transposed gradient, which costs more than it then saves.
+        of_weight = None if inputs is None else gradient.flatten(0, -2).T @ inputs.flatten(0, -2)
         return onednn_product(gradient, weight.T), of_weight
 
 

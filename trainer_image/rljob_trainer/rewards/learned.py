@@ -1,7 +1,7 @@
 """The score of a reward model."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 
 import torch
 
@@ -16,19 +16,19 @@ from rljob_trainer.world import World
 
 
 class ModelTerm(Term):
-    def __init__(self, model: Pretrained, device: torch.device, budget: int) -> None:
+    def __init__(self, model: Pretrained, device: torch.device, budget: int, worker: Executor) -> None:
         self._chat, self._device, self._budget = Chat(model), device, budget
         config = self._chat.config
         if config.num_labels != 1 or not any("SequenceClassification" in name for name in config.architectures or []):
             raise InputError(f"{model.name} is not a reward model: a sequence classifier with one output.")
         self._network: Network | None = None
-        self._thread = ThreadPoolExecutor(1)
+        self._worker = worker
 
     async def score(self, replies: Replies) -> Marks:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._score, replies)
+        return await asyncio.get_running_loop().run_in_executor(self._worker, self._score, replies)
 
     async def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._worker.shutdown(cancel_futures=True)
 
     @torch.no_grad()
     def _score(self, replies: Replies) -> Marks:

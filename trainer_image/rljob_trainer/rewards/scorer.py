@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,9 +27,9 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, spec: Spec, config_maps: Path, device: torch.device) -> None:
+    def __init__(self, spec: Spec, config_maps: Path, device: torch.device, worker: Callable[[], Executor]) -> None:
         self._spec, self._names = spec, reward_names(spec.rewards)
-        self._terms = [_term(reward, spec, config_maps, device) for reward in spec.rewards]
+        self._terms = [_term(reward, spec, config_maps, device, worker) for reward in spec.rewards]
 
     async def start(self) -> None:
         for name, term in zip(self._names, self._terms, strict=True):
@@ -63,7 +65,7 @@ class Scorer:
             raise InputError(f"{replies.row.where}: reward {name} failed: {error}") from None
 
 
-def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device) -> Term:
+def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device, worker: Callable[[], Executor]) -> Term:
     if reward.math:
         return terms.MathTerm(reward.math.timeout_seconds)
     if reward.regex:
@@ -73,5 +75,5 @@ def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device) -
     if reward.model:
         assert reward.model.name, "fromJob is given as a folder by now"
         model = Pretrained(name=reward.model.name, dtype=spec.model.dtype)
-        return ModelTerm(model, device, token_budget(spec.trainer))
+        return ModelTerm(model, device, token_budget(spec.trainer), worker())
     return terms.ExactMatchTerm()

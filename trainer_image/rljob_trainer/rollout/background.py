@@ -3,18 +3,24 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import wait
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rljob_api.errors import Interrupted
+from rljob_trainer.threads import Errands
 
 T = TypeVar("T")
 
 
 class Background:
-    def __init__(self, stopping: threading.Event) -> None:
+    def __init__(self, stopping: threading.Event, *, runs_ahead: bool) -> None:
         self._loop, self._stopping = asyncio.new_event_loop(), stopping
+        self._runs_ahead, self._errands = runs_ahead, Errands()
         threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True).start()
+
+    def worker(self) -> Executor:
+        """For one model's passes. In a synchronous job they all fall inside `wait_for`, whose caller runs them."""
+        return ThreadPoolExecutor(1) if self._runs_ahead else self._errands
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -22,8 +28,10 @@ class Background:
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """For work that may take long, and is given up when the process is asked to stop."""
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        while not wait([future], timeout=0.2).done:
-            if self._stopping.is_set():
+        future.add_done_callback(lambda _: self._errands.submit(lambda: None))  # ends the wait below
+        while not future.done():
+            self._errands.run_one(patience=0.2)
+            if self._stopping.is_set() and not future.done():
                 future.cancel()
                 raise Interrupted
         return future.result()

@@ -5,7 +5,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.run.disk import out_of_space, read_json, sync, write_json
 from rljob_trainer.stats import Stats
+from rljob_trainer.threads import in_passing_thread
 from rljob_trainer.types import StepRecord
 from rljob_trainer.world import World
 
@@ -60,7 +61,7 @@ def checkpoint_name(step: int) -> str:
 class Checkpoints:
     def __init__(self, run: Path, world: World, chat: Chat) -> None:
         self._run, self._world, self._chat = run, world, chat
-        self._thread, self._newest = ThreadPoolExecutor(1), -1
+        self._newest = -1
         self._writing: Future[None] | None = None
 
     def steps(self) -> list[int]:
@@ -90,7 +91,7 @@ class Checkpoints:
         self._newest = step
         tensors = {name: tensor.to("cpu", copy=not last) for name, tensor in learner.state().items()}
         weights = Weights.of(learner.network, self._world, borrow=last)
-        self._writing = self._thread.submit(self._write, state, tensors, weights, keep)
+        self._writing = in_passing_thread(self._write, state, tensors, weights, keep)
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -98,12 +99,12 @@ class Checkpoints:
 
     def wait(self) -> None:
         if writing := self._writing:
-            self._writing = None
             writing.exception()
+            self._writing = None
             self._world.lead(writing.result)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        wait([self._writing] if self._writing else [])
 
     def _path(self, step: int) -> Path:
         return self._run / checkpoint_name(step)

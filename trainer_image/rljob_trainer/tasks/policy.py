@@ -35,7 +35,8 @@ class PolicyTask:
         spec = context.spec
         assert spec.grpo
         self._context, self._spec, self._grpo, self._world = context, spec, spec.grpo, context.world
-        self._background, self._closers = Background(context.stopping), list[Any]()
+        self._background = Background(context.stopping, runs_ahead=spec.grpo.max_staleness > 0)
+        self._closers = list[Any]()
         self._signal, self._published, self._longest = Signal(), -1, 0
         # One rank that never generates while it trains can sample from the very model that it trains.
         self._shares_model = not spec.vllm_replicas and self._world.size == 1 and not spec.grpo.max_staleness
@@ -44,9 +45,8 @@ class PolicyTask:
         context = self._context
         self._data = load_prompts(self._spec, context.chat)
         context.warnings.extend(self._data.notes)
-        sets = (self._data.train, *self._data.validation.values())
-        self._longest = max(len(prompt.ids) for each in sets for prompt in each) + self._grpo.max_new_tokens
-        self._scorer = Scorer(self._spec, context.environment.config_maps, self._world.device)
+        self._longest = self._data.longest + self._grpo.max_new_tokens
+        self._scorer = Scorer(self._spec, context.environment.config_maps, self._world.device, self._background.worker)
         self._closers.append(self._scorer.close)
         self._background.wait_for(self._scorer.start())
         return self._data.checksum
@@ -106,10 +106,9 @@ class PolicyTask:
     def _make_engine(self) -> Engine:
         spec, environment, stop_ids = self._spec, self._context.environment, self._context.chat.stop_ids
         if not spec.vllm_replicas:
-            own = World(device=self._world.device)
-            return EmbeddedEngine(
-                self.learner.network if self._shares_model else self._load(own, trained=False), stop_ids
-            )
+            alone = World(device=self._world.device)
+            network = self.learner.network if self._shares_model else self._load(alone, trained=False)
+            return EmbeddedEngine(network, stop_ids, self._background.worker(), self._context.stopping)
         folder = environment.output / "weights"
         transfer: VolumeTransfer
         if spec.generation.weight_transfer == "nccl":

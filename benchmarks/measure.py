@@ -103,7 +103,7 @@ def run_trl(job: RLJob, peer: Peer) -> Measured:
         "spec": spec.to_json(),
         "train": [rows[row_for(at, len(rows), spec.seed, spec.data.shuffle)] for at in range(size * spec.max_steps)],
         "validation": [row for source in spec.data.validation[:1] for row in _rows(spec, source)],
-        "reward": spec.rewards[0].kind if spec.rewards else None,
+        "judges": spec.verifiable,
         **vars(peer),
         "bfloat16": compute_dtype(spec.model.dtype, device) == torch.bfloat16,
         "mallopt": [] if spec.trainer.gpus else ALLOCATOR_OPTIONS,

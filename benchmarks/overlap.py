@@ -38,6 +38,7 @@ def main() -> None:
         "train": train,
         "synchronous": waiting.step_seconds,
         "asynchronous": ahead.step_seconds,
+        "its_stages": {stage: ahead.mean("timing", stage) for stage in ("generate", "train", "publish", "other")},
     }
     print(json.dumps(seconds | {"ratio": ahead.step_seconds / max(generate, train)}))
 

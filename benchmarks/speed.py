@@ -137,6 +137,8 @@ def main() -> None:
             batch = (
                 grpo.prompts_per_step * grpo.generations_per_prompt if grpo else pairs.pairs_per_step if pairs else 0
             )
+            if unknown := {reward.kind for reward in job.spec.rewards} - {"exactMatch", "math", "regex"}:
+                parser.error(f"TRL's side has only exactMatch, math and regex rewards, not {', '.join(unknown)}")
             peers = [Peer(batch // n, options.trl) for n in options.splits if batch % n == 0]
             if not peers:
                 parser.error(f"none of --splits divides the {batch} sequences or pairs of a step")

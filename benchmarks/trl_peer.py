@@ -13,9 +13,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
 
 from rljob_trainer.model.hardware import use_fastest_linear
-from rljob_trainer.rewards.rules import exact_match, math_match
+from rljob_trainer.rewards.rules import exact_match, math_match, regex_match
 
-CHECKS = {"exactMatch": exact_match, "math": math_match}
+
+def passes(term: dict[str, Any], text: str, answer: str) -> bool:
+    if "regex" in term:
+        return regex_match(text, term["regex"]["pattern"])
+    return (math_match if "math" in term else exact_match)(text, answer)
 
 
 class Recorder(TrainerCallback):  # type: ignore[misc]
@@ -84,11 +88,14 @@ def main(job: dict[str, Any], output: Path) -> None:
         config = RewardConfig(**common, max_length=None, train_sampling_strategy="sequential")
         trainer = RewardTrainer(model, config, train_dataset=train, processing_class=tokenizer)
     else:
-        model, check = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), CHECKS[job["reward"]]
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
         def reward(completions: list[Any], answer: list[str], completion_ids: Any, **_: Any) -> list[float]:
             recorder.generated(completion_ids)
-            return [float(check(reply[0]["content"], right)) for reply, right in zip(completions, answer, strict=True)]
+            return [
+                sum(term["weight"] * passes(term, reply[0]["content"], right) for term in spec["rewards"])
+                for reply, right in zip(completions, answer, strict=True)
+            ]
 
         sampling = {
             "max_completion_length": grpo["maxNewTokens"],
@@ -112,7 +119,10 @@ def main(job: dict[str, Any], output: Path) -> None:
             with torch.autocast(device, torch.bfloat16, enabled=job["bfloat16"]):
                 ids = model.generate(**prompts, max_new_tokens=grpo["maxNewTokens"], do_sample=False, use_cache=True)
             texts = tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
-            right += sum(check(text, row["answer"]) for text, row in zip(texts, chunk, strict=True))
+            right += sum(
+                all(passes(spec["rewards"][at], text, row["answer"]) for at in job["judges"])
+                for text, row in zip(texts, chunk, strict=True)
+            )
         model.train()
         return right / len(rows)
 

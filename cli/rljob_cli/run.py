@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 import signal
 import subprocess
@@ -17,7 +16,7 @@ from pathlib import Path
 from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError
 from rljob_api.manifest import Manifest, read_manifest
-from rljob_api.redact import redact
+from rljob_api.redact import error_lines
 from rljob_trainer.environment import Environment
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.launch import exit_status, launch
@@ -104,8 +103,8 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
             if not crashed:
                 raise
     if crashed:
-        causes = re.findall(r"\w*(?:Error|error): .*", crashed[0].read_text(errors="replace"))
-        raise JobError(redact(f"vLLM has ended; its log is {crashed[0]}. {next(iter(causes), '')}"))
+        causes = error_lines(crashed[0].read_text(errors="replace"))
+        raise JobError(f"vLLM has ended; its log is {crashed[0]}. {next(iter(causes), '')}")
     return report
 
 

@@ -15,7 +15,7 @@ class Trainer(Model):
     gpus: int = Field(1, ge=0, le=72)
     """GPUs, and so ranks, in each pod. 0 is one rank on the CPU."""
     micro_batch_tokens: Count | None = None
-    """Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 1024 on the CPU."""
+    """Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 512 on the CPU."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: much less memory for a third more arithmetic."""
     step_timeout_seconds: Count = 3600

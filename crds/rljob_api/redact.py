@@ -16,6 +16,12 @@ def redact(text: str) -> str:
     return _ADDRESS.sub(r"\1\2", text)
 
 
+def error_lines(log: str) -> list[str]:
+    """The lines of a log that name an error, without anything that looks like a key."""
+    lines = re.findall(r"\w*(?:Error|error|Exception): .*", log)
+    return [re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(line))[:400] for line in lines]
+
+
 class RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))

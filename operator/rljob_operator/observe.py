@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from rljob_api import Report
 from rljob_api.base import Json
-from rljob_api.redact import redact
+from rljob_api.redact import error_lines, redact
 from rljob_operator.decide.observed import (
     ATTEMPT,
     JOB,
@@ -112,11 +112,10 @@ def _exit(terminated: Json) -> Exit:
 
 
 def _error_line(terminated: Json) -> str:
-    """Of the log's end, only the line that names the error, and nothing in it that looks like a key."""
+    """Of the log's end, only the line that names the error."""
     if terminated["exitCode"] > 128:  # a signal ended it, whatever it last logged
         return ""
-    lines = re.findall(r"\w*(?:Error|error|Exception): .*", terminated.get("message", ""))
-    return re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(lines[-1]))[:400] if lines else ""
+    return next(reversed(error_lines(terminated.get("message", ""))), "")
 
 
 def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Problem | None:

@@ -52,6 +52,11 @@ def learner_for(folder, world=World(), budget=4096, scorer=False, recompute=Fals
     return Learner(network, world, Optimizer(), budget, *sampling)
 
 
+def plain_logprobs(model, prompt, ids, temperature=1.0):
+    output = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+    return (output / temperature).log_softmax(-1)[range(len(ids)), ids]
+
+
 def gradient_of(learner):
     whole = (p.grad.full_tensor() if learner.world.size > 1 else p.grad for p in learner.trained.values())
     return torch.cat([each.flatten() for each in whole]).cpu()

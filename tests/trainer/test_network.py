@@ -11,7 +11,7 @@ from rljob_api.inputs import Lora, Pretrained
 from rljob_trainer.chat import Chat
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request
-from rljob_trainer.model import hardware, logits, lora
+from rljob_trainer.model import logits, lora
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.processes import free_port
@@ -19,17 +19,21 @@ from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
 from rljob_trainer.types import Route
 from rljob_trainer.world import World
-from tests.trainer.gradients import CASES, assert_same_gradient, gradient_of, learner_for, one_update, pairs, samples
+from tests.trainer.gradients import (
+    CASES,
+    assert_same_gradient,
+    gradient_of,
+    learner_for,
+    one_update,
+    pairs,
+    plain_logprobs,
+    samples,
+)
 from tools.programs import ROOT
 from tools.tiny import SHAPES
 
 TREES = {"llama", "qwen2", "qwen3", "gemma", "gpt2"}
 CPU_AND_GPU = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def plain_logprobs(model, prompt, ids, temperature=1.0):
-    output = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
-    return (output / temperature).log_softmax(-1)[range(len(ids)), ids]
 
 
 def flat_gradient(model):
@@ -163,14 +167,6 @@ def test_a_small_learning_rate_moves_weights_under_bfloat16(model):
     learner.apply(PolicyUpdate(learner, None, samples(20), Loss(), first=True).accumulate(), 1, 1)
     assert learner.network.takes_trees
     assert (weight != before).float().mean() > 0.99
-
-
-@pytest.mark.parametrize(
-    ("flags", "dtype"), [({"avx512_f": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)]
-)
-def test_auto_precision_looks_at_the_hardware(monkeypatch, flags, dtype):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
-    assert hardware.compute_dtype("auto", torch.device("cpu")) == dtype
 
 
 def test_a_prompt_has_one_bos_and_every_end_of_turn_stops(model):

@@ -759,7 +759,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 1024 on the CPU.'
+                    description: 'Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 512 on the CPU.'
                   activationCheckpointing:
                     default: false
                     description: 'Recompute activations in the backward pass: much less memory for a third more arithmetic.'

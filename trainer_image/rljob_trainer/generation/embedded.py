@@ -4,17 +4,20 @@ import asyncio
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.model.hardware import packed_weights
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.weights import Weights
 
-CPU_CACHE_BYTES = 2 * 2**30
+CPU_CACHE_BYTES = 2**30
 MAX_ROWS = 512
+TOKENS_BEFORE_PACKING = 8  # packing the weights costs what it saves on about this many tokens
 
 
 class EmbeddedEngine:
@@ -88,8 +91,11 @@ class EmbeddedEngine:
         network = self._network
         if weights:
             network.model.load_state_dict(weights.merged())
-        with network.precision():
-            for finished in (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids):
+        passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids)
+        with network.precision(), ExitStack() as exits:
+            for done, finished in enumerate(passes):
+                if done == TOKENS_BEFORE_PACKING:
+                    exits.enter_context(packed_weights(network.model, len(requests) * requests[0].count))
                 if self._closed or self._stopping.is_set():
                     return
                 for at, completions in finished:

@@ -45,14 +45,14 @@ def blockwise_attention(tree: Tree) -> Attend:
     index, sizes = torch.cat(keys), [len(seen) for seen in keys]
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        parts = (each.index_select(2, index).split(sizes, 2) for each in (key, value))
-        return torch.cat(
-            [
-                scaled_dot_product_attention(q, k, v, mask.to(q.dtype), scale=scale, enable_gqa=True)
-                for q, k, v, mask in zip(query.split(BLOCK, 2), *parts, masks, strict=True)
-            ],
-            2,
-        )
+        # In float32 whatever the precision: a CPU's backward pass of this takes four times as long in bfloat16.
+        parts = (each.float().index_select(2, index).split(sizes, 2) for each in (key, value))
+        with torch.autocast("cpu", enabled=False):
+            blocks = [
+                scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+                for q, k, v, mask in zip(query.float().split(BLOCK, 2), *parts, masks, strict=True)
+            ]
+        return torch.cat(blocks, 2).to(query.dtype)
 
     return attend
 

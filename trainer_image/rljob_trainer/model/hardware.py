@@ -2,7 +2,9 @@
 
 import ctypes
 import platform
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,11 +36,24 @@ def use_fastest_linear(model: nn.Module, dtype: torch.dtype, device: torch.devic
     if device.type == "cpu" and dtype == torch.float32 and cpu.get("avx512_f") and "AMD" in cpu.get("cpu_name", ""):
         for module in model.modules():
             if type(module) is nn.Linear:
-                module.forward = partial(_linear, module)  # type: ignore[method-assign]
+                module.forward = OneDnnLinear(module)  # type: ignore[method-assign,assignment]
+
+
+@contextmanager
+def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
+    """oneDNN lays a weight out anew for every product. While none changes, a copy in its layout spares that."""
+    linears = [each.forward for each in model.modules() if isinstance(each.forward, OneDnnLinear)]
+    try:
+        for linear in linears:
+            linear.packed = torch.ops.mkldnn._reorder_linear_weight(linear.module.weight, rows)
+        yield
+    finally:
+        for linear in linears:
+            linear.packed = None
 
 
 def onednn_product(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")  # type: ignore[no-any-return]
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")  # type: ignore[no-any-return]
 
 
 class OneDnnProduct(torch.autograd.Function):
@@ -55,6 +70,15 @@ class OneDnnProduct(torch.autograd.Function):
         return onednn_product(gradient, weight.T), of_weight
 
 
-def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    output: Tensor = (OneDnnProduct.apply if torch.is_grad_enabled() else onednn_product)(inputs, module.weight)
-    return output if module.bias is None else output + module.bias
+@dataclass
+class OneDnnLinear:
+    module: nn.Linear
+    packed: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        weight, bias = self.module.weight, self.module.bias
+        if torch.is_grad_enabled():
+            output: Tensor = OneDnnProduct.apply(inputs, weight)
+        else:
+            output = onednn_product(inputs, weight if self.packed is None else self.packed)
+        return output if bias is None else output + bias

@@ -43,7 +43,7 @@ def inputs_of(route: Route) -> list[int]:
 
 
 def token_budget(trainer: Trainer) -> int:
-    return trainer.micro_batch_tokens or (8192 if trainer.gpus else 1024)
+    return trainer.micro_batch_tokens or (8192 if trainer.gpus else 512)
 
 
 def deal(units: Sequence[Sequence[Route]], budget: int, ranks: int, *, shared: bool) -> list[list[list[int]]]:

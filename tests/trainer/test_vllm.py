@@ -16,21 +16,25 @@ VLLM = {"engine": "vllm"}
 
 
 @pytest.mark.slow
-def test_the_engine_agrees_while_it_gets_new_weights_and_not_once_it_does_not(runner, model, monkeypatch):
+def test_the_engine_agrees_only_with_new_weights_and_a_new_cache(runner, model, monkeypatch):
     """The model has tied embeddings, its own top_k, and prompts that fill vLLM's prefix cache."""
-    real = transfer.VolumeTransfer.load
+    real, salt = transfer.VolumeTransfer.load, transfer.VolumeTransfer.cache_salt
 
     async def until_step_4(self, replica, version):
         if version < 4:
             await real(self, replica, version)
 
     monkeypatch.setattr(transfer.VolumeTransfer, "load", until_step_4)
+    monkeypatch.setattr(
+        transfer.VolumeTransfer, "cache_salt", lambda self, version: salt(self, 2 if version == 3 else version)
+    )
     data = {"systemPrompt": "please " * 300}
     run = runner(policy_job(model, generation=VLLM, grpo=SAMPLING | {"topP": 1}, data=data, maxSteps=6))
     assert run.status == 0, run.err
-    assert_engine_agrees(run.lines[:5])
-    with pytest.raises(AssertionError):
-        assert_engine_agrees(run.lines)
+    assert_engine_agrees(run.lines[:4])
+    for with_an_old_cache_or_old_weights in (run.lines[4:5], run.lines[5:]):
+        with pytest.raises(AssertionError):
+            assert_engine_agrees(with_an_old_cache_or_old_weights)
     assert run.lines[1]["rollout"]["gen_tokens_mean"] < 6
     assert not (run.folder / "weights").exists()
 

@@ -77,6 +77,7 @@ class VllmEngine:
         """No seed: vLLM samples seeded requests one by one, and on the CPU a long seeded prompt crashes it."""
         return {
             "model": self._transfer.model_name(version),
+            "cache_salt": self._transfer.cache_salt(version),
             "prompt": request.prompt,
             "n": request.count,
             "max_tokens": request.max_tokens,

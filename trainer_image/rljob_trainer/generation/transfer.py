@@ -16,8 +16,8 @@ from rljob_trainer.threads import in_passing_thread
 
 @asynccontextmanager
 async def paused(replica: Replica) -> AsyncIterator[None]:
-    """Answers under way are kept. All cached keys and values go, theirs too, and are made anew afterwards."""
-    await replica.post("/pause", mode="keep", clear_cache="true")
+    """Answers under way go on afterwards, from the keys and values that they have. See `cache_salt` for new ones."""
+    await replica.post("/pause", mode="keep", clear_cache="false")
     yield
     await replica.post("/resume")
 
@@ -36,6 +36,10 @@ class VolumeTransfer:
 
     def model_name(self, version: int) -> str:
         return SERVED_NAME
+
+    def cache_salt(self, version: int) -> str:
+        """vLLM shares cached prefixes only among requests with one salt, so none sees those of older weights."""
+        return self.path(version).name
 
     @contextmanager
     def using(self, version: int) -> Iterator[None]:
@@ -73,7 +77,7 @@ class VolumeTransfer:
 
 
 class AdapterTransfer(VolumeTransfer):
-    """Each version is a LoRA adapter with its own name, which also keys vLLM's prefix cache. Nothing pauses."""
+    """Each version is a LoRA adapter with its own name. Nothing pauses."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

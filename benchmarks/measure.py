@@ -53,20 +53,18 @@ class Measured:
 
     @property
     def step_seconds(self) -> float:
-        return float(
-            statistics.mean(line["timing"]["total"] - line["timing"].get("validate", 0) for line in self.steady)
-        )
+        return self.mean("timing", "total") - self.mean("timing", "validate")
 
     @property
     def total_seconds(self) -> float:
         return float(sum(line["timing"]["total"] for line in self.lines))
 
     def mean(self, section: str, name: str) -> float:
-        return float(statistics.mean(line[section].get(name) or 0 for line in self.steady))
+        return statistics.fmean(line[section].get(name) or 0 for line in self.steady or self.lines)
 
 
-def _measure(command: list[str], output: Path, gpu: bool) -> Measured:
-    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}
+def _measure(name: str, command: list[str], output: Path, gpu: bool) -> Measured:
+    variables, start = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}, time.perf_counter()
     with (output / "log").open("w") as log:
         process, most = subprocess.Popen(command, env=variables, stdout=log, stderr=log), 0
         before = torch.cuda.device_memory_used() if gpu else 0
@@ -76,14 +74,18 @@ def _measure(command: list[str], output: Path, gpu: bool) -> Measured:
     if ended[1]:
         raise RuntimeError((output / "log").read_text()[-3000:])
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    return Measured(lines, most or ended[2].ru_maxrss * 1024)
+    run = Measured(lines, most or ended[2].ru_maxrss * 1024)
+    busy = (ended[2].ru_utime + ended[2].ru_stime) / (time.perf_counter() - start)
+    note = f"{run.step_seconds:.2f} s a step, {run.total_seconds:.0f} s in all, {busy:.1f} cores busy"
+    print(f"{name}: {lines[-1]['step']} steps, {note}, accuracies {run.accuracies}", file=sys.stderr, flush=True)
+    return run
 
 
 def run_rljob(job: RLJob) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "job.yaml")).write_text(to_yaml(job.to_json()))
         command = [str(Path(sys.executable).with_name("rljob")), "run", str(file), "--output", folder]
-        return _measure(command, Path(folder), bool(job.spec.trainer.gpus))
+        return _measure("rljob", command, Path(folder), bool(job.spec.trainer.gpus))
 
 
 def _rows(spec: Spec, source: Source) -> list[Json]:
@@ -111,4 +113,4 @@ def run_trl(job: RLJob, peer: Peer) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(settings))
         command = [str(TOOLS / "trl/bin/python"), "-P", str(ROOT / "benchmarks/trl_peer.py"), folder]
-        return _measure(command, Path(folder), bool(spec.trainer.gpus))
+        return _measure("TRL", command, Path(folder), bool(spec.trainer.gpus))

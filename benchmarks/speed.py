@@ -113,7 +113,9 @@ def main() -> None:
         parser.add_argument(f"--{workload}", type=Path, metavar="MANIFEST")
     parser.add_argument("--set", action="append", default=[], metavar="spec.path=value")
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--splits", type=int, nargs="+", default=[2, 4, 8], help="TRL's micro-batches a step, to try")
+    parser.add_argument(
+        "--splits", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's micro-batches a step, to try"
+    )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more settings for TRL")
     parser.add_argument("--lend-kernel", action="store_true", help="also run TRL on rljob's matrix kernel")
     parser.add_argument("--seeds", type=int, default=3, help="runs of (a) to the threshold")
@@ -139,6 +141,10 @@ def main() -> None:
             )
             if unknown := {reward.kind for reward in job.spec.rewards} - {"exactMatch", "math", "regex"}:
                 parser.error(f"TRL's side has only exactMatch, math and regex rewards, not {', '.join(unknown)}")
+            stop = job.spec.stop
+            plain = stop and (stop.metric, stop.consecutive) == ("accuracy", 1) and stop.direction != "AtMost"
+            if workload == "a" and options.seeds and not plain:
+                parser.error("the time to the threshold needs a stop rule of one accuracy to reach, or --seeds 0")
             peers = [Peer(batch // n, options.trl) for n in options.splits if batch % n == 0]
             if not peers:
                 parser.error(f"none of --splits divides the {batch} sequences or pairs of a step")

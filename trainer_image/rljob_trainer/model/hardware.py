@@ -78,7 +78,7 @@ class OneDnnLinear:
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
         if torch.is_grad_enabled():
-            output: Tensor = OneDnnProduct.apply(inputs, weight)
+            output: Tensor = OneDnnProduct.apply(inputs, weight)  # type: ignore[no-untyped-call]
         else:
             output = onednn_product(inputs, weight if self.packed is None else self.packed)
         return output if bias is None else output + bias

@@ -118,6 +118,7 @@ def f(prompts, completions, completion_ids, level, **kwargs):
     [
         ("return 1 / 0", r"ZeroDivisionError: division by zero \(mine.py, line 3\)"),
         ("time.sleep(500)", "did not return within"),
+        ("os.fork(); time.sleep(5000)", "did not return within"),
         ("return [float('nan')] * 2", "returned NaN"),
         ("return [1]", "returned 1 values for 2 completions"),
         ("return ['good', 'bad']", "could not convert"),

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -58,6 +59,8 @@ async def _ask(worker: Process, request: Any, seconds: float) -> Any:
 
 
 async def _kill(worker: Process) -> None:
-    with suppress(ProcessLookupError):
-        worker.kill()
+    """With all that it has started: asyncio waits until nobody holds the worker's pipes."""
+    if worker.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
     await worker.wait()

@@ -10,6 +10,7 @@ from rljob_api.errors import Interrupted
 from rljob_trainer.threads import Errands
 
 T = TypeVar("T")
+CANCEL_SECONDS = 5.0
 
 
 class Background:
@@ -43,7 +44,8 @@ class Background:
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+            if others:  # one may never end: asyncio waits for ever on a process whose start was cancelled
+                await asyncio.wait(others, timeout=CANCEL_SECONDS)
 
         self._loop.set_exception_handler(lambda *_: None)  # what fails now fails because it is being closed
         self.call(finish())

@@ -29,7 +29,6 @@ class Peer:
 
     micro_batch: int
     settings: Json = field(default_factory=dict)  # more fields of GRPOConfig or RewardConfig
-    lent_kernel: bool = False  # rljob's choice of matrix kernel, which is no setting of TRL's
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ def _rows(spec: Spec, source: Source) -> list[Json]:
 
 
 def run_trl(job: RLJob, peer: Peer) -> Measured:
-    """On the same rows in the same order, and with the same allocator settings."""
+    """On the same rows in the same order, and with the same matrix kernel and allocator settings."""
     spec, device = job.spec, torch.device("cuda" if job.spec.trainer.gpus else "cpu")
     rows, size = _rows(spec, spec.data.train), spec.grpo.prompts_per_step if spec.grpo else 0
     size = spec.reward_model.pairs_per_step if spec.reward_model else size

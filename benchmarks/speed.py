@@ -4,7 +4,6 @@ import argparse
 import json
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +56,7 @@ def own_figures(job: RLJob, run: Measured) -> dict[str, Any]:
     }
 
 
-def per_step(job: RLJob, peers: list[Peer], *, lend_kernel: bool) -> tuple[dict[str, Any], Peer]:
+def per_step(job: RLJob, peers: list[Peer]) -> tuple[dict[str, Any], Peer]:
     ours = run_rljob(job)
     result: dict[str, Any] = {"rljob": own_figures(job, ours)}
     tokens = ours.mean("train", "tokens") if job.spec.reward_model else None  # the same pairs, so the same tokens
@@ -69,9 +68,6 @@ def per_step(job: RLJob, peers: list[Peer], *, lend_kernel: bool) -> tuple[dict[
         "speed_ratio": best.step_seconds / ours.step_seconds,
         "memory_ratio": ours.peak_bytes / min(run.peak_bytes for run in near),
     }
-    if lend_kernel:
-        lent = run_trl(job, replace(fastest, lent_kernel=True))
-        result |= {"trl_with_lent_kernel": figures(lent, tokens), "its_ratio": lent.step_seconds / ours.step_seconds}
     if job.spec.reward_model:
         losses = zip(*([line["train"]["loss"] for line in run.lines] for run in (ours, best)), strict=True)
         result["largest_loss_difference"] = max(abs(a - b) for a, b in losses)
@@ -117,7 +113,6 @@ def main() -> None:
         "--splits", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's micro-batches a step, to try"
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more settings for TRL")
-    parser.add_argument("--lend-kernel", action="store_true", help="also run TRL on rljob's matrix kernel")
     parser.add_argument("--seeds", type=int, default=3, help="runs of (a) to the threshold")
     parser.add_argument("--no-scaling", action="store_true", help="skip (a) with ten times the prompts")
     options = parser.parse_args()
@@ -148,7 +143,7 @@ def main() -> None:
             peers = [Peer(batch // n, options.trl) for n in options.splits if batch % n == 0]
             if not peers:
                 parser.error(f"none of --splits divides the {batch} sequences or pairs of a step")
-            result, fastest = per_step(without_validation(job, options.steps), peers, lend_kernel=options.lend_kernel)
+            result, fastest = per_step(without_validation(job, options.steps), peers)
             report(f"({workload}) per step", result)
             if workload == "a" and not options.no_scaling:
                 report("(a) with ten times the prompts", scaling(job, options.steps))

@@ -126,8 +126,8 @@ def main(job: dict[str, Any], output: Path) -> None:
         model.train()
         return right / len(rows)
 
-    if job["lent_kernel"]:
-        use_fastest_linear(model, torch.bfloat16 if job["bfloat16"] else torch.float32, torch.device(device))
+    # No setting of TRL's. It gets rljob's choice of kernel, so that the ratio does not depend on the processor's maker.
+    use_fastest_linear(model, torch.bfloat16 if job["bfloat16"] else torch.float32, torch.device(device))
     trainer.add_callback(recorder := Recorder(job, accuracy, output))
     trainer.train()
 

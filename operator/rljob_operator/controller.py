@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from rljob_api import InputError, Report, RLJob, Status
@@ -92,17 +93,23 @@ class Controller:
 
     def _poll(self) -> None:
         self.meters.count_gpu_time()
-        warnings: dict[str, dict[str, Problem]] = {}
+        warnings_in = cache(self._read_warnings)
         for key, memory in list(self._memories.items()):
             job = self.cache.get(("RLJob", *key))
             if isinstance(job, RLJob) and in_attempt(job.status) and (not memory.polling or memory.polling.done()):
                 observed = self._observe(job, memory)
-                suspects, namespace = probes.suspects(job, observed), key[0]
-                if suspects and namespace not in warnings:
-                    warnings[namespace] = probes.read_warnings(self._api, namespace)
-                warning = next((warnings[namespace][uid] for uid in suspects if uid in warnings[namespace]), None)
+                suspects = probes.suspects(job, observed)
+                found = warnings_in(key[0]) if suspects else {}
+                warning = observed.warning if found is None else next(filter(None, map(found.get, suspects)), None)
                 leader = endings.leader(job, observed)
                 memory.polling = self._pollers.submit(self._poll_one, key, job, memory, leader, warning)
+
+    def _read_warnings(self, namespace: str) -> dict[str, Problem] | None:
+        try:
+            return probes.read_warnings(self._api, namespace)
+        except Exception as error:  # progress is still worth reading, and what was known of a stall still holds
+            log.error("Listing the Events of %s failed: %s", namespace, error)
+            return None
 
     def _poll_one(self, key: Key, job: RLJob, memory: Memory, leader: Pod | None, warning: Problem | None) -> None:
         progress = probes.read_progress(leader.ip) if leader and leader.ip and leader.ready else None

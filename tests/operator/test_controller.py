@@ -1,9 +1,13 @@
+from concurrent.futures import wait
+
 import pytest
 
+from rljob_api import Report
+from rljob_operator import probes
 from rljob_operator.api import ApiError
 from rljob_operator.cache import Cache
-from rljob_operator.controller import Controller
-from rljob_operator.decide.observed import Settings
+from rljob_operator.controller import Controller, Memory
+from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, UID, Problem, Settings
 from rljob_operator.main import watches
 from rljob_operator.workqueue import WorkQueue
 from tools.cluster.process import wait_until
@@ -78,6 +82,39 @@ def test_a_refused_write_is_tried_again_and_a_broken_job_holds_up_no_other(statu
         "tiny": "Suspended",
         "other": "Suspended",
     }
+
+
+@pytest.mark.parametrize("error", [ApiError(429, "not now"), TimeoutError()])
+def test_a_failed_list_of_events_loses_no_warning_and_no_jobs_progress(monkeypatch, error):
+    """Each job's leader runs and its second trainer pod is missing."""
+    lists, quota = [], Problem("OverQuota", "exceeded quota")
+
+    def read_warnings(api, namespace):
+        lists.append(namespace)
+        if len(lists) > 1:
+            raise error
+        return {"first-job": quota}
+
+    monkeypatch.setattr(probes, "read_warnings", read_warnings)
+    monkeypatch.setattr(probes, "read_progress", lambda ip: Report(step=len(lists)))
+    controller = Controller(None, Settings(image="a"))
+    memories = controller._memories
+    for name in ("first", "second"):
+        metadata = body(1, name)["metadata"] | {
+            "uid": f"{name}-job",
+            "labels": {JOB: name, UID: name, ROLE: "trainer", ATTEMPT: "1"},
+            "ownerReferences": [{"uid": name, "controller": True}],
+        }
+        status = {"podIP": "127.0.0.1", "containerStatuses": [{"name": "trainer", "ready": True}]}
+        controller.cache.put("RLJob", body(1, name, trainer={"replicas": 2}) | {"status": {"attempts": 1}})
+        controller.cache.put("Job", {"metadata": metadata})
+        controller.cache.put("Pod", {"metadata": metadata, "spec": {"containers": []}, "status": status})
+        memories["default", name] = Memory(name)
+    for poll in (1, 2):
+        controller._poll()
+        wait([memory.polling for memory in memories.values()])
+        assert [each.polled for each in memories.values()] == [(1, Report(step=poll), w) for w in (quota, None)]
+    assert lists == ["default"] * 2
 
 
 def test_watches_time_out_on_both_sides():

@@ -8,17 +8,24 @@ from rljob_cli.main import main
 from tools import tiny
 
 RLJOB = str(Path(sys.executable).with_name("rljob"))
+# A random model's longer answers almost never match exactly. This pays about half of them, so the first step learns.
+OFTEN_EARNED = [{"exactMatch": {}}, {"regex": {"pattern": "one|two|three"}}]
 
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def engine_errors(lines):
+    """How far the engine is from the trainer, by step, after the first step that changed the weights."""
+    steps = [line for line in lines if line["step"]]
+    moved = [line["step"] for line in steps[:-1] if line["train"]["grad_norm"]]
+    assert moved, "the weights never changed, so an engine that gets no update would agree too"
+    return {line["step"]: line["train"]["token_mult_prob_error"] for line in steps if line["step"] > moved[0]}
+
+
 def assert_engine_agrees(lines):
-    """After the weights have changed, the engine must still sample from what the trainer scores."""
-    errors = [line["train"]["token_mult_prob_error"] for line in lines if line["step"] > 1]
-    assert errors
-    assert max(errors) < 1.001
+    assert max(engine_errors(lines).values()) < 1.001
 
 
 def code_map(source):

@@ -1,6 +1,7 @@
 """Real trainers and vLLM servers on tiny models, through faults and edits."""
 
 import json
+from statistics import fmean, median
 
 import pytest
 import requests
@@ -81,21 +82,28 @@ def test_an_asynchronous_job_on_two_vllm_servers_survives_the_loss_of_one(local,
     def whole_lines():
         return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().split("\n")[:-1]]
 
-    def until_both_generate():
+    def until_both_generate(steps):
         start = len(whole_lines()) + 3  # past the groups that are already in the buffer
 
         def shared_steps():
-            return [line for line in whole_lines()[start:] if len(line["rollout"]["tokens_by_worker"]) == 2]
+            shared = [line for line in whole_lines()[start:] if len(line["rollout"]["tokens_by_worker"]) == 2]
+            return shared[:steps] if len(shared) >= steps else None
 
-        return wait_until(shared_steps, "both servers to generate", 600)[0]
+        return wait_until(shared_steps, "both servers to generate", 600)
 
-    until_both_generate()
+    until_both_generate(steps=1)
     (server,) = local.node.find(space.name, "tiny-generation-1")
     for route in ("collective_rpc", "pause", "v1/completions"):
         assert requests.post(f"http://{server.ip}:8000/{route}", json={}, timeout=30).status_code == 401
     server.kill()
-    # Had it come back with its starting weights, its first answers would be far from the trained ones.
-    assert until_both_generate()["train"]["token_mult_prob_error"] < 5
+    # With its starting weights, it would be far from the trainer, and its half of the answers would earn nothing.
+    after = until_both_generate(steps=9)
+    before = whole_lines()[1 : after[0]["step"]][-9:]
+    errors = [line["train"]["token_mult_prob_error"] for line in after]
+    earned_before, earned_after = (fmean(line["rollout"]["reward_mean"] for line in part) for part in (before, after))
+    assert errors[0] < 5  # one rare token in a stale answer can move a single step's figure
+    assert median(errors) < 1.5
+    assert earned_after > 0.75 * earned_before > 0.15
     space.edit(stop={"metric": "accuracy", "threshold": 0.7})
     job = space.until_reason("ThresholdReached")
     lines = space.lines(job)[1:]

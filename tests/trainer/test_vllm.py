@@ -8,7 +8,7 @@ from rljob_api import InputError
 from rljob_trainer.generation import fleet, transfer
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.generation.plugin.rljob_guard import Guard
-from tests.helpers import assert_engine_agrees
+from tests.helpers import OFTEN_EARNED, assert_engine_agrees, engine_errors
 from tools.tiny import policy_job
 
 SAMPLING = {"maxNewTokens": 6, "temperature": 0.7, "topP": 0.9}
@@ -28,13 +28,13 @@ def test_the_engine_agrees_only_with_new_weights_and_a_new_cache(runner, model, 
     monkeypatch.setattr(
         transfer.VolumeTransfer, "cache_salt", lambda self, version: salt(self, 2 if version == 3 else version)
     )
-    data = {"systemPrompt": "please " * 300}
-    run = runner(policy_job(model, generation=VLLM, grpo=SAMPLING | {"topP": 1}, data=data, maxSteps=6))
+    data, grpo = {"systemPrompt": "please " * 300}, SAMPLING | {"topP": 1}
+    still_learning = {"rewards": OFTEN_EARNED, "optimizer": {"learningRate": 0.0005}, "maxSteps": 5}
+    run = runner(policy_job(model, generation=VLLM, grpo=grpo, data=data, **still_learning))
     assert run.status == 0, run.err
-    assert_engine_agrees(run.lines[:4])
-    for with_an_old_cache_or_old_weights in (run.lines[4:5], run.lines[5:]):
-        with pytest.raises(AssertionError):
-            assert_engine_agrees(with_an_old_cache_or_old_weights)
+    errors = engine_errors(run.lines)
+    up_to_date, old_cache, old_weights = max(errors[2], errors[3]), errors[4], errors[5]
+    assert up_to_date < 1.001 < min(old_cache, old_weights)
     assert run.lines[1]["rollout"]["gen_tokens_mean"] < 6
     assert not (run.folder / "weights").exists()
 
@@ -48,7 +48,8 @@ def test_a_lora_job_sends_only_its_adapter(runner, model, monkeypatch):
         await real(self, replica, version)
 
     monkeypatch.setattr(transfer.AdapterTransfer, "load", load)
-    run = runner(policy_job(model, generation=VLLM, grpo=SAMPLING, model={"lora": {"rank": 4}}, maxSteps=5))
+    lora = {"lora": {"rank": 4}}
+    run = runner(policy_job(model, generation=VLLM, grpo=SAMPLING, model=lora, rewards=OFTEN_EARNED, maxSteps=5))
     assert run.status == 0, run.err
     assert sent == {"adapter_config.json", "adapter_model.safetensors"}
     assert_engine_agrees(run.lines)
@@ -63,7 +64,7 @@ def test_weights_reach_vllm_on_a_gpu(runner, model, way):
         policy_job(model, generation=generation, trainer={"gpus": 1}, model={"dtype": "bfloat16"}, maxSteps=20)
     )
     assert run.status == 0, run.err
-    assert max(line["train"]["token_mult_prob_error"] for line in run.lines[1:]) < 1.05
+    assert max(engine_errors(run.lines).values()) < 1.05
 
 
 def test_an_answer_that_vllm_shortened_is_an_error():

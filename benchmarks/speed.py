@@ -78,9 +78,9 @@ def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
     """Steps and validations, without start-up. It also times a step, over all the steps of all seeds."""
     jobs = [changed(job, seed=seed) for seed in range(seeds)]
     result: dict[str, Any] = {}
-    pairs = [(run_rljob(each), run_trl(each, peer)) for each in jobs]
-    ours, theirs = (Measured.joined(runs) for runs in zip(*pairs, strict=True))
-    for name, runs in zip(("rljob_runs", "trl_runs"), zip(*pairs, strict=True), strict=True):
+    our_runs, their_runs = zip(*((run_rljob(each), run_trl(each, peer)) for each in jobs), strict=True)
+    ours, theirs = Measured.joined(our_runs), Measured.joined(their_runs)
+    for name, runs in (("rljob_runs", our_runs), ("trl_runs", their_runs)):
         result[name] = [
             {"steps": run.lines[-1]["step"], "seconds": run.total_seconds, "accuracies": run.accuracies} for run in runs
         ]

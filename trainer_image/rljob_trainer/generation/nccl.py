@@ -12,6 +12,7 @@ import torch
 from rljob_trainer.generation.replica import Refused, Replica, Unreachable
 from rljob_trainer.generation.transfer import VolumeTransfer, paused
 from rljob_trainer.model.weights import Weights
+from rljob_trainer.threads import in_passing_thread
 from rljob_trainer.world import World
 
 
@@ -60,7 +61,7 @@ class NcclTransfer(VolumeTransfer):
         self._senders: dict[Replica, Any] = {}
 
     async def stage(self, weights: Weights, version: int) -> None:
-        self._newest = await asyncio.to_thread(weights.as_stored, tied_too=True)
+        self._newest = await asyncio.wrap_future(in_passing_thread(weights.as_stored, tied_too=True))
 
     async def load(self, replica: Replica, version: int) -> None:
         # The lock comes first: a replica should not sit paused while the trainer finishes an update.

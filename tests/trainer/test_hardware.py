@@ -46,9 +46,10 @@ def test_auto_precision_looks_at_the_hardware(monkeypatch, flags, dtype):
     assert hardware.compute_dtype("auto", torch.device("cpu")) == dtype
 
 
+@pytest.mark.parametrize("budget", [16, 4096], ids=["added in place", "one micro-batch"])
 @pytest.mark.parametrize("shape", ["llama", "qwen2"])
-def test_both_matrix_kernels_give_one_gradient(model_of, shape, products, monkeypatch):
-    gradient, _ = one_update(model_of(shape), World(), 4096, "token")
+def test_both_matrix_kernels_give_one_gradient(model_of, shape, budget, products, monkeypatch):
+    gradient, _ = one_update(model_of(shape), World(), budget, "token")
     count = len(products)
     pretend(monkeypatch, avx512_f=True, cpu_name="Intel Xeon")
     assert_same_gradient(gradient, one_update(model_of(shape), World(), 4096, "token")[0])

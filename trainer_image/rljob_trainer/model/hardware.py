@@ -65,9 +65,15 @@ class OneDnnProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs, weight = context.saved_tensors
-        # oneDNN would first copy the transposed gradient, which costs more than it then saves.
-        of_weight = None if inputs is None else gradient.flatten(0, -2).T @ inputs.flatten(0, -2)
-        return onednn_product(gradient, weight.T), of_weight
+        of_inputs = onednn_product(gradient, weight.T)
+        if inputs is None:
+            return of_inputs, None
+        # Not by oneDNN: it would first copy the transposed gradient, which costs more than it then saves.
+        factors = gradient.flatten(0, -2).T, inputs.flatten(0, -2)
+        if weight.grad is None:
+            return of_inputs, torch.mm(*factors)
+        weight.grad.addmm_(*factors)  # spares a tensor of the weight's size, and a pass to add it
+        return of_inputs, None
 
 
 @dataclass

@@ -67,6 +67,21 @@ def test_every_shortcut_together_gives_the_gradient_of_plain_rows(model_of, shap
     assert_same_gradient(gradient_of(learner), flat_gradient(plain), 1e-5 if device == "cpu" else 1e-3)
 
 
+@pytest.mark.parametrize("chunk", [2, 100])
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.7, 0.6)])
+def test_chunks_of_logits_have_the_gradient_of_one_log_softmax(monkeypatch, chunk, temperature, top_p):
+    """Some nodes are read twice, for the same token or another, and one never."""
+    monkeypatch.setitem(logits.CHUNK_VALUES, "cpu", 24 * chunk)
+    torch.manual_seed(0)
+    states, weights = torch.randn(6, 24, requires_grad=True), torch.randn(7)
+    nodes, ranks = [4, 0, 4, 1, 0, 5, 3], [0, 0, 0, 0, 1, 0, 0]
+    targets = states.argsort(descending=True)[nodes, ranks].tolist()
+    ours = logits.token_logprobs(torch.nn.Identity(), states, nodes, targets, 24, temperature, top_p)
+    plain = TopPLogitsWarper(top_p)(None, states / temperature).log_softmax(-1)[nodes, targets]
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each @ weights, states) for each in (ours, plain)))
+
+
 @pytest.mark.parametrize("shape", ["llama", "gpt2", "mistral"])
 def test_pairs_get_the_gradient_of_plain_rows(model_of, shape):
     learner = learner_for(model_of(shape), scorer=True)

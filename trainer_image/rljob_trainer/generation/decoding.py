@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.model.attention import Attend, tree_attention
-from rljob_trainer.model.logits import sampling_logprobs
+from rljob_trainer.model.logits import sampling_logits
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.packing import build_tree
 from rljob_trainer.types import Completion
@@ -35,7 +35,7 @@ class Answers:
     def extend(self, logits: Tensor) -> Finished:
         like, answers = self._like, list(self.row_of)
         rows = torch.tensor(list(self.row_of.values()), device=logits.device)
-        logprobs = sampling_logprobs(logits, like.temperature or 1, like.top_p)
+        logprobs = sampling_logits(logits, like.temperature or 1, like.top_p).log_softmax(-1)
         if like.temperature:
             cumulative = logprobs.exp().nan_to_num_(1.0).cumsum_(-1)[rows]
             noise = 1 - self._noise[answers, len(self.ids[answers[0]])].to(logits.device)

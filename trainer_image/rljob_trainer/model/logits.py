@@ -1,15 +1,16 @@
 """From hidden states to log-probabilities, under the distribution that answers are sampled from."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_VALUES = {"cpu": 2**24, "cuda": 2**28}  # logits held at once
+CHUNK_VALUES = {"cpu": 2**25, "cuda": 2**28}  # logits held at once
 
 
-def sampling_logprobs(
+def sampling_logits(
     logits: Tensor, temperature: float, top_p: float, keep: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
     """[rows, vocabulary]. `keep` names entries that stay inside the nucleus: tokens that were in fact drawn."""
@@ -23,7 +24,23 @@ def sampling_logprobs(
             if keep:
                 outside[keep] = False
         logits = logits.masked_fill(outside, -torch.inf)
-    return logits.log_softmax(-1)
+    return logits
+
+
+class PickedLogprobs(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, tokens]`, whose backward pass makes no further tensor of the logits' size."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        context.save_for_backward(logprobs, rows, tokens)
+        return logprobs[rows, tokens]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logprobs, rows, tokens = context.saved_tensors
+        of_row = gradient.new_zeros(len(logprobs)).index_add_(0, rows, gradient)
+        return logprobs.exp_().mul_(-of_row[:, None]).index_put_((rows, tokens), gradient, accumulate=True), None, None
 
 
 def token_logprobs(
@@ -45,7 +62,8 @@ def token_logprobs(
     )
 
     def pick(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        return sampling_logprobs(head(chunk), temperature, top_p, (rows, tokens))[rows, tokens]
+        logits = sampling_logits(head(chunk), temperature, top_p, (rows, tokens))
+        return PickedLogprobs.apply(logits, rows, tokens)  # type: ignore[no-any-return,no-untyped-call]
 
     *early, last = zip(
         states.index_select(0, distinct).split(size), row.split(counts), target.split(counts), strict=True

@@ -113,8 +113,14 @@ def test_limits_end_a_job_and_free_its_pods(space):
 
 
 def install_crds(cluster):
+    def anything(**properties):
+        return {"type": "object", "x-kubernetes-preserve-unknown-fields": True, "properties": properties}
+
     def lenient(group, version, kind, scope="Namespaced"):
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        """Conditions merge by type, as Kueue's do. Otherwise the operator's PodsReady would replace all others."""
+        by_type = {"type": "array", "x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+        conditions = by_type | {"items": anything(type={"type": "string"}) | {"required": ["type"]}}
+        schema = {"openAPIV3Schema": anything(status=anything(conditions=conditions))}
         served = {"name": version, "served": True, "storage": True, "schema": schema, "subresources": {"status": {}}}
         spec = {
             "group": group,
@@ -138,7 +144,7 @@ def install_crds(cluster):
             *kueue,
             *(lenient("monitoring.coreos.com", "v1", kind) for kind in ("PodMonitor", "PrometheusRule")),
         )
-    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    cluster.wait_for_crds("--all")
 
 
 def test_an_upgrade_restarts_nothing_and_brings_kueue_and_monitors(local, space, tmp_path):
@@ -217,6 +223,9 @@ def check_kueue(space):
     for pod in space.until_pods(3, "queued").values():
         assert (pod["spec"]["nodeSelector"], pod["spec"]["containers"][0]["image"]) == (labels, "rljob-trainer:next")
     wait_until(lambda: condition(space.get("workload/rljob-queued-1"), "PodsReady"), "PodsReady")
+    assert condition(space.get("workload/rljob-queued-1"), "Admitted")
     tell(["QuotaReserved", "Admitted", "Evicted"])
     wait_until(lambda: space.get("workloads")["items"][0]["metadata"]["name"] == "rljob-queued-2", "the next Workload")
-    assert (space.get("rlj", "queued")["status"]["failures"], space.pods("queued")) == (0, {})
+    status = space.get("rlj", "queued")["status"]
+    assert (status["failures"], status["lastFailure"]) == (0, "Kueue evicted the job: Evicted")
+    assert space.pods("queued") == {}

@@ -51,7 +51,11 @@ class Cluster:
         self.add_namespace(SYSTEM)
         flags = [f"--set={setting}" for setting in settings]
         self.run("helm", "upgrade", "--install", "--reset-values", "rljob", chart, "-n", SYSTEM, *flags)
-        self.kubectl("wait", "--for=condition=Established", "crd/rljobs.rljob.dev")
+        self.wait_for_crds("rljobs.rljob.dev")
+
+    def wait_for_crds(self, which: str) -> None:
+        """`kubectl wait` fails, instead of waiting, on a CRD so new that its conditions are null."""
+        wait_until(lambda: self.kubectl("wait", "--for=condition=Established", "crd", which), "the CRDs")
 
     def wait_for_operator(self) -> None:
         self.kubectl("rollout", "status", "-n", SYSTEM, "deployment/rljob-operator", "--timeout=300s")

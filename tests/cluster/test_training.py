@@ -1,7 +1,7 @@
 """Real trainers and vLLM servers on tiny models, through faults and edits."""
 
 import json
-from statistics import fmean, median
+from statistics import fmean
 
 import pytest
 import requests
@@ -75,7 +75,8 @@ def test_two_trainer_pods_survive_an_eviction_and_a_suspension_and_take_an_edit(
 
 
 def test_an_asynchronous_job_on_two_vllm_servers_survives_the_loss_of_one(local, space, model):
-    settings = {"grpo": {"maxStaleness": 2, "maxNewTokens": 1}, "optimizer": {"learningRate": 0.001}}
+    # It learns slowly: once a policy is all but perfect, a rare gradient can throw it far from its stale answers.
+    settings = {"grpo": {"maxStaleness": 2, "maxNewTokens": 1}, "optimizer": {"learningRate": 0.0003}}
     space.apply(PACED, policy_job(model, generation={"engine": "vllm", "replicas": 2}, **settings, **ENDLESS))
     folder = local.run_folder(space.until_step(1, seconds=600))
 
@@ -99,10 +100,8 @@ def test_an_asynchronous_job_on_two_vllm_servers_survives_the_loss_of_one(local,
     # With its starting weights, it would be far from the trainer, and its half of the answers would earn nothing.
     after = until_both_generate(steps=9)
     before = whole_lines()[1 : after[0]["step"]][-9:]
-    errors = [line["train"]["token_mult_prob_error"] for line in after]
     earned_before, earned_after = (fmean(line["rollout"]["reward_mean"] for line in part) for part in (before, after))
-    assert errors[0] < 5  # one rare token in a stale answer can move a single step's figure
-    assert median(errors) < 1.5
+    assert max(line["train"]["token_mult_prob_error"] for line in after) < 2
     assert earned_after > 0.75 * earned_before > 0.15
     space.edit(stop={"metric": "accuracy", "threshold": 0.7})
     job = space.until_reason("ThresholdReached")

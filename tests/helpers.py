@@ -17,11 +17,11 @@ def read_lines(path):
 
 
 def engine_errors(lines):
-    """How far the engine is from the trainer, by step, after the first step that changed the weights."""
+    """How far the engine is from the trainer, by step, in a run whose weights changed before its last step."""
     steps = [line for line in lines if line["step"]]
-    moved = [line["step"] for line in steps[:-1] if line["train"]["grad_norm"]]
+    moved = any(line["train"]["grad_norm"] for line in steps[:-1])
     assert moved, "the weights never changed, so an engine that gets no update would agree too"
-    return {line["step"]: line["train"]["token_mult_prob_error"] for line in steps if line["step"] > moved[0]}
+    return {line["step"]: line["train"]["token_mult_prob_error"] for line in steps}
 
 
 def assert_engine_agrees(lines):

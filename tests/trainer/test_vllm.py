@@ -32,8 +32,9 @@ def test_the_engine_agrees_only_with_new_weights_and_a_new_cache(runner, model, 
     still_learning = {"rewards": OFTEN_EARNED, "optimizer": {"learningRate": 0.0005}, "maxSteps": 5}
     run = runner(policy_job(model, generation=VLLM, grpo=grpo, data=data, **still_learning))
     assert run.status == 0, run.err
+    assert run.lines[1]["train"]["grad_norm"]
     errors = engine_errors(run.lines)
-    up_to_date, old_cache, old_weights = max(errors[2], errors[3]), errors[4], errors[5]
+    up_to_date, old_cache, old_weights = max(errors[1], errors[2], errors[3]), errors[4], errors[5]
     assert up_to_date < 1.001 < min(old_cache, old_weights)
     assert run.lines[1]["rollout"]["gen_tokens_mean"] < 6
     assert not (run.folder / "weights").exists()

@@ -22,6 +22,7 @@ from rljob_operator.decide.observed import UID, Settings, to_time
 
 PORT, SETTINGS = 8080, "RLJOB_SETTINGS"
 WATCH_SECONDS = 300
+NAME = "rljob-operator"  # or kopf asks for the name of the user, who has no entry in /etc/passwd
 
 
 class JsonFormatter(logging.Formatter):
@@ -93,6 +94,7 @@ async def operate(settings: Settings, address: str) -> None:
         registry=registry,
         settings=options,
         standalone=True,
+        identity=NAME,  # type: ignore[arg-type]
         clusterwide=not settings.namespaces,
         namespaces=settings.namespaces,
     )

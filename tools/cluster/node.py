@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -15,6 +16,8 @@ from tools.cluster.pod import LocalPod
 from tools.programs import TOOLS
 
 NAME = "local"
+# A pod has only its own variables, and those by which this machine reaches the Hub and shares its cores.
+OF_THE_MACHINE = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(?i:\w+_proxy)|OMP_NUM_THREADS")
 
 
 def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110) -> None:
@@ -49,9 +52,9 @@ class Node(threading.Thread):
             os.environ.get("HF_HUB_CACHE")
             or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub").expanduser()
         )
-        self._inherited = {k: v for k, v in os.environ.items() if not k.startswith("KUBE")} | {
+        self._inherited = {k: v for k, v in os.environ.items() if OF_THE_MACHINE.fullmatch(k)} | {
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(TOOLS / "bin")]),
-            "PYTHONPATH": str(Path(__file__).with_name("dns")),
+            "PYTHONPATH": str(Path(__file__).with_name("site")),
             "LOCAL_CLUSTER_HOSTS": str(self._hosts),
             "GLOO_SOCKET_IFNAME": "lo",
             "HF_HUB_CACHE": str(hub),

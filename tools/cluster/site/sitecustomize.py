@@ -1,10 +1,11 @@
-"""Stands in for cluster DNS in a local pod's Python processes."""
+"""What a local pod's Python processes find in a real one: cluster DNS, and a user with no entry in /etc/passwd."""
 
 import json
 import os
+import pwd
 import socket
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 _system = socket.getaddrinfo
 
@@ -17,4 +18,9 @@ def _getaddrinfo(host: Any, *arguments: Any, **options: Any) -> Any:
     raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
 
+def _getpwuid(uid: int, /) -> NoReturn:
+    raise KeyError(f"getpwuid(): uid not found: {uid}")
+
+
 socket.getaddrinfo = _getaddrinfo
+pwd.getpwuid = _getpwuid

@@ -4,6 +4,7 @@ MANIFEST ?= examples/quickstart.yaml
 REGISTRY ?= localhost
 TAG ?= 0.1.0
 BUILDER ?= docker
+BASE ?=
 BIN := .venv/bin
 
 .PHONY: help demo test check quick generate bench images
@@ -41,8 +42,8 @@ bench: .venv/ready ## Measure speed and memory against TRL; pass options in ARGS
 	$(BIN)/python -m tools.programs trl
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-images: ## Build and push both images to REGISTRY
+images: ## Build and push both images to REGISTRY; BASE replaces the trainer's vLLM image
 	$(BUILDER) build -f operator/Dockerfile -t $(REGISTRY)/rljob-operator:$(TAG) .
-	$(BUILDER) build -f trainer_image/Dockerfile -t $(REGISTRY)/rljob-trainer:$(TAG) .
+	$(BUILDER) build -f trainer_image/Dockerfile $(if $(BASE),--build-arg BASE=$(BASE)) -t $(REGISTRY)/rljob-trainer:$(TAG) .
 	$(BUILDER) push $(REGISTRY)/rljob-operator:$(TAG)
 	$(BUILDER) push $(REGISTRY)/rljob-trainer:$(TAG)

@@ -19,7 +19,7 @@ from rljob_api.inputs import Source
 from rljob_api.manifest import to_yaml
 from rljob_trainer.data.rows import read_cells, to_preferences, to_row
 from rljob_trainer.data.store import row_for
-from rljob_trainer.model.hardware import ALLOCATOR_OPTIONS, compute_dtype
+from rljob_trainer.model.hardware import compute_dtype
 from tools.programs import ROOT, TOOLS
 
 
@@ -96,19 +96,22 @@ def _rows(spec: Spec, source: Source) -> list[Json]:
 
 
 def run_trl(job: RLJob, peer: Peer) -> Measured:
-    """On the same rows in the same order, and with the same matrix kernel and allocator settings."""
-    spec, device = job.spec, torch.device("cuda" if job.spec.trainer.gpus else "cpu")
+    """On the same rows in the same order."""
+    spec = job.spec
     rows, size = _rows(spec, spec.data.train), spec.grpo.prompts_per_step if spec.grpo else 0
     size = spec.reward_model.pairs_per_step if spec.reward_model else size
-    settings = {
-        "spec": spec.to_json(),
+    data = {
         "train": [rows[row_for(at, len(rows), spec.seed, spec.data.shuffle)] for at in range(size * spec.max_steps)],
         "validation": [row for source in spec.data.validation[:1] for row in _rows(spec, source)],
-        "judges": spec.verifiable,
-        **vars(peer),
-        "bfloat16": compute_dtype(spec.model.dtype, device) == torch.bfloat16,
-        "mallopt": [] if spec.trainer.gpus else ALLOCATOR_OPTIONS,
     }
+    return run_trl_on(spec, peer, data)
+
+
+def run_trl_on(spec: Spec, peer: Peer, data: Json) -> Measured:
+    """`data` has the rows to train and validate on and, if TRL is not to generate, each step's rollouts."""
+    device = torch.device("cuda" if spec.trainer.gpus else "cpu")
+    bfloat16 = compute_dtype(spec.model.dtype, device) == torch.bfloat16
+    settings = {"spec": spec.to_json(), "judges": spec.verifiable, "bfloat16": bfloat16, **data, **vars(peer)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(settings))
         command = [str(TOOLS / "trl/bin/python"), "-P", str(ROOT / "benchmarks/trl_peer.py"), folder]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
+from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
 from benchmarks.workloads import load, without_validation
@@ -21,16 +21,15 @@ from rljob_trainer.generation.embedded import EmbeddedEngine
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.sinks.journal import Journal
 
-# The model's own work. All the rest of a step is rewards, losses, metrics and bookkeeping.
+# The model's own work. All the rest of a step is rewards, metrics and bookkeeping.
 STAGES = [
     (EmbeddedEngine, "_run", "generate"),
-    (Learner, "run", "train"),
-    (torch.Tensor, "backward", "train"),
+    (Learner, "accumulate", "train"),
     (Learner, "apply", "train"),
 ]
 KINDS = {
-    "matrix products": ("mkldnn::_linear_pointwise", "aten::mm", "aten::addmm"),
-    "attention": ("aten::_scaled_dot_product_flash_attention_for_cpu",),
+    "matrix products": ("aten::mm", "aten::addmm"),
+    "attention": ("aten::_scaled_dot_product_flash_attention_for_cpu", "rljob::blockwise_attention"),
     "optimizer": ("aten::_fused_adamw_",),
 }
 
@@ -74,7 +73,11 @@ def main() -> None:
             load(options.workload, options.manifest, options.set, scratch), options.skip + options.steps
         )
         (scratch / "job.yaml").write_text(to_yaml(job.to_json()))
-        profiler, emit = exits.enter_context(profile(activities=[ProfilerActivity.CPU], schedule=plan)), Journal.emit
+        everywhere = _ExperimentalConfig(profile_all_threads=True)  # the embedded engine has a thread of its own
+        profiler = exits.enter_context(
+            profile(activities=[ProfilerActivity.CPU], schedule=plan, experimental_config=everywhere)
+        )
+        emit = Journal.emit
         for owner, name, stage in STAGES:
             exits.enter_context(patch.object(owner, name, marked(getattr(owner, name), stage)))
         exits.enter_context(patch.object(Journal, "emit", lambda *record: (emit(*record), profiler.step())))

@@ -3,38 +3,14 @@
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
-
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.measure import Measured, Peer, run_rljob, run_trl
 from benchmarks.workloads import DEFAULTS, changed, load, without_validation
 from rljob_api import RLJob
-from rljob_trainer.model.hardware import compute_dtype, onednn_product, reuse_freed_memory
 
-
-def matrix_rate(job: RLJob) -> float:
-    """The best FLOP/s of a large product, by any route that the trainer has."""
-    device = torch.device("cuda" if job.spec.trainer.gpus else "cpu")
-    size, best = 8192 if device.type == "cuda" else 1536, 0.0
-    a = torch.randn(size, size, device=device, dtype=compute_dtype(job.spec.model.dtype, device))
-    for product in [torch.mm] if device.type == "cuda" else [torch.mm, onednn_product]:
-        for _ in range(3):
-            start = time.perf_counter()
-            float([product(a, a)[0, 0] for _ in range(8)][-1])  # type: ignore[operator]
-            best = max(best, 16 * size**3 / (time.perf_counter() - start))
-    return best
-
-
-def train_flops(job: RLJob, run: Measured) -> float:
-    """Six for each weight and token that went through it. Attention's own products are left out."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.spec.model.name))
-    body, head = model.base_model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
-    return float(6 * (body * run.mean("train", "computed_tokens") + head * run.mean("train", "computed_logits")))
+COLOCATED_TRL = {"use_vllm": True, "vllm_mode": "colocate", "vllm_importance_sampling_correction": False}
 
 
 def figures(run: Measured, tokens: float | None = None) -> dict[str, Any]:
@@ -47,12 +23,11 @@ def figures(run: Measured, tokens: float | None = None) -> dict[str, Any]:
 
 
 def own_figures(job: RLJob, run: Measured) -> dict[str, Any]:
-    rate = matrix_rate(job)
     return figures(run) | {
         "other_seconds": run.mean("timing", "other"),
         "tokens_with_a_gradient": run.mean("train", "scored_tokens" if job.spec.grpo else "tokens"),
-        "matrix_gflops": rate / 1e9,
-        "share_of_matrix_rate": train_flops(job, run) / run.mean("timing", "train") / rate,
+        "publish_seconds": run.mean("timing", "publish"),
+        "train_gflops": run.mean("performance", "flops_per_second") / 1e9,
     }
 
 
@@ -115,10 +90,11 @@ def main() -> None:
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more settings for TRL")
     parser.add_argument("--seeds", type=int, default=3, help="runs of (a) to the threshold")
     parser.add_argument("--no-scaling", action="store_true", help="skip (a) with ten times the prompts")
+    parser.add_argument("--colocate", action="store_true", help="both use vLLM, which TRL's environment then needs")
     options = parser.parse_args()
+    trl_settings = (COLOCATED_TRL if options.colocate else {}) | options.trl
     if options.steps < 2:
         parser.error("--steps must be at least 2, since the first is left out")
-    reuse_freed_memory()
 
     def report(name: str, result: dict[str, Any]) -> None:
         print(
@@ -129,7 +105,7 @@ def main() -> None:
 
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            job = load(workload, getattr(options, workload), options.set, Path(scratch))
+            job = load(workload, getattr(options, workload), options.set, Path(scratch), colocate=options.colocate)
             grpo, pairs = job.spec.grpo, job.spec.reward_model
             batch = (
                 grpo.prompts_per_step * grpo.generations_per_prompt if grpo else pairs.pairs_per_step if pairs else 0
@@ -140,7 +116,7 @@ def main() -> None:
             plain = stop and (stop.metric, stop.consecutive) == ("accuracy", 1) and stop.direction != "AtMost"
             if workload == "a" and options.seeds and not plain:
                 parser.error("the time to the threshold needs a stop rule of one accuracy to reach, or --seeds 0")
-            peers = [Peer(batch // n, options.trl) for n in options.splits if batch % n == 0]
+            peers = [Peer(batch // n, trl_settings) for n in options.splits if batch % n == 0]
             if not peers:
                 parser.error(f"none of --splits divides the {batch} sequences or pairs of a step")
             result, fastest = per_step(without_validation(job, options.steps), peers)

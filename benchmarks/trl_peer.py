@@ -1,6 +1,5 @@
 """The peer of `make bench`. It runs in TRL's own environment, on rows and settings that benchmarks.speed wrote."""
 
-import ctypes
 import json
 import sys
 import time
@@ -12,7 +11,6 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
 
-from rljob_trainer.model.hardware import use_fastest_linear
 from rljob_trainer.rewards.rules import exact_match, math_match, regex_match
 
 
@@ -57,8 +55,6 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
 
 
 def main(job: dict[str, Any], output: Path) -> None:
-    for option, value in job["mallopt"]:
-        ctypes.CDLL(None).mallopt(option, value)
     spec, micro, optimizer = job["spec"], job["micro_batch"], job["spec"]["optimizer"]
     name, grpo, device = spec["model"]["name"], spec.get("grpo"), "cuda" if spec["trainer"]["gpus"] else "cpu"
     batch = grpo["promptsPerStep"] * grpo["generationsPerPrompt"] if grpo else spec["rewardModel"]["pairsPerStep"]
@@ -92,6 +88,8 @@ def main(job: dict[str, Any], output: Path) -> None:
 
         def reward(completions: list[Any], answer: list[str], completion_ids: Any, **_: Any) -> list[float]:
             recorder.generated(completion_ids)
+            if "rollouts" in job:
+                return [at % 2 for at in range(len(completions))]
             return [
                 sum(term["weight"] * passes(term, reply[0]["content"], right) for term in spec["rewards"])
                 for reply, right in zip(completions, answer, strict=True)
@@ -103,7 +101,10 @@ def main(job: dict[str, Any], output: Path) -> None:
             "top_p": grpo["topP"],
         }
         config = GRPOConfig(**common, **sampling, num_generations=grpo["generationsPerPrompt"], shuffle_dataset=False)
-        trainer = GRPOTrainer(model, reward, config, train_dataset=train, processing_class=tokenizer)
+        given = (
+            {"rollout_func": lambda _, trainer: job["rollouts"][trainer.state.global_step]} if "rollouts" in job else {}
+        )
+        trainer = GRPOTrainer(model, reward, config, train_dataset=train, processing_class=tokenizer, **given)
 
     @torch.no_grad()
     def accuracy() -> float:
@@ -126,8 +127,6 @@ def main(job: dict[str, Any], output: Path) -> None:
         model.train()
         return right / len(rows)
 
-    # No setting of TRL's. It gets rljob's choice of kernel, so that the ratio does not depend on the processor's maker.
-    use_fastest_linear(model, torch.bfloat16 if job["bfloat16"] else torch.float32, torch.device(device))
     trainer.add_callback(recorder := Recorder(job, accuracy, output))
     trainer.train()
 

@@ -17,7 +17,7 @@ from rljob_trainer.environment import Environment
 from tools.programs import ROOT
 
 DEFAULTS = {
-    "a": ROOT / "examples/quickstart.yaml",
+    "a": ROOT / "benchmarks/short-answers.yaml",
     "b": ROOT / "examples/quickstart.yaml",
     "c": ROOT / "examples/rlhf.yaml",
 }
@@ -31,7 +31,7 @@ def without_validation(job: RLJob, steps: int) -> RLJob:
     return changed(job, max_steps=steps, stop=None, data=job.spec.data.but(validation=[]))
 
 
-def load(workload: str, file: Path | None, settings: list[str], scratch: Path) -> RLJob:
+def load(workload: str, file: Path | None, settings: list[str], scratch: Path, *, colocate: bool = False) -> RLJob:
     path = file or DEFAULTS[workload]
     manifest = read_manifest(path, settings)
     write_config_maps(manifest, scratch)
@@ -57,7 +57,7 @@ def load(workload: str, file: Path | None, settings: list[str], scratch: Path) -
     return changed(
         manifest.jobs[0].but(spec=spec),
         trainer=spec.trainer.but(gpus=int(torch.cuda.is_available()), replicas=1),
-        generation=spec.generation.but(engine="transformers"),
+        generation=spec.generation.but(engine="vllm" if colocate else "transformers", colocate=colocate, gpus=1),
         checkpoint=spec.checkpoint.but(every_steps=10**6, keep_best=0),  # TRL saves nothing either
         validation=spec.validation.but(at_start=False),
     )

@@ -759,11 +759,20 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 512 on the CPU.'
+                    description: 'Tokens in a forward pass: it sets memory, not results. By default the most that fits a GPU; 512 on the CPU.'
                   activationCheckpointing:
                     default: false
-                    description: 'Recompute activations in the backward pass: much less memory for a third more arithmetic.'
+                    description: Always recompute activations in the backward pass. When false, it comes on where memory needs it.
                     type: boolean
+                  compile:
+                    default: auto
+                    description: Compile the layers and the output head with torch.compile. auto does so on GPUs.
+                    enum:
+                    - auto
+                    - always
+                    - never
+                    type: string
+                    maxLength: 6
                   stepTimeoutSeconds:
                     default: 3600
                     description: An attempt fails when a step or a validation takes longer.
@@ -779,13 +788,14 @@ spec:
                   replicas: 1
                   gpus: 1
                   activationCheckpointing: false
+                  compile: auto
                   stepTimeoutSeconds: 3600
               generation:
                 description: What writes the answers. A reward-model job has no use for it.
                 properties:
                   engine:
                     default: vllm
-                    description: vllm runs in its own pods; transformers runs inside the trainer.
+                    description: vllm runs as servers of its own; transformers runs inside the trainer.
                     enum:
                     - vllm
                     - transformers
@@ -799,13 +809,17 @@ spec:
                     type: integer
                   gpus:
                     default: 1
-                    description: GPUs in each pod, used with tensor parallelism. 0 is the CPU.
+                    description: GPUs of each vLLM server, used with tensor parallelism. 0 is the CPU, which needs an image with a CPU build.
                     maximum: 72
                     minimum: 0
                     type: integer
+                  colocate:
+                    default: false
+                    description: Run vLLM in the trainer's pods, on their GPUs, asleep while they train. replicas and template go unused.
+                    type: boolean
                   weightTransfer:
                     default: volume
-                    description: How new weights reach vLLM.
+                    description: 'How new weights reach vLLM pods: as files on the volume, or broadcast from GPU to GPU.'
                     enum:
                     - volume
                     - nccl
@@ -829,6 +843,7 @@ spec:
                   engine: vllm
                   replicas: 1
                   gpus: 1
+                  colocate: false
                   weightTransfer: volume
                   args: []
               storage:
@@ -898,6 +913,10 @@ spec:
               rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
             - message: 'generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA'
               rule: self.generation.weightTransfer != 'nccl' || (self.generation.engine == 'vllm' && self.generation.gpus > 0 && self.trainer.gpus > 0 && !has(self.model.lora))
+            - message: 'generation.colocate needs the vllm engine, and takes no weightTransfer: the GPUs are shared'
+              rule: "!self.generation.colocate || (self.generation.engine == 'vllm' && self.generation.weightTransfer != 'nccl')"
+            - message: 'generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server'
+              rule: '!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
               message: 'model cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
@@ -924,6 +943,8 @@ spec:
               message: 'generation.engine cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.gpus) == has(oldSelf.generation.gpus) && (!has(self.generation.gpus) || self.generation.gpus == oldSelf.generation.gpus)
               message: 'generation.gpus cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+            - rule: has(self.generation.colocate) == has(oldSelf.generation.colocate) && (!has(self.generation.colocate) || self.generation.colocate == oldSelf.generation.colocate)
+              message: 'generation.colocate cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.weightTransfer) == has(oldSelf.generation.weightTransfer) && (!has(self.generation.weightTransfer) || self.generation.weightTransfer == oldSelf.generation.weightTransfer)
               message: 'generation.weightTransfer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.args) == has(oldSelf.generation.args) && (!has(self.generation.args) || self.generation.args == oldSelf.generation.args)
@@ -980,7 +1001,7 @@ spec:
                 description: The newest checkpoint, relative to the run folder.
               metrics:
                 type: object
-                description: The last step's train and rollout metrics, once an attempt has ended.
+                description: The last step's train, rollout and performance metrics, once an attempt has ended.
                 additionalProperties:
                   type: object
                   additionalProperties:
@@ -990,6 +1011,29 @@ spec:
                   type: string
                 type: array
                 description: What the trainer wants known, such as rows that it skipped.
+              plan:
+                description: How the trainer has sized itself for its model and GPUs, as `rljob plan` does.
+                properties:
+                  peakGiB:
+                    description: The most memory that a rank expects to use.
+                    type: number
+                  microBatchTokens:
+                    description: Tokens in a forward pass, at the start of the attempt.
+                    type: integer
+                  activationCheckpointing:
+                    description: Whether activations are recomputed, at the start of the attempt.
+                    type: boolean
+                  hostMemoryGiB:
+                    description: The host memory of a trainer pod. The pods of later attempts request it.
+                    maximum: 1048576
+                    minimum: 0
+                    type: integer
+                required:
+                - peakGiB
+                - microBatchTokens
+                - activationCheckpointing
+                - hostMemoryGiB
+                type: object
               phase:
                 enum:
                 - Pending

@@ -46,34 +46,11 @@ def test_links_in_the_manual_lead_somewhere():
 def test_the_wheel_has_the_files_that_are_not_modules(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {"rljob_cli/report.html", "rljob_trainer/generation/plugin/rljob_guard.py"} <= set(names)
+    assert {"rljob_cli/report.html", "rljob_trainer/generation/plugin/rljob_vllm/guard.py"} <= set(names)
 
 
-def test_the_sizing_page_shows_what_the_model_calculates():
-    page = (ROOT / "docs/scaling.md").read_text()
-    assert [table for table in sizing.tables() if table not in page] == []
-
-
-def test_the_sizing_model_counts_parameters_as_transformers_does():
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    shape = sizing.MODELS["8B"]
-    sizes = {
-        "hidden_size": shape.width,
-        "intermediate_size": shape.inner,
-        "num_hidden_layers": shape.layers,
-        "vocab_size": shape.vocabulary,
-    }
-    with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8))
-    assert shape.parameters == pytest.approx(model.num_parameters(), rel=1e-3)
-
-
-def test_the_best_split_balances_the_two_sides():
-    assert sizing.best_split(8, generate=30, train=10) == (2, 6, 5)
-    assert sizing.step_seconds(3, 2, staleness=0) == 5
-    assert sizing.step_seconds(3, 2, staleness=1) == 3
+def test_the_scaling_page_shows_what_the_plan_says():
+    assert sizing.table() in (ROOT / "docs/scaling.md").read_text()
 
 
 @pytest.mark.slow

@@ -125,7 +125,7 @@ def _job() -> str:
                 "Entropy",
                 "short",
                 "Nats a token. A fall to 0 means that the model has stopped exploring.",
-                {"entropy": _per_token("approx_entropy")},
+                {"entropy": _per_token("entropy")},
             ),
             _lines(
                 "Loss and gradient norm",
@@ -200,6 +200,20 @@ def _job() -> str:
                     "trained": _rate("rljob_trained_tokens_total"),
                     "{{worker}}": _rate("rljob_generated_tokens_total", "worker"),
                 },
+                12,
+            ),
+            _lines(
+                "Arithmetic while training",
+                "flops",
+                "Useful operations of one rank. An H100 peaks at 989 TFLOP/s, and 40% of that is good.",
+                {"a rank": _last("rljob_performance_flops_per_second")},
+                12,
+            ),
+            _lines(
+                "Peak memory",
+                "bytes",
+                "Of the fullest rank. A sudden fall means that memory ran out, and micro-batches were halved.",
+                {"peak": _last("rljob_performance_peak_memory_bytes")},
                 12,
             ),
             _lines(

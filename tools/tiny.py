@@ -22,11 +22,12 @@ SHAPES: dict[str, Json] = {
     "qwen2": _GROUPED,
     "qwen3": _GROUPED,
     "gemma": _GROUPED,
-    "gemma2": _GROUPED,
+    "gemma2": _GROUPED | {"final_logit_softcapping": 1.0},
     "gemma3_text": _GROUPED | {"sliding_window": 4},
     "mistral": _GROUPED | {"sliding_window": 4},
     "granite": _GROUPED | {"logits_scaling": 4.0},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 2},
 }
 

@@ -16,6 +16,15 @@ trainer:
   image: {repository: rljob-trainer, tag: "", pullPolicy: IfNotPresent}
   # The group that may write the job's volume. Set it to null on OpenShift, which picks one.
   fsGroup: 65532
+  # Job pods request the CPU and host memory that `rljob plan` says, unless their template sets its own.
+  # Turn it off where a Kueue ClusterQueue covers GPUs alone, or a LimitRange has smaller default limits.
+  requestResources: true
+
+selftest:
+  # The pod of `helm test`, which runs `rljob selftest` from the trainer image. 0 GPUs tests a node's CPU.
+  gpus: 1
+  nodeSelector: {}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists}]
 
 # For the operator and for jobs, so each must exist in the jobs' namespaces too.
 imagePullSecrets: []

@@ -39,6 +39,14 @@ def parser() -> argparse.ArgumentParser:
     sub = command("render", "manifests:render", "Print the objects that a manifest would create.", manifest=True)
     sub.add_argument("--image", default="rljob-trainer")
 
+    sub = command("plan", "plan:plan", "Say what fits in memory, from the model's configuration.", manifest=True)
+    sub.add_argument("--gpu-memory", type=float, metavar="GIB", help="by default this machine's GPU, or else 80")
+    sub.add_argument("--json", action="store_true", help="print a line of JSON for each job")
+
+    sub = command("selftest", "selftest:selftest", "Check and time this machine's GPUs, or its CPU.")
+    sub.add_argument("--output", "-o", type=Path, metavar="FILE", help="also write the JSON report here")
+    sub.add_argument("--gpus", type=int, metavar="N", help="test this many, and fail without them; by default all")
+
     sub = command("run", "run:run", "Run a manifest here, with no cluster.", manifest=True)
     sub.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help="the same DIR resumes")
     sub.add_argument("--metrics-port", type=int, metavar="PORT", help="serve /metrics on this loopback port")

@@ -1,26 +1,27 @@
 """`rljob run`: does on this machine what the operator does in a cluster."""
 
 import json
+import logging
 import os
 import secrets
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError
 from rljob_api.manifest import Manifest, read_manifest
-from rljob_api.redact import error_lines
 from rljob_trainer.environment import Environment
+from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.launch import exit_status, launch
-from rljob_trainer.processes import die_with_parent, free_port
+from rljob_trainer.processes import LOOPBACK_ONLY, free_port
+
+log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
@@ -34,6 +35,8 @@ def run(arguments: Namespace) -> None:
             name = job.metadata.name
             folder = output / name if len(jobs) > 1 else output
             job = job.but(spec=relative_to(job.spec, arguments.file.resolve().parent))
+            if job.spec.vllm_replicas and job.spec.trainer.gpus:
+                job = job.but(spec=on_gpus(job.spec, _gpu_count()))
             report = _run_one(job, folder, scratch, arguments.metrics_port)
             if status := exit_status(report):
                 message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
@@ -58,7 +61,7 @@ def _in_order(manifest: Manifest) -> list[RLJob]:
         for other in job.spec.upstream_jobs:
             if other not in jobs or not jobs[other].spec.reward_model:
                 raise InputError(f"{name} has fromJob: {other}, but the file has no reward-model job of that name.")
-        if job.spec.vllm_replicas:
+        if job.spec.uses_vllm:
             find_vllm()
     return sorted(manifest.jobs, key=lambda job: bool(job.spec.upstream_jobs))
 
@@ -76,11 +79,30 @@ def relative_to(spec: Spec, base: Path) -> Spec:
     return spec.but(model=model, data=data, rewards=rewards)
 
 
+def on_gpus(spec: Spec, available: int) -> Spec:
+    """Colocates vLLM where there are GPUs for the trainer, and too few for its own servers beside them."""
+    training = spec.trainer.replicas * spec.trainer.gpus
+    generation = spec.generation
+    wanted = training + generation.replicas * generation.gpus
+    if not training <= available < wanted:
+        return spec
+    if spec.trainer.gpus % generation.gpus:
+        raise InputError(f"The trainer and vLLM need {wanted} GPUs, and {available} are here. Lower generation.gpus.")
+    log.warning("The trainer and vLLM would need %d GPUs, and %d are here. They take turns instead.", wanted, available)
+    return spec.but(generation=generation.but(colocate=True, weight_transfer="volume"))
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) -> Report:
     spec, file = job.spec, scratch / f"{job.metadata.name}.json"
     file.write_text(json.dumps(job.to_json()))
     variables = {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        **LOOPBACK_ONLY,
         **os.environ,
         pod.JOB_FILE: str(file),
         pod.REPORT_FILE: str(file.with_suffix(".report")),
@@ -91,7 +113,7 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
         pod.ADDRESS: "127.0.0.1",
         pod.LEADER: f"127.0.0.1:{free_port()}",
     }
-    crashed: list[Path] = []
+    crashed: list[str] = []
     with ExitStack() as exits:
         servers = (exits.enter_context(_vllm(spec, at, variables, crashed)) for at in range(spec.vllm_replicas))
         variables[pod.GENERATION] = ",".join(servers)
@@ -103,43 +125,26 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
             if not crashed:
                 raise
     if crashed:
-        causes = error_lines(crashed[0].read_text(errors="replace"))
-        raise JobError(f"vLLM has ended; its log is {crashed[0]}. {next(iter(causes), '')}")
+        raise JobError(crashed[0])
     return report
 
 
 @contextmanager
-def _vllm(spec: Spec, index: int, variables: dict[str, str], crashed: list[Path]) -> Iterator[str]:
+def _vllm(spec: Spec, index: int, variables: dict[str, str], crashed: list[str]) -> Iterator[str]:
     """Starts one server, on the GPUs after the trainer's and the earlier servers'."""
-    port, name, gpus = free_port(), f"generation-{index}", spec.generation.gpus
-    own = variables | {pod.PORT: str(port), pod.WORKER: name}
-    if gpus:
-        first = spec.trainer.replicas * spec.trainer.gpus + index * gpus
-        visible = variables.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(first + gpus)))
-        own["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[first : first + gpus])
-    log = Path(variables[pod.OUTPUT], "logs", f"{name}.log")
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [sys.executable, "-m", "rljob_trainer.generation.server"],
-            env=own,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            preexec_fn=lambda: die_with_parent(signal.SIGTERM),
-        )
+    first = spec.trainer.replicas * spec.trainer.gpus + index * spec.generation.gpus
+    server = ServerProcess(f"generation-{index}", variables, range(first, first + spec.generation.gpus))
     leaving = threading.Event()
 
     def watch() -> None:
-        server.wait()
+        server.process.wait()
         if not leaving.is_set() and not crashed:
-            crashed.append(log)
+            crashed.append(str(server.failure()))
             os.kill(os.getpid(), signal.SIGINT)  # the trainer saves and stops, rather than wait for it
 
     threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield f"127.0.0.1:{port}"
-    finally:
-        leaving.set()
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+    with closing(server):
+        try:
+            yield server.address
+        finally:
+            leaving.set()

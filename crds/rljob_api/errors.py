@@ -23,6 +23,20 @@ class NoLearningSignal(JobError):
     reason = "NoLearningSignal"
 
 
+class OutOfMemory(JobError):
+    reason = "OutOfMemory"
+
+
+class EngineMismatch(JobError):
+    """The engine samples from another distribution than the trainer scores."""
+
+    reason = "EngineMismatch"
+
+
+class EngineLost(JobError):
+    """The engine has gone while the trainer was between two updates, so its work can still be saved."""
+
+
 class Interrupted(JobError):
     """The process was asked to stop, and can be resumed."""
 
@@ -30,4 +44,4 @@ class Interrupted(JobError):
 
 
 # Another attempt would end the same way, so it would only burn GPU time.
-FINAL_REASONS = (InputError.reason, Diverged.reason, NoLearningSignal.reason)
+FINAL_REASONS = (InputError.reason, Diverged.reason, NoLearningSignal.reason, EngineMismatch.reason)

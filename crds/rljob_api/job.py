@@ -128,6 +128,20 @@ class Spec(Model):
                 and not self.model.lora
             ),
         ),
+        Rule(
+            "generation.colocate needs the vllm engine, and takes no weightTransfer: the GPUs are shared",
+            "!self.generation.colocate"
+            " || (self.generation.engine == 'vllm' && self.generation.weightTransfer != 'nccl')",
+            lambda self: (
+                not self.generation.colocate
+                or (self.generation.engine == "vllm" and self.generation.weight_transfer != "nccl")
+            ),
+        ),
+        Rule(
+            "generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server",
+            "!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0",
+            lambda self: not self.generation.colocate or self.trainer.gpus % max(self.generation.gpus, 1) == 0,
+        ),
     )
 
     @property
@@ -145,8 +159,24 @@ class Spec(Model):
         return answers or [place for place, reward in enumerate(self.rewards) if reward.regex]
 
     @property
+    def uses_vllm(self) -> bool:
+        return self.grpo is not None and self.generation.engine == "vllm"
+
+    @property
+    def colocated(self) -> bool:
+        return self.uses_vllm and self.generation.colocate
+
+    @property
     def vllm_replicas(self) -> int:
-        return self.generation.replicas if self.grpo and self.generation.engine == "vllm" else 0
+        """The vLLM servers that run apart from the trainer."""
+        return self.generation.replicas if self.uses_vllm and not self.colocated else 0
+
+    @property
+    def vllm_gpus(self) -> int:
+        """The GPUs of one vLLM server. A colocated one runs on whatever the trainer runs on."""
+        if not self.colocated:
+            return self.generation.gpus
+        return max(self.generation.gpus, 1) if self.trainer.gpus else 0
 
     @property
     def config_maps(self) -> list[str]:

@@ -15,9 +15,11 @@ class Trainer(Model):
     gpus: int = Field(1, ge=0, le=72)
     """GPUs, and so ranks, in each pod. 0 is one rank on the CPU."""
     micro_batch_tokens: Count | None = None
-    """Tokens in a forward pass: it sets memory, not results. By default 8192 on a GPU and 512 on the CPU."""
+    """Tokens in a forward pass: it sets memory, not results. By default the most that fits a GPU; 512 on the CPU."""
     activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: much less memory for a third more arithmetic."""
+    """Always recompute activations in the backward pass. When false, it comes on where memory needs it."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """Compile the layers and the output head with torch.compile. auto does so on GPUs."""
     step_timeout_seconds: Count = 3600
     """An attempt fails when a step or a validation takes longer."""
     template: Json | None = None
@@ -32,13 +34,15 @@ class Generation(Model):
     """What writes the answers. A reward-model job has no use for it."""
 
     engine: Literal["vllm", "transformers"] = "vllm"
-    """vllm runs in its own pods; transformers runs inside the trainer."""
+    """vllm runs as servers of its own; transformers runs inside the trainer."""
     replicas: int = Field(1, ge=1, le=1000)
     """vLLM pods. May be edited while the job runs."""
     gpus: int = Field(1, ge=0, le=72)
-    """GPUs in each pod, used with tensor parallelism. 0 is the CPU."""
+    """GPUs of each vLLM server, used with tensor parallelism. 0 is the CPU, which needs an image with a CPU build."""
+    colocate: bool = False
+    """Run vLLM in the trainer's pods, on their GPUs, asleep while they train. replicas and template go unused."""
     weight_transfer: Literal["volume", "nccl"] = "volume"
-    """How new weights reach vLLM."""
+    """How new weights reach vLLM pods: as files on the volume, or broadcast from GPU to GPU."""
     args: list[Line] = Field([], max_length=128)
     """More arguments for vllm serve."""
     template: Json | None = None

@@ -18,3 +18,4 @@ POD_INDEX = "RLJOB_POD_INDEX"
 LEADER = "RLJOB_LEADER"  # host:port at which the ranks meet
 GENERATION = "RLJOB_GENERATION"  # host:port,...; a host may resolve to many replicas
 PORT = "RLJOB_PORT"
+MEMORY_LIMIT = "RLJOB_MEMORY_LIMIT"  # in bytes: the container's limit, or else all that its node offers

@@ -12,7 +12,7 @@ _LABEL_OF = {"tokens_by_worker": "worker", "reward_by_name": "reward"}
 
 
 def gauges(spec: Spec, step: int | None, last: Metrics, validation: Metrics) -> Iterator[Gauge]:
-    """`last` has the last step's train and rollout metrics."""
+    """`last` has the last step's train, rollout and performance metrics."""
     yield "rljob_max_steps", {}, spec.max_steps
     if step is not None:
         yield "rljob_step", {}, step

@@ -3,7 +3,7 @@
 import json
 from typing import Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from rljob_api.base import Model
 
@@ -39,6 +39,19 @@ class Best(Observation):
     """Its folder, relative to the run folder."""
 
 
+class MemoryPlan(Observation):
+    """How the trainer has sized itself for its model and GPUs, as `rljob plan` does."""
+
+    peak_gib: float = Field(alias="peakGiB")
+    """The most memory that a rank expects to use."""
+    micro_batch_tokens: int
+    """Tokens in a forward pass, at the start of the attempt."""
+    activation_checkpointing: bool
+    """Whether activations are recomputed, at the start of the attempt."""
+    host_memory_gib: int = Field(alias="hostMemoryGiB", ge=0, le=2**20)
+    """The host memory of a trainer pod. The pods of later attempts request it."""
+
+
 class Progress(Observation):
     step: int | None = None
     """The last finished step."""
@@ -47,9 +60,10 @@ class Progress(Observation):
     checkpoint: str | None = None
     """The newest checkpoint, relative to the run folder."""
     metrics: Metrics | None = None
-    """The last step's train and rollout metrics, once an attempt has ended."""
+    """The last step's train, rollout and performance metrics, once an attempt has ended."""
     warnings: list[str] | None = None
     """What the trainer wants known, such as rows that it skipped."""
+    plan: MemoryPlan | None = None
 
 
 class Report(Progress):

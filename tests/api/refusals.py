@@ -16,6 +16,10 @@ def loss(**fields):
     return job(grpo={"loss": fields})
 
 
+def colocated(trainer, server, **generation):
+    return job(trainer={"gpus": trainer}, generation={"engine": "vllm", "colocate": True, "gpus": server} | generation)
+
+
 ACCURACY = {"metric": "accuracy", "threshold": 0.5}
 REFUSED = {
     "metric alone": (job(stop={"metric": "accuracy"}), "both or neither"),
@@ -45,6 +49,10 @@ REFUSED = {
     "a bound that nothing uses": (loss(importanceMax=3), "importanceMax needs"),
     "crossed bounds": (loss(importanceSampling="mask", importanceMin=3), "below importanceMax"),
     "nccl on the CPU": (job(generation={"weightTransfer": "nccl"}), "GPUs on both sides"),
+    "colocated without vLLM": (job(generation={"colocate": True}), "needs the vllm engine"),
+    "colocated over nccl": (colocated(trainer=1, server=1, weightTransfer="nccl"), "takes no weightTransfer"),
+    "servers that do not divide a pod": (colocated(trainer=6, server=4), "must be a multiple"),
+    "unknown way to compile": (job(trainer={"compile": "yes"}), "always"),
     "claim and size": (job(storage={"claimName": "mine", "size": "1Gi"}), "neither size"),
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
@@ -54,5 +62,7 @@ ACCEPTED = {
     "no stop rule": job(stop={}),
     "longest name": job("a" * 40),
     "reward model": reward_model_job("a/b", stop={"metric": "loss", "threshold": 0.1, "dataset": "held-out"}),
+    "colocated": colocated(trainer=8, server=2),
+    "colocated on the CPU": colocated(trainer=0, server=0),
     "masked weights": loss(importanceSampling="mask", importanceMin=0, importanceMax=5),
 }

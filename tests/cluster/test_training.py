@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from benchmarks.faults import run_faults
-from tests.cluster.space import condition, running
+from tests.cluster.space import SETTINGS, condition, running
 from tests.helpers import code_map, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
@@ -154,3 +154,16 @@ def test_a_short_run_of_random_faults(local, space, model):
     report = run_faults(local, space.name, model, engines=["transformers"], faults=4, seed=0, pause=3)
     assert set(report.faults) == {"trainer", "operator", "API server"}
     assert report.problems == []
+
+
+def test_helm_test_runs_the_selftest_in_a_restricted_pod(local):
+    local.install(*SETTINGS, "operator.pollSeconds=1", "selftest.gpus=0")
+    local.run("helm", "test", "rljob", "-n", SYSTEM, "--timeout=550s")
+    log = next(local.folder.glob(f"pods/{SYSTEM}.rljob-selftest.*/selftest.log")).read_text()
+    report = json.loads(log[log.index("{") :])
+    checks = report["checks"]
+    assert report["passed"]
+    assert {name: check["status"] for name, check in checks.items()} == dict.fromkeys(
+        ["gradients", "compilation", "collectives", "weight_sync", "vllm", "speed"], "passed"
+    )
+    assert min(checks["speed"][name] for name in ("tokens_per_second", "peak_memory_bytes", "planned_peak_bytes")) > 0

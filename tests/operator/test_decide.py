@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rljob_api import Report, Status
 from rljob_api.manifest import parse_job
-from rljob_api.status import Best, Location
+from rljob_api.status import Best, Location, MemoryPlan
 from rljob_operator.decide import decide
 from rljob_operator.decide.observed import Admission, Child, Claim, Exit, Observed, Pod, Problem, Settings, to_seconds
 from rljob_operator.observe import read_pod
@@ -100,7 +100,8 @@ def test_a_template_adds_to_the_pod_and_can_name_another_gpu():
     _, plan = advance(job(trainer={"template": {"metadata": {"labels": {"rljob": "other"}}, "spec": spec}}))
     template = wanted(plan, "Job")["spec"]["template"]
     main, side = template["spec"]["containers"]
-    assert (main["resources"], main["command"], side) == (container["resources"], ["rljob-trainer"], {"name": "side"})
+    assert main["resources"]["limits"] == container["resources"]["limits"]
+    assert (main["command"], side) == (["rljob-trainer"], {"name": "side"})
     assert [each["value"] for each in main["env"] if each["name"] == "HOME"] == ["/x"]
     assert (template["metadata"]["labels"]["rljob"], template["spec"]["volumes"][-1]["name"]) == ("tiny", "data")
 
@@ -291,3 +292,62 @@ def test_properties_of_decide_over_any_history(moments, deadline):
             }
         if plan.status.attempts != before.attempts:
             assert all(pod.ended for pod in pods), "two attempts never overlap"
+
+
+def main_container(plan, kind="Job"):
+    return wanted(plan, kind)["spec"]["template"]["spec"]["containers"][0]
+
+
+def with_container(**container):
+    return {"template": {"spec": {"containers": [{"name": "trainer", **container}]}}}
+
+
+def test_pods_request_host_memory_and_cpus_unless_the_chart_says_not_to():
+    _, plan = advance(job())
+    assert main_container(plan)["resources"]["requests"] == {"cpu": "4", "memory": "12Gi"}
+    assert main_container(plan, "StatefulSet")["resources"]["requests"] == {"cpu": "2", "memory": "6Gi"}
+    _, plan = advance(job(), settings=SETTINGS.but(request_resources=False))
+    assert "requests" not in main_container(plan)["resources"]
+
+
+@pytest.mark.parametrize(
+    ("resources", "requests"),
+    [({"limits": {"memory": "1Gi"}}, {"cpu": "4"}), ({"requests": {"cpu": "500m"}}, {"cpu": "500m", "memory": "12Gi"})],
+)
+def test_a_templates_own_request_or_limit_stands(resources, requests):
+    _, plan = advance(job(trainer=with_container(resources=resources)))
+    assert main_container(plan)["resources"]["requests"] == requests
+
+
+def test_a_later_attempt_requests_the_host_memory_that_the_trainer_planned():
+    planned = MemoryPlan(peak_gib=60.5, micro_batch_tokens=4096, activation_checkpointing=False, host_memory_gib=50)
+    current, _ = advance(started(), pods=[exited(1, "Error", "a crash", step=0, plan=planned)], children=[RANKS])
+    current, plan = advance(current, now=NOW + 1000)
+    assert current.status.to_json()["plan"]["hostMemoryGiB"] == 50
+    assert main_container(plan)["resources"]["requests"]["memory"] == "50Gi"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "visible"),
+    [
+        ({"gpus": 0}, "void"),
+        ({"gpus": 1}, None),
+        ({"gpus": 0} | with_container(resources={"limits": {"nvidia.com/gpu": 1}}), None),
+        ({"gpus": 0} | with_container(env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]), "all"),
+    ],
+)
+def test_a_pod_that_asks_for_no_gpu_is_shown_none(trainer, visible):
+    variables = {each["name"]: each.get("value") for each in main_container(advance(job(trainer=trainer))[1])["env"]}
+    assert variables.get("NVIDIA_VISIBLE_DEVICES") == visible
+
+
+def test_a_colocated_job_has_only_trainer_pods():
+    _, plan = advance(job(generation={"colocate": True, "replicas": 3}))
+    assert kinds(plan) & GPU_KINDS == {"Job"}
+    assert main_container(plan)["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert wanted(plan, "PersistentVolumeClaim")["spec"]["accessModes"] == ["ReadWriteOnce"]
+
+
+def test_an_engine_mismatch_fails_the_job_without_another_attempt():
+    _, plan = advance(started(), pods=[exited(1, "EngineMismatch", "old weights")], children=[RANKS])
+    assert (plan.status.phase, reason(plan)) == ("Failed", "EngineMismatch")

@@ -1,28 +1,44 @@
-"""One update on fixed rollouts. Run as a program, it is one of two ranks."""
+"""One update on fixed rollouts. Run as a program, it is one of several ranks."""
 
 import os
 import random
 import sys
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from pathlib import Path
 
+import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from rljob_api import Loss
-from rljob_api.inputs import Pretrained
+from rljob_api.inputs import Lora, Pretrained
 from rljob_api.training import Optimizer
-from rljob_trainer.chat import Chat
+from rljob_trainer.model.export import Export
+from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
-from rljob_trainer.model.network import load_network
+from rljob_trainer.model.loading import load_network
+from rljob_trainer.model.parallelize import Layout
+from rljob_trainer.model.weights import Weights
 from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
-from rljob_trainer.types import Completion, Pair, Sample
+from rljob_trainer.types import Pair, TrainingSample
 from rljob_trainer.world import World, join
 
 CASES = {
-    "token": ("token", slice(None)),
-    "sequence": ("sequence", slice(None)),
-    "a rank without tokens": ("token", slice(1)),
+    "token": ({}, slice(None)),
+    "sequence": ({"normalize": "sequence"}, slice(None)),
+    "a rank without tokens": ({}, slice(1)),
+    "lora": ({"kl_coefficient": 0.1}, slice(None)),
     "pairs": None,
 }
+# Where and at which pass memory runs out, with what budget. In the first, more micro-batches follow the failed one.
+FAILURES = [
+    ("backward", 1, 8, "token"),
+    ("forward", 2, 8, "pairs"),
+    ("late backward", 1, 4096, "token"),
+    ("forward", 1, 4096, "lora"),
+]
 
 
 def samples(longest=500):
@@ -34,22 +50,32 @@ def samples(longest=500):
         ([1, 6], (5, 9)),
     ):
         for length in lengths:
-            completion = Completion(
-                draw.choices(range(12, 15), k=length), [-3 - draw.random() for _ in range(length)], False
-            )
-            made.append(Sample(prompt, completion, draw.uniform(-1, 1) if len(prompt) > 2 else 0.0))
+            ids = draw.choices(range(12, 15), k=length)
+            logprobs = [-3 - draw.random() for _ in range(length)]
+            advantage = draw.uniform(-1, 1) if len(prompt) > 2 else 0.0
+            made.append(TrainingSample.of_completion(prompt, ids, logprobs, advantage))
     return made
 
 
 def pairs():
-    return [Pair(sample.prompt + sample.completion.ids, [*sample.prompt, 20, 3]) for sample in samples(60)[:7]]
+    return [Pair(each.token_ids.tolist(), [*each.token_ids[~each.loss_mask], 20, 3]) for each in samples(60)[:7]]
 
 
-def learner_for(folder, world=World(), budget=4096, scorer=False, recompute=False, sampling=(1, 1), **model):  # noqa: B008
+def learner_for(folder, world=None, budget=4096, scorer=False, sampling=(1, 1), layout=None, source=None, **options):
     torch.manual_seed(0)
-    chat = Chat(Pretrained(name=str(folder), **{"dtype": "float32"} | model))
-    network = load_network(chat, world, scorer=scorer, trained=True, recompute=recompute)
-    return Learner(network, world, Optimizer(), budget, *sampling)
+    world, layout = world or World(), layout or Layout()
+    source = Pretrained(name=str(folder), **{"dtype": "float32"} | (source or {}))
+    sampling = None if scorer else Distribution(*sampling)
+    network = load_network(source, world, layout, sampling=sampling, trained=True, longest=1024, **options)
+    return Learner(network, world, layout, Optimizer(), budget)
+
+
+def logprobs_of(learner, *batch):
+    return torch.from_numpy(np.concatenate(learner.passes.evaluate(learner.network, [[each] for each in batch])))
+
+
+def answer(prompt, ids):
+    return TrainingSample.of_completion(prompt, ids, [0.0] * len(ids), 1.0)
 
 
 def plain_logprobs(model, prompt, ids, temperature=1.0):
@@ -58,8 +84,10 @@ def plain_logprobs(model, prompt, ids, temperature=1.0):
 
 
 def gradient_of(learner):
-    whole = (p.grad.full_tensor() if learner.world.size > 1 else p.grad for p in learner.trained.values())
-    return torch.cat([each.flatten() for each in whole]).cpu()
+    gradients = (parameter.grad for parameter in learner.trained.values())
+    return torch.cat(
+        [(each.full_tensor() if isinstance(each, DTensor) else each).flatten() for each in gradients]
+    ).cpu()
 
 
 def assert_same_gradient(ours, theirs, tolerance=1e-5):
@@ -67,23 +95,66 @@ def assert_same_gradient(ours, theirs, tolerance=1e-5):
     assert theirs.norm() > 0
 
 
-def one_update(folder, world, budget, case):
-    learner = learner_for(folder, world, budget, scorer=case == "pairs")
-    if case == "pairs":
-        stats = preference.accumulate(learner, pairs())
-    else:
-        normalize, part = CASES[case]
-        stats = PolicyUpdate(learner, None, samples()[part], Loss(normalize=normalize), first=True).accumulate()
+@contextmanager
+def out_of_memory(network, where, nth):
+    """The nth time that the last layer's MLP goes forward or backward, or the first layer goes backward."""
+    calls = count(1)
+
+    def fail(*_):
+        if next(calls) == nth:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def watch(module, inputs, output):
+        if where == "forward":
+            fail()
+        elif output.requires_grad:
+            output.register_hook(fail)
+
+    with network.layers[0 if where == "late backward" else -1].mlp.register_forward_hook(watch):
+        yield
+
+
+def one_update(folder, world, budget, case, layout=None, failure=None):
+    source = {"lora": Lora(rank=2)} if case == "lora" else None
+    learner = learner_for(folder, world, budget, scorer=case == "pairs", layout=layout, source=source)
+    with out_of_memory(learner.network, *failure) if failure else nullcontext():
+        if case == "pairs":
+            stats = preference.accumulate(learner, pairs())
+        else:
+            options, part = CASES[case]
+            stats = PolicyUpdate(learner, None, samples()[part], Loss(**options), first=case != "lora").accumulate()
     gradient, metrics = gradient_of(learner), learner.apply(stats, 1, 1).summary()
     # These two count work done, which does depend on what a micro-batch can share.
-    return gradient, {name: value for name, value in metrics.items() if not name.startswith("computed_")}
+    metrics = {name: value for name, value in metrics.items() if not name.startswith("computed_")}
+    return gradient, metrics, learner
+
+
+def updates_of_a_rank(folder, mixture, output, world, shards):
+    """By name: the model and case of one rank's update, and the gradient and metrics that all ranks got."""
+    layout, results = Layout.of(world, shards), {}
+    for case in CASES:
+        for budget in (16, 4096):
+            results[case, budget] = folder, case, *one_update(folder, world, budget, case, layout)[:2]
+    for where, nth, budget, case in FAILURES:
+        failure = (where, nth) if world.rank == 0 else None
+        gradient, metrics, learner = one_update(folder, world, budget, case, layout, failure)
+        adapted = learner.network.execution.recompute or learner.passes.micro_batch_tokens < budget
+        assert adapted, "no rank may miss that one ran out of memory"
+        results[where, nth, case] = folder, case, gradient, metrics
+
+    results["experts"] = mixture, "token", *one_update(mixture, world, 64, "token", layout)[:2]
+    export = Export(world, world.publish_group, backlog=1)
+    export.write_model(Weights(learner_for(mixture, world, layout=layout).network), output, at_least=world.size)
+    export.finish(output).result()
+    return results
 
 
 if __name__ == "__main__":
-    folder, output, leader, rank, gpus = sys.argv[1:]
-    world = join(int(rank), 2, int(rank), int(gpus), leader, "127.0.0.1")
-    results = {(case, budget): one_update(folder, world, budget, case) for case in CASES for budget in (16, 4096)}
+    folder, mixture, output, leader, *numbers = sys.argv[1:]
+    rank, size, shards, gpus = map(int, numbers)
+    world = join(rank, size, size, gpus, leader, "127.0.0.1")
+    results = updates_of_a_rank(folder, mixture, Path(output), world, shards)
     if world.leads:
-        torch.save(results, output)
-    world.gather(None)
+        torch.save(results, Path(output, "results"))
+    world.barrier()
     os._exit(0)

@@ -1,99 +1,82 @@
-import asyncio
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from torch.overrides import TorchFunctionMode
 
 from rljob_api import Loss
-from rljob_trainer.generation.embedded import TOKENS_BEFORE_PACKING, EmbeddedEngine
-from rljob_trainer.generation.engine import Request
-from rljob_trainer.model import attention, hardware, logits
+from rljob_api.inputs import Lora
+from rljob_trainer.model import attention, hardware, head
 from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
 from rljob_trainer.world import World
-from tests.trainer.gradients import (
-    assert_same_gradient,
-    gradient_of,
-    learner_for,
-    one_update,
-    pairs,
-    plain_logprobs,
-    samples,
-)
-
-
-def pretend(monkeypatch, **capabilities):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-
-
-@pytest.fixture
-def products(monkeypatch):
-    """For each product that oneDNN is asked for, whether its weight was packed."""
-    packed, real = [], hardware.onednn_product
-    monkeypatch.setattr(hardware, "onednn_product", lambda x, w: packed.append(w.is_mkldnn) or real(x, w))
-    pretend(monkeypatch, avx512_f=True, cpu_name="AMD EPYC")
-    return packed
+from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_for, pairs, samples
 
 
 @pytest.mark.parametrize(
     ("flags", "dtype"), [({"avx512_f": True}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)]
 )
 def test_auto_precision_looks_at_the_hardware(monkeypatch, flags, dtype):
-    pretend(monkeypatch, **flags)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
     assert hardware.compute_dtype("auto", torch.device("cpu")) == dtype
 
 
-@pytest.mark.parametrize("budget", [16, 4096], ids=["added in place", "one micro-batch"])
-@pytest.mark.parametrize("shape", ["llama", "qwen2"])
-def test_both_matrix_kernels_give_one_gradient(model_of, shape, budget, products, monkeypatch):
-    gradient, _ = one_update(model_of(shape), World(), budget, "token")
-    count = len(products)
-    pretend(monkeypatch, avx512_f=True, cpu_name="Intel Xeon")
-    assert_same_gradient(gradient, one_update(model_of(shape), World(), 4096, "token")[0])
-    assert len(products) == count > 0
-
-
-def test_packed_weights_score_as_the_plain_ones_and_do_not_outlive_an_update(model, products):
-    learner, plain = learner_for(model), AutoModelForCausalLM.from_pretrained(model)
-    engine = EmbeddedEngine(learner.network, [], ThreadPoolExecutor(1), threading.Event())
-    for _ in range(2):
-        products.clear()
-        response = asyncio.run(engine.generate(Request([1, 6], 4, TOKENS_BEFORE_PACKING + 4, 1, 1, 0)))
-        for each in response.completions:
-            assert each.logprobs == pytest.approx(plain_logprobs(plain, [1, 6], each.ids).tolist(), abs=1e-4)
-        assert (products[0], products[-1]) == (False, True)
-        with torch.no_grad():
-            for parameter in [*plain.parameters(), *learner.network.parameters()]:
-                parameter.mul_(1.5)
-    asyncio.run(engine.close())
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA A100-SXM4-40GB", 312),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+        ("NVIDIA L40", None),
+        ("CPU", None),
+    ],
+)
+def test_a_peak_is_given_only_for_a_known_whole_gpu_in_bfloat16(name, tflops):
+    assert hardware.peak_flops(name, torch.bfloat16) == (tflops and tflops * 1e12)
+    assert hardware.peak_flops(name, torch.float32) is None
 
 
 def test_bfloat16_has_nearly_the_gradient_of_float32(model):
-    learners = [learner_for(model, dtype=dtype) for dtype in ("bfloat16", "float32")]
+    learners = [learner_for(model, source={"dtype": dtype}) for dtype in ("bfloat16", "float32")]
     for learner in learners:
         PolicyUpdate(learner, None, samples(200), Loss(), first=True).accumulate()
     assert learners[0].network.takes_trees
     assert_same_gradient(*map(gradient_of, learners), tolerance=0.05)
 
 
+def test_frozen_weights_are_in_bfloat16_and_trained_ones_in_float32(model):
+    network = learner_for(model, source={"dtype": "bfloat16", "lora": Lora()}).network
+    found = {(parameter.requires_grad, parameter.dtype) for parameter in network.parameters()}
+    assert found == {(True, torch.float32), (False, torch.bfloat16)}
+    assert network.model.lm_head.weight is network.model.model.embed_tokens.weight
+
+
+class NoListsBecomeTensors(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert not (function in (torch.tensor, torch.as_tensor) and isinstance(args[0], list))
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("case", ["ppo", "gspo with a KL term", "pairs"])
-def test_no_micro_batch_waits_for_the_device(model, monkeypatch, case):
+def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, monkeypatch, case):
     """Tensors on the meta device have no values, so whatever would wait for a GPU's raises here."""
-    pretend(monkeypatch)
-    learner = learner_for(model, budget=16, scorer=case == "pairs")
+    learner = learner_for(model, budget=16, scorer=case == "pairs", sampling=(0.7, 0.9))
+    options = {"ratio_level": "sequence", "normalize": "sequence", "kl_coefficient": 0.1} if case != "ppo" else {}
+    update = (
+        None if case == "pairs" else PolicyUpdate(learner, learner.network, samples(20), Loss(**options), first=False)
+    )
     network = learner.network.to("meta")
     network.device, network.precision = torch.device("meta"), nullcontext
-    monkeypatch.setitem(logits.CHUNK_VALUES, "meta", 24 * 5)
-    monkeypatch.setattr(attention, "tree_attention", lambda *_: lambda layer, query, *_: query)
+    monkeypatch.setitem(head.CHUNK_VALUES, "meta", 24 * 16)
+    monkeypatch.setattr(attention, "block_size", lambda _: attention.FLEX_BLOCK)
+    monkeypatch.setattr(attention, "tree_attention", attention.FlexTreeAttention.of)
+    monkeypatch.setattr(attention, "_flex_alone", lambda tree, query, *_: query)
     monkeypatch.setattr(World, "merge", lambda _, stats: stats)  # the one wait of an update
-    if case == "pairs":
-        stats = preference.accumulate(learner, pairs())
-    else:
-        options = {"ratio_level": "sequence", "normalize": "sequence", "kl_coefficient": 0.1} if case != "ppo" else {}
-        stats = PolicyUpdate(learner, network, samples(20), Loss(**options), first=False).accumulate()
+    accumulate = update.accumulate if update else lambda: preference.accumulate(learner, pairs())
+    accumulate()  # the first also makes constants
+    with NoListsBecomeTensors():
+        stats = accumulate()
     assert stats.entries["computed_tokens"].value > 3 * 16
     with pytest.raises(RuntimeError, match="meta"):
         stats.summary()

@@ -2,28 +2,33 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TopPLogitsWarper
 
 from rljob_api import Loss
-from rljob_api.inputs import Lora, Pretrained
+from rljob_api.errors import OutOfMemory
+from rljob_api.inputs import Pretrained
 from rljob_trainer.chat import Chat
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request
-from rljob_trainer.model import logits, lora
-from rljob_trainer.model.weights import Weights
+from rljob_trainer.model import head, loading
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.processes import free_port
 from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
-from rljob_trainer.types import Route
+from rljob_trainer.types import TrainingSample, spread
 from rljob_trainer.world import World
 from tests.trainer.gradients import (
     CASES,
+    FAILURES,
+    answer,
     assert_same_gradient,
     gradient_of,
     learner_for,
+    logprobs_of,
     one_update,
     pairs,
     plain_logprobs,
@@ -32,7 +37,7 @@ from tests.trainer.gradients import (
 from tools.programs import ROOT
 from tools.tiny import SHAPES
 
-TREES = {"llama", "qwen2", "qwen3", "gemma", "gpt2"}
+TREES = {"llama", "qwen2", "qwen3", "qwen3_moe", "gemma", "granite", "gpt2"}
 CPU_AND_GPU = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -40,46 +45,88 @@ def flat_gradient(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
-@pytest.mark.parametrize("device", CPU_AND_GPU)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_shortcut_together_gives_the_gradient_of_plain_rows(model_of, shape, device, monkeypatch):
-    """Trees, chunked logits, skipped samples, recomputed layers and reused old log-probabilities."""
-    monkeypatch.setitem(logits.CHUNK_VALUES, device, 24 * 50)
-    batch, plain = samples(200), AutoModelForCausalLM.from_pretrained(model_of(shape))
-    learner = learner_for(model_of(shape), World(device=torch.device(device)), recompute=True, sampling=(0.7, 1))
-    stats = PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate().summary()
-
-    logprobs = torch.cat([plain_logprobs(plain, each.prompt, each.completion.ids, 0.7) for each in batch])
+def plain_update(folder, batch, temperature):
+    """The loss, entropy and gradient from transformers' own forward pass, a sample at a time."""
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    logits = [plain(torch.tensor(each.token_ids[None, :-1]).long()).logits[0, each.loss_mask[1:]] for each in batch]
+    distribution = torch.distributions.Categorical(logits=torch.cat(logits) / temperature)
+    logprobs = distribution.log_prob(torch.tensor(np.concatenate([each.token_ids[each.loss_mask] for each in batch])))
     loss, _ = policy_loss(
         logprobs,
         old_logprobs=logprobs,
         generation_logprobs=logprobs,
-        lengths=[len(each.completion.ids) for each in batch],
-        advantages=[each.advantage for each in batch],
+        lengths=[each.trained_tokens for each in batch],
+        advantages=torch.tensor(np.concatenate([each.advantages[each.loss_mask] for each in batch])),
         total_tokens=len(logprobs),
         total_sequences=len(batch),
         config=Loss(),
     )
     loss.backward()
+    return loss.item(), distribution.entropy().detach(), flat_gradient(plain)
+
+
+@pytest.mark.parametrize("device", CPU_AND_GPU)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shortcut_together_gives_the_gradient_of_plain_rows(model_of, shape, device, monkeypatch):
+    """Trees, chunked logits, skipped samples, recomputed layers and reused old log-probabilities."""
+    monkeypatch.setitem(head.CHUNK_VALUES, device, 24 * 50)
+    learner = learner_for(model_of(shape), World(device=torch.device(device)), recompute=True, sampling=(0.7, 1))
+    stats = PolicyUpdate(learner, None, samples(200), Loss(), first=True).accumulate().summary()
+    loss, entropies, gradient = plain_update(model_of(shape), samples(200), 0.7)
     assert learner.network.takes_trees == (shape in TREES)
-    assert (stats["loss"], stats["tokens"]) == (pytest.approx(loss.item(), rel=1e-5), len(logprobs))
-    assert (stats["scored_tokens"], stats["probs_ratio_max"]) == (len(logprobs) - 14, 1)
-    assert_same_gradient(gradient_of(learner), flat_gradient(plain), 1e-5 if device == "cpu" else 1e-3)
+    assert not learner.network.makes_own_logits
+    assert (stats["loss"], stats["tokens"]) == (pytest.approx(loss, rel=1e-5), len(entropies))
+    assert (stats["scored_tokens"], stats["probs_ratio_max"]) == (len(entropies) - 14, 1)
+    assert stats["entropy"] == pytest.approx(entropies[:-14].mean().item(), rel=1e-5)
+    assert_same_gradient(gradient_of(learner), gradient, 1e-5 if device == "cpu" else 1e-3)
 
 
-@pytest.mark.parametrize("chunk", [2, 100])
-@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.7, 0.6)])
-def test_chunks_of_logits_have_the_gradient_of_one_log_softmax(monkeypatch, chunk, temperature, top_p):
-    """Some nodes are read twice, for the same token or another, and one never."""
-    monkeypatch.setitem(logits.CHUNK_VALUES, "cpu", 24 * chunk)
+def test_a_model_that_does_something_unknown_to_its_logits_makes_them_itself(model_of, monkeypatch):
+    monkeypatch.setattr(loading, "distribution_of", lambda model, sampling: sampling)
+    learner = learner_for(model_of("granite"), sampling=(0.7, 1))
+    PolicyUpdate(learner, None, samples(20), Loss(), first=True).accumulate()
+    assert learner.network.makes_own_logits
+    assert_same_gradient(gradient_of(learner), plain_update(model_of("granite"), samples(20), 0.7)[2])
+
+
+def test_any_mask_and_an_advantage_for_each_token_give_the_plain_gradient(model):
+    """Two episodes of several turns that fork, with untrained tokens between the turns and after the last."""
+    draw, batch = np.random.default_rng(0), []
+    for ids, mask in (("15689abc96de3", "0001100011100"), ("15689abd6e", "0001100001")):
+        loss_mask = np.array([digit == "1" for digit in mask])
+        advantages = spread(loss_mask, draw.normal(size=loss_mask.sum()))
+        token_ids = np.array([int(digit, 16) for digit in ids], np.int32)
+        batch.append(TrainingSample(token_ids, loss_mask, spread(loss_mask, -3.0), advantages))
+    learner = learner_for(model)
+    stats = PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate().summary()
+    assert (stats["computed_tokens"], stats["computed_logits"], stats["tokens"]) == (12, 6, 8)
+    assert_same_gradient(gradient_of(learner), plain_update(model, batch, 1)[2])
+
+
+@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize(("temperature", "top_p", "scale", "cap"), [(1, 1, 1, None), (0.7, 0.6, 0.5, 3.0)])
+def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, temperature, top_p, scale, cap):
+    monkeypatch.setattr(head, "chunk_rows", lambda *_: rows)
     torch.manual_seed(0)
-    states, weights = torch.randn(6, 24, requires_grad=True), torch.randn(7)
-    nodes, ranks = [4, 0, 4, 1, 0, 5, 3], [0, 0, 0, 0, 1, 0, 0]
-    targets = states.argsort(descending=True)[nodes, ranks].tolist()
-    ours = logits.token_logprobs(torch.nn.Identity(), states, nodes, targets, 24, temperature, top_p)
-    plain = TopPLogitsWarper(top_p)(None, states / temperature).log_softmax(-1)[nodes, targets]
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(each @ weights, states) for each in (ours, plain)))
+    inputs = [torch.randn(size, requires_grad=True) for size in ((6, 5), (24, 5), (24,))]
+    logits = torch.nn.functional.linear(*inputs) * scale
+    logits = TopPLogitsWarper(top_p)(None, ((logits / cap).tanh() * cap if cap else logits) / temperature)
+    plain = torch.distributions.Categorical(logits=logits)
+    targets, weights = plain.sample(), torch.randn(6)
+    distribution = head.Distribution(temperature, top_p, scale, cap)
+    logprobs, entropies = head.token_logprobs(*inputs, targets, distribution, compile=False)
+    torch.testing.assert_close(logprobs, plain.log_prob(targets))
+    torch.testing.assert_close(entropies, plain.entropy())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each @ weights, inputs) for each in (logprobs, plain.log_prob(targets)))
+    )
+
+
+def test_a_token_outside_the_nucleus_has_a_probability_and_changes_no_siblings(model):
+    learner, siblings = learner_for(model, sampling=(1, 0.1)), [answer([1, 6], [token]) for token in range(24)]
+    together = logprobs_of(learner, *siblings)
+    assert together.isfinite().all()
+    torch.testing.assert_close(together, torch.cat([logprobs_of(learner, each) for each in siblings]))
 
 
 @pytest.mark.parametrize("shape", ["llama", "gpt2", "mistral"])
@@ -96,28 +143,65 @@ def test_pairs_get_the_gradient_of_plain_rows(model_of, shape):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("budget", [1, 16, 64, 520])
 def test_the_size_of_micro_batches_changes_nothing(model, case, budget):
-    (gradient, metrics), (whole, expected) = (one_update(model, World(), each, case) for each in (budget, 4096))
+    gradient, metrics, _ = one_update(model, World(), budget, case)
+    whole, expected, _ = one_update(model, World(), 4096, case)
     assert_same_gradient(gradient, whole)
-    assert metrics == pytest.approx(expected, rel=1e-5)
+    assert metrics == pytest.approx(expected, rel=1e-5, abs=1e-9)
+
+
+@pytest.mark.parametrize(("where", "nth", "budget", "case"), FAILURES)
+def test_a_step_that_ran_out_of_memory_is_repeated_with_the_same_result(model, where, nth, budget, case):
+    gradient, metrics, _ = one_update(model, World(), budget, case, failure=(where, nth))
+    whole, expected, _ = one_update(model, World(), 4096, case)
+    assert_same_gradient(gradient, whole)
+    assert metrics == pytest.approx(expected, rel=1e-5, abs=1e-9)
+
+
+def test_micro_batches_are_halved_down_to_one_sample_and_then_recomputed_before_a_step_fails(model):
+    learner, tried = learner_for(model), []
+    batch = [answer([1, token], [12] * 31) for token in range(8, 16)]
+
+    def never_fits(network, inputs):
+        tried.append((inputs[0].used_nodes, network.execution.recompute))
+        raise torch.OutOfMemoryError
+
+    learner.network.register_forward_pre_hook(never_fits)
+    with pytest.raises(OutOfMemory, match="single sequence or pair, of up to 32 tokens"):
+        PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate()
+    assert tried == [(249, False), (94, False), (32, False), (32, True)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpus", [0, pytest.param(2, marks=pytest.mark.gpu(count=2))])
-def test_two_ranks_equal_one(model, tmp_path, gpus):
-    command = [sys.executable, "-m", "tests.trainer.gradients", model, tmp_path / "out", f"127.0.0.1:{free_port()}"]
+@pytest.mark.parametrize(
+    ("size", "shards", "gpus"),
+    [(2, 2, 0), (4, 2, 0), pytest.param(2, 2, 2, marks=pytest.mark.gpu(count=2))],
+    ids=["sharded", "sharded within pods", "on GPUs"],
+)
+def test_several_ranks_equal_one_even_if_one_runs_out_of_memory(model, model_of, tmp_path, size, shards, gpus):
+    mixture = model_of("qwen3_moe")
+    command = [sys.executable, "-m", "tests.trainer.gradients", model, mixture, tmp_path, f"127.0.0.1:{free_port()}"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, rank, str(gpus)], cwd=ROOT, env=variables) for rank in "01"]
+    ranks = [
+        subprocess.Popen([*command, *map(str, (rank, size, shards, gpus))], cwd=ROOT, env=variables)
+        for rank in range(size)
+    ]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
+        assert [rank.wait(300) for rank in ranks] == [0] * size
     finally:
         for rank in ranks:
             rank.kill()
-    results = torch.load(tmp_path / "out")
-    assert len(results) == 2 * len(CASES)
-    for (case, _), (gradient, metrics) in results.items():
-        whole, expected = one_update(model, World(), 4096, case)
+    results = torch.load(tmp_path / "results")
+    assert len(results) == 2 * len(CASES) + len(FAILURES) + 1
+    for folder, case, gradient, metrics in results.values():
+        whole, expected, _ = one_update(folder, World(), 4096, case)
         assert_same_gradient(gradient, whole, 1e-3 if gpus else 1e-5)
-        assert metrics == pytest.approx(expected, rel=1e-3 if gpus else 1e-5)
+        assert metrics == pytest.approx(expected, rel=1e-3 if gpus else 1e-5, abs=1e-9)
+
+    # What the ranks loaded in shards, and wrote in shards, is what the model's own file holds.
+    files = list(tmp_path.glob("*.safetensors"))
+    written = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    assert len(files) >= size
+    torch.testing.assert_close(written, load_file(mixture / "model.safetensors"), rtol=0, atol=0)
 
 
 @torch.no_grad()
@@ -150,33 +234,8 @@ def test_tokens_are_drawn_in_proportion_within_the_nucleus(model):
     torch.testing.assert_close(drawn, expected, atol=0.015, rtol=0)
 
 
-def test_a_drawn_token_that_has_left_the_nucleus_still_has_a_probability(model):
-    routes = [Route([1, 6, token], 1) for token in range(24)]
-    assert learner_for(model).network(routes, 1, 0.1).isfinite().all()
-
-
-@pytest.mark.parametrize("shape", ["llama", "gpt2"])
-def test_an_adapter_merges_into_a_plain_model_and_switches_off(model_of, shape, tmp_path):
-    from peft import PeftModel
-
-    learner, route = learner_for(model_of(shape), lora=Lora(rank=4)), Route([1, 6, 12, 13], 2)
-    network, before = learner.network, learner.network([route])
-    assert all("lora_" in name for name in learner.trained)
-    for parameter in learner.trained.values():
-        torch.nn.init.normal_(parameter, std=0.05)
-    weights = Weights.of(network, World())
-    weights.save_model(tmp_path / "model", Chat(Pretrained(name=str(model_of(shape)))))
-    weights.save_adapter(tmp_path / "adapter")
-    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_of(shape)), tmp_path / "adapter")
-    for loaded in (AutoModelForCausalLM.from_pretrained(tmp_path / "model"), adapted):
-        torch.testing.assert_close(plain_logprobs(loaded, [1, 6], [12, 13]), network([route]))
-    with lora.switched_off(network.model):
-        torch.testing.assert_close(network([route]), before)
-    assert not torch.allclose(network([route]), before)
-
-
 def test_a_small_learning_rate_moves_weights_under_bfloat16(model):
-    learner = learner_for(model, dtype="bfloat16")
+    learner = learner_for(model, source={"dtype": "bfloat16"})
     weight = learner.trained["model.layers.0.mlp.up_proj.weight"]
     before = weight.detach().clone()
     learner.apply(PolicyUpdate(learner, None, samples(20), Loss(), first=True).accumulate(), 1, 1)

@@ -1,40 +1,96 @@
-import torch
+import random
+
+import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import flex_attention
 
 from rljob_trainer.generation.decoding import assign_slots
-from rljob_trainer.model import attention
-from rljob_trainer.model.packing import build_tree, deal
-from rljob_trainer.types import Route
+from rljob_trainer.rollout.packing import SHAPES, Packer
+from rljob_trainer.rollout.tree import build_tree
+from rljob_trainer.types import TrainingSample, spread
 
-SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
+# 1 and 256 sort in one order as numbers and in the other as bytes.
+IDS = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8)
+SEQUENCES = st.lists(IDS, min_size=1, max_size=12)
+
+
+@st.composite
+def masked_samples(draw):
+    ids = [1, *draw(IDS)]
+    trained = draw(st.sets(st.integers(1, len(ids) - 1), min_size=1))
+    mask = np.isin(np.arange(len(ids)), list(trained))
+    return TrainingSample(np.array(ids, np.int32), mask, spread(mask, -1.0), spread(mask, sorted(trained)))
+
+
+EXAMPLES = st.lists(st.lists(masked_samples(), min_size=1, max_size=2), min_size=1, max_size=12)
+
+
+def seen_by(node, token_ids, ends):
+    return [token_ids[other] for other in range(node + 1) if node < ends[other]]
 
 
 @given(SEQUENCES)
 def test_a_tree_has_each_prefix_once_and_a_node_sees_only_its_own(sequences):
-    tree = build_tree(sequences)
-    assert len(tree.tokens) == len({tuple(ids[: at + 1]) for ids in sequences for at in range(len(ids))})
-    for ids, nodes in zip(sequences, tree.nodes, strict=True):
-        for at, node in enumerate(nodes):
-            assert [tree.tokens[j] for j in range(node + 1) if node < tree.ends[j]] == ids[: at + 1]
+    tree = build_tree([np.array(ids, np.int32) for ids in sequences])
+    assert len(tree) == len({tuple(ids[: at + 1]) for ids in sequences for at in range(len(ids))})
+    for ids, path in zip(sequences, tree.paths, strict=True):
+        for at, node in enumerate(path):
+            assert seen_by(node, tree.token_ids, tree.subtree_ends) == ids[: at + 1]
             assert tree.positions[node] == at
 
 
-@given(SEQUENCES, st.integers(1, 30), st.integers(1, 4), st.booleans())
-def test_every_unit_is_dealt_once_within_the_budget(sequences, budget, ranks, shared):
-    dealt = deal([(Route(ids),) for ids in sequences], budget, ranks, shared=shared)
-    batches = [[sequences[at] for at in batch] for rank in dealt for batch in rank]
-    assert len(dealt) == ranks
-    assert len({len(rank) for rank in dealt}) == 1
-    assert sorted(ids for batch in batches for ids in batch) == sorted(sequences)
-    for batch in (batch for batch in batches if len(batch) > 1):
-        assert (len(build_tree(batch).tokens) if shared else len(batch) * max(map(len, batch))) <= budget
+@given(EXAMPLES, st.integers(1, 30), st.integers(1, 4), st.booleans())
+def test_every_example_is_packed_once_within_the_budget(examples, budget, ranks, trees):
+    shares = [Packer(budget, trees).pack(examples, rank, ranks) for rank in range(ranks)]
+    batches = [batch for share in shares for batch in share]
+    assert len({len(share) for share in shares}) == 1
+    assert sorted(at for batch in batches for at in batch.examples) == list(range(len(examples)))
+    assert all(batch.token_ids.size <= max(budget, 2) for batch in batches if len(batch.examples) > 1)
+
+
+@given(EXAMPLES, st.booleans())
+def test_each_trained_token_is_predicted_from_exactly_the_tokens_before_it(examples, trees):
+    (batch,) = Packer(1000, trees, block=16).pack(examples)
+    samples = [sample for at in batch.examples for sample in examples[at]]
+    expected = [each.token_ids[: at + 1].tolist() for each in samples for at in np.flatnonzero(each.loss_mask)]
+    found = []
+    for output in batch.token_outputs:
+        row, node = divmod(batch.output_nodes[output], batch.token_ids.shape[1])
+        ids = batch.token_ids[row]
+        found.append(
+            [*(seen_by(node, ids, batch.subtree_ends) if trees else ids[: node + 1]), batch.output_targets[output]]
+        )
+    assert found == expected
+    assert batch.advantages.tolist() == [len(ids) - 1 for ids in expected]
+    assert batch.lengths.tolist() == [sample.trained_tokens for sample in samples]
 
 
 def test_ranks_get_even_shares():
-    dealt = deal([(Route([at] * 10),) for at in range(12)], 100, 2, shared=True)
-    assert [[len(batch) for batch in rank] for rank in dealt] == [[6], [6]]
+    examples = [[TrainingSample.to_score([at] * 10)] for at in range(12)]
+    assert [len(chosen) for chosen in Packer(100, True).assign(examples, 2)] == [6, 6]
+
+
+def long_groups(groups, length):
+    draw = np.random.default_rng(0)
+    for _ in range(groups):
+        prompt = draw.integers(100, 50000, 512)
+        for _ in range(16):
+            count = length()
+            yield [TrainingSample.of_completion(prompt, draw.integers(100, 50000, count), np.zeros(count), 1.0)]
+
+
+@pytest.mark.parametrize("budget", [16384, 50000])
+def test_long_uneven_answers_fill_a_few_shapes_and_still_share_their_prompt(budget):
+    draw = random.Random(0)
+    examples = list(long_groups(32, lambda: min(4096, int(draw.lognormvariate(7.5, 0.6)))))
+    packer = Packer(budget, True, block=128)
+    batches = [batch for rank in range(8) for batch in packer.pack(examples, rank, 8)]
+    used = sum(batch.used_nodes for batch in batches)
+    assert used > 0.9 * sum(batch.token_ids.size for batch in batches)
+    assert used - sum(sample.trained_tokens for (sample,) in examples) < 512 * len(examples) / 3
+    assert len({packer.width_for(nodes) for nodes in range(1, budget + 1)}) <= len(SHAPES)
+    assert all(batch.token_ids.size % 128 == 0 for batch in batches)
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12))
@@ -42,23 +98,3 @@ def test_rows_fill_the_first_slots_and_keep_their_own_where_they_can(parents):
     slots = assign_slots(parents)
     assert sorted(slots) == list(range(len(parents)))
     assert {p for p, slot in zip(parents, slots, strict=True) if p == slot} == {p for p in parents if p < len(parents)}
-
-
-def test_both_kinds_of_block_attention_equal_a_dense_mask(monkeypatch):
-    """FlexAttention has no backward pass on the CPU, so its gradient is left to the GPU tests."""
-    tree = build_tree([[0] * 150 + [branch] * length for branch, length in ((1, 200), (2, 3), (3, 90))] + [[4] * 140])
-    nodes, ends = torch.arange(len(tree.ends)), torch.tensor(tree.ends)
-    visible = (nodes <= nodes[:, None]) & (nodes[:, None] < ends)
-    query, key, value = (torch.randn(1, heads, len(nodes), 16) for heads in (4, 2, 2))
-    dense = torch.nn.functional.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
-    blocks = []
-
-    def uncompiled(*tensors, block_mask, **options):
-        blocks.append(block_mask.to_dense()[0, 0].bool())
-        return flex_attention(*tensors, block_mask=block_mask, **options)
-
-    monkeypatch.setattr(attention, "_compiled_flex", lambda: uncompiled)
-    for attend in (attention.blockwise_attention(tree), attention.flex_tree_attention(tree, torch.device("cpu"))):
-        torch.testing.assert_close(attend(0, query, key, value, None), dense)
-    padded = torch.nn.functional.pad(visible, (0, -len(nodes) % 128) * 2)
-    assert torch.equal(blocks[0], padded.view(5, 128, 5, 128).any(3).any(1))

@@ -6,15 +6,19 @@ import shutil
 import signal
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 import torch
 
 from rljob_api import Report
 from rljob_api.manifest import parse_job
-from rljob_trainer.model import weights
+from rljob_trainer.model import export
+from rljob_trainer.rollout.pipeline import Place
 from rljob_trainer.run.board import Board
+from rljob_trainer.run.checkpoints import Checkpoints
 from rljob_trainer.run.folder import RunFolder
+from rljob_trainer.run.migrations import migrate_state
 from tests.helpers import RLJOB, Run, code_map, python_reward, read_lines
 from tools.cluster.process import wait_until
 from tools.programs import ROOT
@@ -29,7 +33,8 @@ def job(model, **changes):
 
 def assert_same_run(resumed, whole):
     assert resumed.result == whole.result
-    assert [line | {"timing": None} for line in resumed.lines] == [line | {"timing": None} for line in whole.lines]
+    untimed = {"timing": None, "performance": None}
+    assert [line | untimed for line in resumed.lines] == [line | untimed for line in whole.lines]
     torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
 
 
@@ -38,7 +43,7 @@ def assert_same_run(resumed, whole):
     ("trap", "status", "saved"),
     [
         ("rljob_trainer.model.learner:Learner apply 6 SIGKILL", -9, None),
-        ("rljob_trainer.model.weights:Weights save_model 2 SIGKILL", -9, 2),
+        ("rljob_trainer.model.export _describe 2 SIGKILL", -9, 2),
         ("rljob_trainer.rank _write_result 1 SIGKILL", -9, 7),
         ("rljob_trainer.model.learner:Learner apply 4 SIGTERM", 1, 4),
     ],
@@ -130,8 +135,8 @@ def test_a_checkpoint_is_versioned_and_holds_no_pickle_of_ours(runner, model):
     folder = runner(job(model)).folder / "checkpoints/step-7"
     names = [argument for _, argument, _ in pickletools.genops((folder / "trainer/.metadata").read_bytes())]
     assert [name for name in names if str(name).startswith("rljob")] == []
-    (folder / "state.json").write_text(json.dumps({"format": 2}))
-    assert "has format 2, and this rljob reads format 1" in runner(job(model)).err
+    (folder / "state.json").write_text(json.dumps({"format": 3}))
+    assert "has format 3, and this rljob reads formats 1 to 2" in runner(job(model)).err
 
 
 def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, model, monkeypatch):
@@ -141,7 +146,7 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, 
         def full(*_, **__):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        patch.setattr(weights, "save_file", full)
+        patch.setattr(export, "save_file", full)
         failed = runner(job(model))
     assert (failed.status, failed.saved) == (1, [2])
     assert "is full. The last checkpoint is whole" in failed.err
@@ -177,12 +182,47 @@ def test_a_step_that_makes_no_progress_trips_the_watchdog(runner, model):
     assert "No progress: the validation of step 0 took more than" in done.stderr
 
 
-def test_a_run_folder_of_format_1_resumes(runner, model):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_folder_resumes_and_trains_on_the_groups_in_its_buffer(runner, model, version):
     """Two asynchronous LoRA steps, without the exported models. Only the path of the starting model is filled in."""
-    folder = shutil.copytree(ROOT / "tests/trainer/format_1", runner.folder / "out")
+    folder = shutil.copytree(ROOT / f"tests/trainer/format_{version}", runner.folder / "out")
     stored, before = json.loads((folder / "job.json").read_text()), read_lines(folder / "metrics.jsonl")
+    waiting = json.loads((folder / "checkpoints/step-2/state.json").read_text())["task"]["buffer"]["ready"][:2]
     stored["spec"]["model"]["name"] = str(model)
     (folder / "job.json").write_text(json.dumps(stored))
     run = runner(policy_job(model) | {"spec": stored["spec"] | {"maxSteps": 3}})
     assert "Resumed at step 2." in run.err
     assert (run.result["step"], run.lines[:3], run.lines[3]["rollout"]["staleness_max"]) == (3, before, 2)
+    assert run.lines[3]["rollout"]["reward_mean"] == fmean(each for group in waiting for each in group["rewards"])
+    assert run.result["format"] == 2
+
+
+def test_the_migration_keeps_every_token_of_a_stored_group():
+    old = json.loads((ROOT / "tests/trainer/format_1/checkpoints/step-2/state.json").read_text())
+    groups = Place.from_json(migrate_state(old)["task"]["buffer"]).ready
+    assert len(groups) == 2
+    for group, stored in zip(groups, old["task"]["buffer"]["ready"], strict=True):
+        assert (group.ticket, group.version, group.rewards) == (stored["ticket"], stored["version"], stored["rewards"])
+        assert group.truncated == [each["truncated"] for each in stored["completions"]]
+        assert group.stats.to_json() == stored["stats"]
+        for sample, completion, advantage in zip(
+            group.samples, stored["completions"], stored["advantages"], strict=True
+        ):
+            assert sample.token_ids[~sample.loss_mask].tolist() == stored["prompt"]
+            assert sample.token_ids[sample.loss_mask].tolist() == completion["ids"]
+            assert sample.sampler_logprobs[sample.loss_mask].tolist() == completion["logprobs"]
+            assert sample.advantages[sample.loss_mask].tolist() == pytest.approx([advantage])
+
+
+def test_a_pod_short_of_host_memory_writes_its_checkpoints_before_it_goes_on(runner, model, monkeypatch):
+    whole, real, done = runner(job(model), output="whole"), Checkpoints.save, []
+
+    def save(self, state, *args, **kwargs):
+        real(self, state, *args, **kwargs)
+        done.append(state.record.step in self.steps())
+
+    monkeypatch.setenv("RLJOB_MEMORY_LIMIT", "1000")
+    monkeypatch.setattr(Checkpoints, "save", save)
+    assert_same_run(runner(job(model)), whole)
+    assert len(done) > 2
+    assert all(done)

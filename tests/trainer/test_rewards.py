@@ -63,7 +63,7 @@ def test_math(completion, answer, right):
 
 def score(folder, rewards, *batches, conversational=False):
     """Off the main thread, as in a real run."""
-    scorer = Scorer(parse_job(job(rewards=rewards)).spec, folder, torch.device("cpu"), ThreadPoolExecutor)
+    scorer = Scorer(parse_job(job(rewards=rewards)).spec, folder, torch.device("cpu"))
     row = Row("a.csv, line 3", [{"role": "user", "content": "Hi"}], "4", conversational, {"level": 2, "prompt": "Hi"})
 
     async def run():

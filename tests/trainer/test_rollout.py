@@ -1,8 +1,10 @@
 import asyncio
 import json
+import math
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +20,7 @@ from rljob_trainer.rollout.buffer import group_from_json, group_to_json
 from rljob_trainer.rollout.groups import make_batch, make_group
 from rljob_trainer.rollout.pipeline import Pipeline, Place
 from rljob_trainer.stats import Stats
+from rljob_trainer.tasks.agreement import Agreement
 from rljob_trainer.tasks.signal import Signal
 from rljob_trainer.types import Completion, Prompt, Row
 from tests.api.refusals import job
@@ -51,7 +54,7 @@ def pipeline(engine, **grpo):
 
 
 def rows_of(batch):
-    return [sample.prompt[0] for sample in batch.samples[::2]]
+    return [sample.token_ids[0] for sample in batch.samples[::2]]
 
 
 @given(st.integers(0, 3), st.integers(1, 4), st.integers(0, 999), st.integers(1, 11))
@@ -109,7 +112,9 @@ def test_groups_that_wait_move_no_metric_of_the_step():
 def test_statistics_survive_a_checkpoint_and_may_be_missing_from_one():
     original = group(3, [0.1, 0.7], (1, 9))
     stored = json.loads(json.dumps(group_to_json(original)))
-    assert group_from_json(stored) == original
+    restored = group_from_json(stored)
+    assert vars(restored) | {"samples": None} == vars(original) | {"samples": None}
+    np.testing.assert_equal(*([vars(sample) for sample in each.samples] for each in (restored, original)))
     del stored["stats"]
     assert len(make_batch([group_from_json(stored)], 0, Grpo(), dropped=0, waiting=0).samples) == 2
 
@@ -126,7 +131,7 @@ def test_overlong_answers_are_penalized_and_filtered():
     config = Grpo(maxNewTokens=10, overlong=Overlong(bufferTokens=4, filter=True))
     shaped = group(0, [1, 1, 1], (6, 8, 10), config=config)
     assert shaped.rewards == [1, 0.5, 0]
-    assert [len(each.completion.ids) for each in make_batch([shaped], 0, config, dropped=0, waiting=0).samples] == [
+    assert [each.trained_tokens for each in make_batch([shaped], 0, config, dropped=0, waiting=0).samples] == [
         6,
         8,
     ]
@@ -138,6 +143,14 @@ def test_only_a_job_that_never_had_a_signal_is_failed():
     for signal, config in ((Signal(50), Grpo()), (Signal(3), Grpo(dynamicSampling=DynamicSampling()))):
         with pytest.raises(NoLearningSignal, match="same reward"):
             signal.check(config, 0)
+
+
+def test_only_an_error_that_stays_high_counts():
+    agreement, counts = Agreement(), []
+    for error in (1.5, 1.5, 1.0, 1.5, math.nan, math.inf, 1.1):
+        agreement = agreement.after(error, 1.1)
+        counts.append(agreement.high_steps)
+    assert counts == [1, 2, 0, 1, 1, 2, 0]
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():

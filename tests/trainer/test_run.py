@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rljob_trainer.model import network
+from rljob_trainer.model import loading
 from rljob_trainer.tasks import policy_update
 from tests.helpers import assert_engine_agrees, code_map, python_reward, read_lines
 from tools.tiny import data_map, policy_job, reward_model_job
@@ -64,6 +64,16 @@ def test_every_variant_learns(runner, model, changes):
     )
 
 
+@pytest.mark.parametrize("make_job", [policy_job, reward_model_job])
+def test_every_step_says_how_fast_it_trained_and_in_how_much_memory(runner, model, make_job):
+    line = runner(make_job(model, maxSteps=1, trainer={"microBatchTokens": 64})).lines[1]
+    performance = line["performance"]
+    assert performance["tokens_per_second"] >= line["train"]["tokens"] / line["timing"]["train"]
+    assert (performance["micro_batch_tokens"], performance["compilations"]) == (64, 0)
+    assert performance["peak_memory_bytes"] > 2**27
+    assert "mfu" not in performance
+
+
 def test_a_model_that_already_passes_is_not_trained(runner, model):
     run = runner(policy_job(model, stop={"metric": "accuracy", "threshold": 0}))
     assert (run.result["reason"], run.result["step"], run.saved, len(run.lines)) == ("ThresholdReached", 0, [0], 1)
@@ -109,7 +119,7 @@ def test_the_best_and_the_last_checkpoints_are_kept(runner, model):
     ],
 )
 def test_bad_input_is_named_before_a_model_loads(runner, model, monkeypatch, changes, words):
-    monkeypatch.setattr(network, "AutoModelForCausalLM", None)
+    monkeypatch.setattr(loading, "AutoModelForCausalLM", None)
     run = runner(policy_job(model, **changes))
     assert run.status == 2
     assert words in run.err

@@ -1,69 +1,226 @@
-"""Against a real vLLM server, which `rljob run` starts."""
+"""Against real vLLM servers. They take long to start, so most jobs borrow those of this module."""
 
 import asyncio
+import json
+import os
+import signal
+from contextlib import ExitStack, closing, nullcontext
+from functools import partial
+from itertools import count
 
 import pytest
+import requests
+from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
 
-from rljob_api import InputError
-from rljob_trainer.generation import fleet, transfer
+from rljob_api import InputError, pod
+from rljob_cli import run as command
+from rljob_trainer.generation import driver, fleet
 from rljob_trainer.generation.engine import Request
-from rljob_trainer.generation.plugin.rljob_guard import Guard
+from rljob_trainer.generation.plugin.rljob_vllm.guard import Guard
+from rljob_trainer.generation.process import ServerProcess
+from rljob_trainer.generation.replica import Replica, Unreachable
+from rljob_trainer.generation.sync import files, streams
+from rljob_trainer.model import weights
+from rljob_trainer.sinks.journal import Journal
+from rljob_trainer.tasks import agreement
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees, engine_errors
+from tools.cluster.process import wait_until
 from tools.tiny import policy_job
 
-SAMPLING = {"maxNewTokens": 6, "temperature": 0.7, "topP": 0.9}
+SAMPLING = {"maxNewTokens": 6, "temperature": 0.7, "topP": 0.9, "promptsPerStep": 4}
 VLLM = {"engine": "vllm"}
+LORA = {"lora": {"rank": 4}}
+TOKEN = "a token for the tests"
+
+
+def job(model, /, **changes):
+    still_learning = {"rewards": OFTEN_EARNED, "optimizer": {"learningRate": 0.0005}, "maxSteps": 5}
+    return policy_job(model, **still_learning | {"generation": VLLM, "grpo": SAMPLING} | changes)
+
+
+@pytest.fixture(scope="module")
+def servers(model, tmp_path_factory):
+    """By name. They start side by side."""
+    folder = tmp_path_factory.mktemp("servers")
+    with ExitStack() as exits:
+        started = {}
+        for name, changes in {"full": {}, "doomed": {}, "lora": {"model": LORA}}.items():
+            (folder / name).write_text(json.dumps(job(model, **changes)))
+            variables = {pod.JOB_FILE: str(folder / name), pod.OUTPUT: str(folder), pod.TOKEN: TOKEN}
+            variables = os.environ | variables | {pod.ADDRESS: "127.0.0.1"}
+            started[name] = exits.enter_context(closing(ServerProcess(name, variables, range(0))))
+        for server in started.values():
+            health = f"http://{server.address}/health"
+            wait_until(lambda: server.failure() or requests.get(health, timeout=60).ok, "vLLM", 500)  # noqa: B023
+            assert not server.failure()
+        yield started
+
+
+@pytest.fixture
+def borrow(servers, monkeypatch):
+    def use(*names):
+        monkeypatch.setattr(command.secrets, "token_urlsafe", lambda _: TOKEN)
+        monkeypatch.setattr(command, "_vllm", lambda spec, at, *_: nullcontext(servers[names[at]].address))
+
+    return use
+
+
+def after_step(monkeypatch, step, action):
+    emit = Journal.emit
+    monkeypatch.setattr(Journal, "emit", lambda self, record: (emit(self, record), record.step == step and action()))
 
 
 @pytest.mark.slow
-def test_the_engine_agrees_only_with_new_weights_and_a_new_cache(runner, model, monkeypatch):
+@pytest.mark.parametrize(("server", "source"), [("full", {}), ("lora", LORA)], ids=["full", "lora"])
+def test_two_ranks_train_against_vllm_with_a_kl_term(runner, model, borrow, server, source):
+    borrow(server)
+    grpo = SAMPLING | {"loss": {"klCoefficient": 0.01}}
+    run = runner(job(model, model=source, grpo=grpo, trainer={"replicas": 2}))
+    assert run.status == 0, run.err
+    assert_engine_agrees(run.lines)
+    assert run.lines[1]["train"]["kl_penalty"] == pytest.approx(0, abs=1e-6)
+    assert run.lines[-1]["train"]["kl_penalty"] > 1e-5
+    assert not (run.folder / "weights").exists()
+
+
+@pytest.mark.slow
+def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_fails(
+    runner, model, borrow, monkeypatch
+):
     """The model has tied embeddings, its own top_k, and prompts that fill vLLM's prefix cache."""
-    real, salt = transfer.VolumeTransfer.load, transfer.VolumeTransfer.cache_salt
+    load, body = files.FileSync.load, fleet.VllmEngine._body
 
     async def until_step_4(self, replica, version):
-        if version < 4:
-            await real(self, replica, version)
+        return await load(self, replica, version) if version < 4 else version
 
-    monkeypatch.setattr(transfer.VolumeTransfer, "load", until_step_4)
-    monkeypatch.setattr(
-        transfer.VolumeTransfer, "cache_salt", lambda self, version: salt(self, 2 if version == 3 else version)
-    )
-    data, grpo = {"systemPrompt": "please " * 300}, SAMPLING | {"topP": 1}
-    still_learning = {"rewards": OFTEN_EARNED, "optimizer": {"learningRate": 0.0005}, "maxSteps": 5}
-    run = runner(policy_job(model, generation=VLLM, grpo=grpo, data=data, **still_learning))
-    assert run.status == 0, run.err
+    borrow("full")
+    monkeypatch.setattr(files.FileSync, "load", until_step_4)
+    monkeypatch.setattr(fleet.VllmEngine, "_body", lambda self, request, at: body(self, request, 2 if at == 3 else at))
+    monkeypatch.setattr(agreement, "FAIL_AFTER", 5)
+    run = runner(job(model, grpo=SAMPLING | {"topP": 1}, data={"systemPrompt": "please " * 300}, maxSteps=30))
     assert run.lines[1]["train"]["grad_norm"]
     errors = engine_errors(run.lines)
     up_to_date, old_cache, old_weights = max(errors[1], errors[2], errors[3]), errors[4], errors[5]
     assert up_to_date < 1.001 < min(old_cache, old_weights)
     assert run.lines[1]["rollout"]["gen_tokens_mean"] < 6
-    assert not (run.folder / "weights").exists()
+    assert run.status == 1
+    assert run.err.count("The engine may not sample from the model being trained") == 1
+    assert "above 1.02 for 5 steps" in run.err
+    assert "vLLM has kept old weights" in run.err.splitlines()[-1]
 
 
 @pytest.mark.slow
-def test_a_lora_job_sends_only_its_adapter(runner, model, monkeypatch):
-    real, sent = transfer.AdapterTransfer.load, set()
+def test_a_lora_job_sends_only_its_adapter_and_survives_a_failed_health_check(runner, model, borrow, monkeypatch):
+    load, check, loads, sent = files.AdapterSync.load, Replica.check, [], set()
 
-    async def load(self, replica, version):
+    async def spy(self, replica, version):
+        loads.append(version)
         sent.update(path.name for path in self.path(version).iterdir())
-        await real(self, replica, version)
+        return await load(self, replica, version)
 
-    monkeypatch.setattr(transfer.AdapterTransfer, "load", load)
-    lora = {"lora": {"rank": 4}}
-    run = runner(policy_job(model, generation=VLLM, grpo=SAMPLING, model=lora, rewards=OFTEN_EARNED, maxSteps=5))
+    async def fail_once(self):
+        monkeypatch.setattr(Replica, "check", check)
+        raise Unreachable("a blip")
+
+    def blip():
+        monkeypatch.setattr(Replica, "check", fail_once)
+        wait_until(lambda: loads.count(2) == 2, "the replica to be taken up again", 20)
+
+    borrow("lora")
+    monkeypatch.setattr(files.AdapterSync, "load", spy)
+    after_step(monkeypatch, 2, blip)
+    run = runner(job(model, model=LORA))
     assert run.status == 0, run.err
     assert sent == {"adapter_config.json", "adapter_model.safetensors"}
     assert_engine_agrees(run.lines)
 
 
 @pytest.mark.slow
-@pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("way", ["volume", "nccl"])
-def test_weights_reach_vllm_on_a_gpu(runner, model, way):
-    generation = VLLM | {"gpus": 1, "weightTransfer": way, "args": ["--gpu-memory-utilization=0.3"]}
-    run = runner(
-        policy_job(model, generation=generation, trainer={"gpus": 1}, model={"dtype": "bfloat16"}, maxSteps=20)
-    )
+def test_weights_reach_vllm_through_shared_memory_in_buckets(runner, model, borrow, monkeypatch, request):
+    """The code for CUDA IPC, with the CPU's kind of handle."""
+    request.addfinalizer(partial(set_sharing_strategy, get_sharing_strategy()))
+    set_sharing_strategy("file_system")
+    borrow("full")
+    monkeypatch.setattr(weights, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(driver, "choose_sync", lambda context, view, loop: streams.IpcSync(view, context.world, loop))
+    run = runner(job(model))
+    assert run.status == 0, run.err
+    assert_engine_agrees(run.lines)
+
+
+@pytest.mark.slow
+def test_a_broadcast_goes_on_without_a_replica_that_hangs_or_dies_midway(runner, model, servers, borrow, monkeypatch):
+    """The code for NCCL, over gloo. A frozen process leaves its sockets open, as one on a lost node does."""
+    send, buckets, doomed = streams.BroadcastSync._send, {}, servers["doomed"].process.pid
+
+    def interrupt(self, tensors):
+        if next(buckets.setdefault(self._version, count())) == 2 and self._version in (2, 5):
+            os.killpg(doomed, signal.SIGSTOP if self._version == 2 else signal.SIGKILL)
+        send(self, tensors)
+
+    def broadcast(context, view, loop):
+        syncs.append(streams.BroadcastSync(view, context.world, loop, "127.0.0.1", 1))
+        return syncs[0]
+
+    def thaw():
+        os.killpg(doomed, signal.SIGCONT)
+        wait_until(lambda: syncs[0]._asking, "the replica to ask again", 60)
+
+    syncs = []
+    borrow("full", "doomed")
+    monkeypatch.setattr(weights, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(streams, "DEADLINE_SECONDS", 5.0)
+    monkeypatch.setattr(streams.BroadcastSync, "_send", interrupt)
+    monkeypatch.setattr(driver, "choose_sync", broadcast)
+    after_step(monkeypatch, 3, thaw)
+    run = runner(job(model, generation=VLLM | {"replicas": 2}, maxSteps=7))
+    assert run.status == 0, run.err
+    workers = {line["step"]: sorted(line["rollout"]["tokens_by_worker"]) for line in run.lines[1:]}
+    assert workers[2] == workers[5] == ["doomed", "full"]
+    assert workers[3] == workers[6] == workers[7] == ["full"]
+    assert_engine_agrees(run.lines)
+
+
+@pytest.mark.slow
+def test_a_colocated_gemma_2_takes_its_weights_and_the_job_saves_when_vllm_dies(runner, model_of, monkeypatch):
+    """vLLM's Gemma 2 has no output head of its own, and refuses one."""
+    post, routes = Replica.post, []
+
+    async def spy(self, route, body=None, **query):
+        routes.append(" ".join([body["method"] if route == "/collective_rpc" else route, *query.values()]))
+        return await post(self, route, body, **query)
+
+    def start(*arguments):
+        started.append(ServerProcess(*arguments))
+        return started[0]
+
+    started = []
+    monkeypatch.setattr(driver, "ServerProcess", start)
+    monkeypatch.setattr(Replica, "post", spy)
+    after_step(monkeypatch, 5, lambda: os.killpg(started[0].process.pid, signal.SIGKILL))
+    colocated = VLLM | {"colocate": True}
+    run = runner(job(model_of("gemma2"), generation=colocated, checkpoint={"keepBest": 0}, maxSteps=9))
+    assert (run.status, run.saved) == (1, [5])
+    assert "vLLM has ended; its log is" in run.err
+    assert_engine_agrees(run.lines)
+    control = [route for route in routes if route != "/v1/completions"]
+    turn = ["/sleep 1 keep", "/wake_up weights", "rljob_begin", "rljob_load_files", "rljob_finish", "/wake_up"]
+    assert control[control.index(turn[0]) :][:12] == turn * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "generation",
+    [
+        pytest.param({"colocate": True}, marks=pytest.mark.gpu),
+        pytest.param({"args": ["--gpu-memory-utilization=0.3"]}, marks=pytest.mark.gpu(count=2)),
+        pytest.param({"weightTransfer": "nccl"}, marks=pytest.mark.gpu(count=2)),
+    ],
+    ids=["colocated", "volume", "nccl"],
+)
+def test_weights_reach_vllm_on_a_gpu(runner, model, generation):
+    on_gpus = {"generation": VLLM | {"gpus": 1} | generation, "trainer": {"gpus": 1}, "model": {"dtype": "bfloat16"}}
+    run = runner(job(model, **on_gpus, maxSteps=20))
     assert run.status == 0, run.err
     assert max(engine_errors(run.lines).values()) < 1.05
 

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rljob_api.base import Json
 from tools.cluster.control_plane import ControlPlane
 
@@ -85,6 +87,8 @@ class Sandbox:
     def _value(self, source: Json) -> str:
         if key := source.get("secretKeyRef"):
             return self._fetch("secret", key["name"])[key["key"]].decode()
+        if "resourceFieldRef" in source:  # no limit is enforced here, so it is all that the node has
+            return str(psutil.virtual_memory().total)
         value: Any = self._pod | {"status": {"podIP": self._ip}}
         for quoted, plain in re.findall(r"\['([^']*)'\]|(\w+)", source["fieldRef"]["fieldPath"]):
             value = value[quoted or plain]

@@ -32,17 +32,26 @@ def loading(model: Pretrained) -> Iterator[dict[str, Any]]:
         raise (JobError if passing else InputError)(f"model {model.name} cannot be loaded: {cause:.600}") from None
 
 
+def load_config(model: Pretrained) -> Any:
+    with loading(model) as options:
+        return AutoConfig.from_pretrained(model.name, **options)
+
+
+def max_length_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+
 class Chat:
     def __init__(self, model: Pretrained) -> None:
         self.model = model
+        self.config = load_config(model)
         with loading(model) as options:
-            self.config = AutoConfig.from_pretrained(model.name, **options)
             self.tokenizer = AutoTokenizer.from_pretrained(model.name, **options)
         if model.chat_template:
             self.tokenizer.chat_template = model.chat_template
         if not self.tokenizer.chat_template:
             raise InputError(f"model {model.name} has no chat template. Use its instruct version, or set chatTemplate.")
-        self.max_length: int = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20
+        self.max_length = max_length_of(self.config)
 
     def render(self, messages: Messages, where: str, *, for_reply: bool = False) -> str:
         try:

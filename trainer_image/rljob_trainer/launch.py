@@ -26,7 +26,7 @@ def launch(environment: Environment, pods: int, ranks_per_pod: int) -> Report:
     if ranks_per_pod == 1:
         from rljob_trainer.rank import Rank
 
-        return Rank(environment, int(environment.variables.get(pod.POD_INDEX, 0)), pods, 0).run()
+        return Rank(environment, int(environment.variables.get(pod.POD_INDEX, 0)), pods, 1).run()
     status = _torchrun(environment, pods, ranks_per_pod)
     report = read_report(environment)
     if not report or (status and not report.message):

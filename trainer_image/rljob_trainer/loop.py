@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rljob_api import Spec
-from rljob_api.errors import Interrupted
+from rljob_api.errors import EngineLost, Interrupted
 from rljob_api.stop_rule import judge, validates
 from rljob_trainer.run.board import Board
 from rljob_trainer.run.checkpoints import Checkpoints, State
@@ -46,10 +46,12 @@ class Loop:
                     return reason
                 self._go_on(f"step {record.step + 1}")
                 record = task.step(record.step + 1, spec.max_steps)
-        except Interrupted:
+        except (Interrupted, EngineLost) as error:
             # Nothing is interrupted halfway through an update, so the weights are still those of `record`.
             if record.step:
                 self._save(record if record.timing else self._emit(record), place(), last=True)
+            if isinstance(error, EngineLost):
+                raise
             raise Interrupted(f"The trainer was asked to stop, and can resume from step {record.step}.") from None
 
     def _current_spec(self) -> Spec:
@@ -77,6 +79,6 @@ class Loop:
         self.watchdog.expect(f"the checkpoint of step {record.step}")
         with self.context.clock("checkpoint"):
             state = State(record, self.board.validations, place)
-            self.checkpoints.save(state, self.task.learner, self.board.keep, last=last)
+            self.checkpoints.save(state, self.task.models.learner, self.board.keep, last=last)
             if last:
                 self.checkpoints.wait()

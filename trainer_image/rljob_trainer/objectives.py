@@ -6,6 +6,7 @@ optimizer step, so those of its micro-batches add up to the step's, however it i
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def policy_loss(
     generation_logprobs: Tensor,  # [N]
     reference_logprobs: Tensor | None = None,  # [N]
     lengths: Tensor | Sequence[int],  # [S]
-    advantages: Tensor | Sequence[float],  # [S]
+    advantages: Tensor | Sequence[float],  # [S], or [N] with one for each token
     total_tokens: int,
     total_sequences: int,
     config: Loss,
@@ -32,7 +33,9 @@ def policy_loss(
     lengths = torch.as_tensor(lengths, device=cur.device, dtype=torch.long)
     owner = torch.repeat_interleave(lengths, output_size=len(cur))  # each token's sequence
     length = lengths[owner].to(cur.dtype)
-    advantage = torch.as_tensor(advantages, device=cur.device, dtype=cur.dtype)[owner]
+    advantage = torch.as_tensor(advantages, device=cur.device, dtype=cur.dtype)
+    if len(advantage) == len(lengths):
+        advantage = advantage[owner]
     share = 1 / (length * total_sequences) if config.normalize == "sequence" else 1 / max(total_tokens, 1)
 
     log_ratio, log_weight = cur - old, old - gen
@@ -123,14 +126,18 @@ def _mean(values: Tensor) -> Mean:
     return Mean(values.detach().double().sum(), len(values))
 
 
+@cache
+def _error_bounds(device: torch.device) -> Tensor:
+    return torch.tensor([*LOGPROB_ERROR_BOUNDS, math.inf], dtype=torch.float64, device=device)
+
+
 def _token_stats(
     estimator: str, cur: Tensor, old: Tensor, gen: Tensor, ratio: Tensor, clipped: Tensor, weight: Tensor
 ) -> Stats:
     if not len(cur):
         return Stats()
     error, middle = (gen - old).abs(), torch.logaddexp(old, gen) - math.log(2)
-    bounds = torch.tensor([*LOGPROB_ERROR_BOUNDS, math.inf], dtype=error.dtype).to(error.device, non_blocking=True)
-    below = (error[:, None] <= bounds).sum(0)
+    below = (error[:, None] <= _error_bounds(error.device)).sum(0)
     entries: dict[str, Statistic] = {
         "clip_fraction": _mean(ratio != clipped),
         "token_mult_prob_error": _mean(error.exp()),

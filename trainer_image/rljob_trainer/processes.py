@@ -6,6 +6,7 @@ import socket
 import sys
 
 _PR_SET_PDEATHSIG = 1
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}  # for ranks on one machine
 
 
 def die_with_parent(signum: int = signal.SIGKILL) -> None:

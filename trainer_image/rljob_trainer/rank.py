@@ -1,6 +1,7 @@
 """One rank of a job: sets everything up, runs the loop, and reports how it ended."""
 
 import logging
+import math
 import os
 import signal
 import sys
@@ -12,12 +13,11 @@ import torch
 import transformers
 
 from rljob_api import Report, pod
-from rljob_api.errors import JobError
+from rljob_api.errors import JobError, OutOfMemory
 from rljob_api.redact import redact
 from rljob_trainer.chat import Chat
 from rljob_trainer.environment import Environment
 from rljob_trainer.loop import Loop
-from rljob_trainer.model.hardware import reuse_freed_memory
 from rljob_trainer.outcome import leave_report, start_logging
 from rljob_trainer.processes import die_with_parent
 from rljob_trainer.run.board import Board, finite
@@ -40,8 +40,12 @@ log = logging.getLogger("rljob_trainer")
 
 
 class Rank:
-    def __init__(self, environment: Environment, rank: int, size: int, local_rank: int) -> None:
-        self._environment, self._job, self._place = environment, environment.job(), (rank, size, local_rank)
+    def __init__(self, environment: Environment, rank: int, size: int, ranks_per_pod: int) -> None:
+        self._environment = environment
+        self._job = environment.job()
+        self._rank = rank
+        self._size = size
+        self._ranks_per_pod = ranks_per_pod
         self._exits = ExitStack()
         self._board: Board | None = None
 
@@ -56,36 +60,36 @@ class Rank:
                 if not full:
                     log.exception("The trainer failed.")
                 if isinstance(error, torch.OutOfMemoryError):
-                    advice = "Lower trainer.microBatchTokens, or set trainer.activationCheckpointing."
-                    return self._report("OutOfMemory", f"Out of GPU memory. {advice} {error!s:.300}")
+                    advice = "No smaller micro-batch can help here: `rljob plan` says what fits."
+                    return self._report(OutOfMemory.reason, f"Out of GPU memory. {advice} {error!s:.300}")
                 return self._report(JobError.reason, str(full or f"{type(error).__name__}: {error}"))
 
     def _train(self) -> str:
         environment, exits = self._environment, self._exits
         spec = environment.locate(self._job.spec)
         watchdog = exits.enter_context(closing(Watchdog(spec.trainer.step_timeout_seconds, self._give_up)))
-        world = join(*self._place, spec.trainer.gpus, environment.variables.get(pod.LEADER, ""), environment.address)
-        if not spec.trainer.gpus:
-            reuse_freed_memory()
+        leader = environment.variables.get(pod.LEADER, "")
+        world = join(self._rank, self._size, self._ranks_per_pod, spec.trainer.gpus, leader, environment.address)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
 
         context = Context(spec, environment, world, Chat(spec.model))
         task: Task = exits.enter_context(closing(PolicyTask(context) if spec.grpo else PreferenceTask(context)))
-        checkpoints = Checkpoints(environment.output, world, context.chat)
+        memory_limit = float(environment.variables.get(pod.MEMORY_LIMIT, math.inf))
+        checkpoints = Checkpoints(environment.output, world, context.chat, memory_limit)
         board = Board(spec, checkpoints.steps, context.warnings)
         resumed = world.lead(lambda: self._open_folder(task, checkpoints))
         exits.callback(checkpoints.close)  # every way out waits for a write under way, and only then unlocks
         state = resumed or State(StepRecord(0), {}, None)
         board.validations, self._board = state.validations, board if world.leads else None
 
-        torch.manual_seed(spec.seed)  # for a new score head or adapter, which all ranks must agree on
         task.start(state.task)
+        board.plan = task.models.plan.summary()
         if resumed:
-            checkpoints.load(state.record.step, task.learner)
+            checkpoints.load(state.record.step, task.models.learner)
             log.info("Resumed at step %d.", state.record.step)
         sinks = self._open_sinks(board, state.record.step) if world.leads else []
-        if (port := environment.variables.get(pod.PORT)) and self._place[2] == 0:
+        if (port := environment.variables.get(pod.PORT)) and self._rank % self._ranks_per_pod == 0:
             endpoint = Endpoint(self._job.metadata.name, self._board, environment.address, int(port))
             sinks.append(exits.enter_context(closing(endpoint)))
         self._catch_signals(context.stopping)  # until now there was nothing to save
@@ -122,7 +126,7 @@ class Rank:
     def _report(self, reason: str, message: str | None = None) -> Report:
         message = message and redact(message)
         report = self._board.closing_report(reason, message) if self._board else Report(reason=reason, message=message)
-        leave_report(self._environment, report, leader=self._place[0] == 0)
+        leave_report(self._environment, report, leader=self._rank == 0)
         return report
 
     def _give_up(self, message: str) -> None:
@@ -144,8 +148,8 @@ if __name__ == "__main__":  # under torchrun
     local, per_pod = int(process["LOCAL_RANK"]), int(process["LOCAL_WORLD_SIZE"])
     number, pods = int(process.variables.get(pod.POD_INDEX, 0)) * per_pod + local, int(sys.argv[1])
     start_logging(process, quiet=number > 0)
-    ending = Rank(process, number, pods * per_pod, local).run()
+    ending = Rank(process, number, pods * per_pod, per_pod).run()
     sys.stderr.flush()
     # An ending that all ranks agreed on is no crash: torchrun would kill the leader before it has reported.
     # And tearing down a process group can wait for ever on a rank that has gone.
-    os._exit(1 if ending.reason in (JobError.reason, "OutOfMemory") else 0)
+    os._exit(1 if ending.reason in (JobError.reason, OutOfMemory.reason) else 0)

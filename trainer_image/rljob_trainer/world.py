@@ -1,10 +1,9 @@
 """The ranks of a job. All run the same loop; rank 0, the leader, alone reads data, generates and writes."""
 
 import socket
-import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,9 +23,9 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")
     control: Any = None  # a gloo group for small objects
-    background: Any = None  # another, for the thread that writes checkpoints
-    # Held around work on the device's communicator. NCCL can deadlock when two communicators run at once.
-    communicating: threading.Lock = field(default_factory=threading.Lock)
+    checkpoint_group: Any = None  # another, for the thread that writes checkpoints
+    publish_group: Any = None  # another, for the thread that writes new weights
+    ranks_per_pod: int = 1
 
     @property
     def leads(self) -> bool:
@@ -47,18 +46,22 @@ class World:
             raise outcome[1]
         return outcome[0]  # type: ignore[no-any-return]
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: Any = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
+            dist.all_gather_object(values, value, group=group or self.control)
         return values
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def merge(self, stats: Stats) -> Stats:
         return sum(map(Stats.from_json, self.gather(stats.to_json())), Stats())
 
 
-def join(rank: int, size: int, local_rank: int, gpus: int, leader: str, address: str) -> World:
+def join(rank: int, size: int, ranks_per_pod: int, gpus: int, leader: str, address: str) -> World:
     device = torch.device("cpu")
+    local_rank = rank % ranks_per_pod
     if gpus:
         if (found := torch.cuda.device_count()) <= local_rank:
             raise InputError(f"trainer.gpus is {gpus}, but {found} GPUs are here. Set it to 0 to train on the CPU.")
@@ -75,8 +78,8 @@ def join(rank: int, size: int, local_rank: int, gpus: int, leader: str, address:
         store = dist.TCPStore(_find(host, int(port)), int(port), size, False, _PATIENCE)
     backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    control, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-    return World(rank, size, device, control, background)
+    control, checkpoints, publishing = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(3))
+    return World(rank, size, device, control, checkpoints, publishing, ranks_per_pod)
 
 
 def _find(host: str, port: int) -> str:

@@ -3,6 +3,7 @@
   "imagePullPolicy" .Values.trainer.image.pullPolicy
   "imagePullSecrets" .Values.imagePullSecrets
   "fsGroup" .Values.trainer.fsGroup
+  "requestResources" (ne (toString .Values.trainer.requestResources) "false")
   "namespaces" .Values.namespaces
   "metricsPeers" .Values.metrics.peers
   "stallTimeoutSeconds" .Values.stallTimeoutSeconds

@@ -21,6 +21,7 @@ class Settings(Model):
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: list[Json] = []
     fs_group: int | None = None
+    request_resources: bool = True
     namespaces: list[str] = []
     metrics_peers: list[Json] = []
     stall_timeout_seconds: int = Field(300, ge=1)

@@ -4,11 +4,13 @@ from typing import Any
 
 from rljob_api import RLJob, pod
 from rljob_api.base import Json
+from rljob_api.resources import generation_needs, trainer_needs
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import ATTEMPT, GENERATION, ROLE, TRAINER, Settings
 
 NVIDIA_GPU = "nvidia.com/gpu"
+VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 STORAGE, CONFIG, CONFIG_MAPS, REWARD_MODELS = "/rljob/storage", "/rljob/job", "/rljob/maps", "/rljob/rewards"
 JOB_KEY, TOKEN_KEY = "job.json", "token"
 
@@ -23,18 +25,46 @@ def pod_template(job: RLJob, role: str, settings: Settings, *, one_node: bool) -
     template = _common(job, role, settings, one_node)
     template = merge(template, _trainer(job) if role == TRAINER else _generation())
     template = merge(template, part.template or {})
-    if part.gpus and not any(map(is_gpu, _limits(template))):
-        template = merge(template, _container(role, resources={"limits": {NVIDIA_GPU: str(part.gpus)}}))
+    template = merge(template, _gpus(template, role, part.gpus))
+    if settings.request_resources:
+        template = merge(template, _host_requests(template, job, role))
     labels = names.labels(job) | {ROLE: role, ATTEMPT: str(job.status.attempts)}
     fixed = {"restartPolicy": "Never", "subdomain": names.service(job, role)} if role == TRAINER else {}
     return dict(merge(template, {"metadata": {"labels": labels}, "spec": fixed}))
 
 
-def _limits(template: Json) -> list[str]:
+def _gpus(template: Json, role: str, count: int) -> Json:
+    """Another GPU resource in the user's template takes the place of NVIDIA's."""
+    if any(is_gpu(str(name)) for name in _main(template, "resources", "limits")):
+        return {}
+    if count:
+        return _container(role, resources={"limits": {NVIDIA_GPU: str(count)}})
+    variables = [each.get("name") for each in _main(template, "env") if isinstance(each, dict)]
+    if VISIBLE_GPUS in variables or _main(template, "resources", "claims"):
+        return {}
+    # Under NVIDIA's runtime, a container of a CUDA image that asks for no GPU sees all of its node's.
+    return _container(role, env=_env({VISIBLE_GPUS: "void"}))
+
+
+def _host_requests(template: Json, job: RLJob, role: str) -> Json:
+    """For each resource that the user's template says nothing of. A limit there is also its request."""
+    needs = trainer_needs(job.spec) if role == TRAINER else generation_needs(job.spec)
+    memory_gib = job.status.plan.host_memory_gib if role == TRAINER and job.status.plan else needs.memory_gib
+    requests = {"cpu": str(needs.cpus), "memory": f"{memory_gib}Gi"}
+    chosen = [*_main(template, "resources", "limits"), *_main(template, "resources", "requests")]
+    missing = {name: amount for name, amount in requests.items() if name not in chosen}
+    return _container(role, resources={"requests": missing}) if missing else {}
+
+
+def _main(template: Json, *path: str) -> list[Any]:
+    """The keys or entries at `path` in the role's own container."""
     try:
-        return list(template["spec"]["containers"][0]["resources"]["limits"].keys())
-    except (KeyError, TypeError, AttributeError):  # a malformed template is the API server's to explain
+        found = template["spec"]["containers"][0]
+        for key in path:
+            found = found[key]
+    except (KeyError, TypeError):  # a malformed template is the API server's to explain
         return []
+    return list(found) if isinstance(found, dict | list) else []
 
 
 def _container(role: str, **fields: Any) -> Json:
@@ -127,6 +157,7 @@ def _trainer(job: RLJob) -> Json:
         pod.CONFIG_MAPS: CONFIG_MAPS,
         pod.REWARD_MODELS: REWARD_MODELS,
         pod.REPORT_FILE: "/dev/termination-log",
+        pod.MEMORY_LIMIT: {"resourceFieldRef": {"resource": "limits.memory"}},
         pod.POD_INDEX: _field("metadata.annotations['batch.kubernetes.io/job-completion-index']"),
         pod.LEADER: f"{names.trainer_job(job)}-0.{names.host(job, TRAINER)}:{pod.RENDEZVOUS_PORT}",
         pod.GENERATION: f"{names.host(job, GENERATION)}:{pod.GENERATION_PORT}",

@@ -1,18 +1,21 @@
 """Sampling from a Network. Answers that are equal so far are one row, and finished rows leave the batch."""
 
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
 from rljob_trainer.generation.engine import Request
-from rljob_trainer.model.attention import Attend, tree_attention
-from rljob_trainer.model.logits import sampling_logits
+from rljob_trainer.model.attention import Attend, block_size, tree_attention
+from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
-from rljob_trainer.model.packing import build_tree
+from rljob_trainer.rollout.packing import round_up
+from rljob_trainer.rollout.tree import build_tree
 from rljob_trainer.types import Completion
 
 Finished = list[tuple[int, list[Completion]]]  # requests, by index, that the last token completed
@@ -21,8 +24,10 @@ Finished = list[tuple[int, list[Completion]]]  # requests, by index, that the la
 class Answers:
     """The answers to requests that differ only in prompt and seed, as they grow."""
 
-    def __init__(self, requests: Sequence[Request], stop_ids: Set[int]) -> None:
+    def __init__(self, requests: Sequence[Request], stop_ids: Set[int], of_model: Distribution) -> None:
+        """`of_model` has the factor and the cap that the logits given to `extend` still lack."""
         self._like, self._stop_ids = requests[0], stop_ids
+        self._distribution = replace(of_model, temperature=self._like.temperature or 1, top_p=self._like.top_p)
         count = self._like.count
         # Each answer has its own random numbers, so it does not depend on what else is in the batch.
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
@@ -35,7 +40,7 @@ class Answers:
     def extend(self, logits: Tensor) -> Finished:
         like, answers = self._like, list(self.row_of)
         rows = torch.tensor(list(self.row_of.values()), device=logits.device)
-        logprobs = sampling_logits(logits, like.temperature or 1, like.top_p).log_softmax(-1)
+        logprobs = self._distribution.logprobs(logits)
         if like.temperature:
             cumulative = logprobs.exp().nan_to_num_(1.0).cumsum_(-1)[rows]
             noise = 1 - self._noise[answers, len(self.ids[answers[0]])].to(logits.device)
@@ -64,12 +69,12 @@ class Cache:
 
     def __init__(self, slots: int, columns: int) -> None:
         self._shape = slots, columns
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def filling(self, attend: Attend, nodes: Tensor) -> Attend:
         """Wraps the prompts' pass. `nodes` is [prompts, width]: where in the tree each column is."""
 
-        def fill(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def fill(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             slots, columns = self._shape
             keys, values = (each.new_empty(slots, each.shape[1], columns, each.shape[3]) for each in (key, value))
             for store, source in ((keys, key), (values, value)):
@@ -88,7 +93,7 @@ class Cache:
     def stepping(self, mask: Tensor) -> Attend:
         rows, columns = mask.shape
 
-        def step(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def step(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             keys, values = (store[:rows, :, :columns] for store in self._layers[layer])
             keys[:, :, -1:], values[:, :, -1:] = key, value
             grouped = query.reshape(rows, keys.shape[1], -1, query.shape[-1])  # heads that share keys read them once
@@ -107,13 +112,21 @@ def assign_slots(parents: list[int]) -> list[int]:
 
 def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
     """Yields after every token. The caller holds no_grad and the network's precision."""
-    answers, head = Answers(requests, stop_ids), network.model.get_output_embeddings()
-    tree = build_tree([request.prompt for request in requests])
-    lengths = [len(nodes) for nodes in tree.nodes]
+    assert network.distribution
+
+    def tensor(values: Sequence[Any]) -> Tensor:
+        return network.tensor(np.array(values))
+
+    answers, head = Answers(requests, stop_ids, network.distribution), network.model.get_output_embeddings()
+    tree = build_tree([np.array(request.prompt, np.int32) for request in requests])
+    block = block_size(network.device)
+    tree = tree.padded(max(round_up(len(tree), block), 2 * block))
+    lengths = [len(path) for path in tree.paths]
     width = max(lengths)
     cache = Cache(len(answers.ids), width + requests[0].max_tokens)
-    nodes = network.tensor([[0] * (width - len(own)) + own for own in tree.nodes])
-    states = network.tree_states(tree, cache.filling(tree_attention(tree, network.device), nodes))[nodes[:, -1]]
+    nodes = tensor([np.pad(path, (width - len(path), 0)) for path in tree.paths])
+    filling = cache.filling(tree_attention(tree.subtree_ends, network.device), nodes)
+    states = network.states(tensor([tree.token_ids]), tensor([tree.positions]), filling)[0, nodes[:, -1]]
     for written in range(requests[0].max_tokens):
         yield answers.extend(head(states))
         branch_of = {answer: (row, answers.ids[answer][-1]) for answer, row in answers.row_of.items()}
@@ -124,28 +137,28 @@ def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) ->
         answers.row_of = {answer: slot_of[branch] for answer, branch in branch_of.items()}
         branches.sort(key=slot_of.__getitem__)
         if moves := [(parent, slot) for slot, (parent, _) in enumerate(branches) if parent != slot]:
-            sources, targets = network.tensor(moves).T
+            sources, targets = tensor(moves).T
             cache.copy(sources, targets, width + written)
         lengths = [lengths[parent] for parent, _ in branches]
-        mask = torch.arange(width + written + 1, device=network.device) >= width - network.tensor(lengths)[:, None]
+        mask = torch.arange(width + written + 1, device=network.device) >= width - tensor(lengths)[:, None]
         tokens, positions = [[token] for _, token in branches], [[length + written] for length in lengths]
-        states = network.states(tokens, positions, cache.stepping(mask))[:, 0]
+        states = network.states(tensor(tokens), tensor(positions), cache.stepping(mask))[:, 0]
 
 
 def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
     """For a model that trees do not fit: transformers runs it, a prompt at a time, and we still draw the tokens."""
     network.model.generation_config = GenerationConfig()  # or its own top_k and penalties would apply
     for at, request in enumerate(requests):
-        answers, finished = Answers([request], stop_ids), Finished()
+        answers, finished = Answers([request], stop_ids, Distribution()), Finished()
 
         def draw(_: Tensor, logits: Tensor, answers: Answers = answers, finished: Any = finished) -> Tensor:
             if answers.row_of:
                 answers.row_of = {answer: answer for answer in answers.row_of}
                 finished += answers.extend(logits)
-            drawn = network.tensor([ids[-1:] for ids in answers.ids])
+            drawn = network.tensor(np.array([ids[-1:] for ids in answers.ids]))
             return torch.full_like(logits, -torch.inf).scatter(1, drawn, 0)
 
-        prompts = network.tensor([request.prompt] * request.count)
+        prompts = network.tensor(np.array([request.prompt] * request.count))
         config = GenerationConfig(
             max_new_tokens=request.max_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0
         )

@@ -4,33 +4,35 @@ import asyncio
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request, Response
-from rljob_trainer.model.hardware import packed_weights
 from rljob_trainer.model.network import Network
-from rljob_trainer.model.weights import Weights
 
-CPU_CACHE_BYTES = 2**30
 MAX_ROWS = 512
-TOKENS_BEFORE_PACKING = 8  # packing the weights costs what it saves on about this many tokens
 
 
 class EmbeddedEngine:
     """Requests that arrive together become one batch. New weights go in between batches."""
 
-    def __init__(self, network: Network, stop_ids: list[int], worker: Executor, stopping: threading.Event) -> None:
-        self._network, self._stop_ids = network, set(stop_ids)
+    def __init__(
+        self, network: Network, stop_ids: list[int], cache_bytes: int, worker: Executor, stopping: threading.Event
+    ) -> None:
+        self._network = network
+        self._stop_ids = set(stop_ids)
+        self._cache_bytes = cache_bytes
+        self._worker = worker
+        self._stopping = stopping
+        self._closed = False
         self._waiting: list[tuple[Request, asyncio.Future[Response]]] = []
-        self._newest: tuple[Weights | None, int] = None, 0
-        self._worker, self._stopping, self._closed = worker, stopping, False
+        self._newest: tuple[dict[str, torch.Tensor], int] = {}, 0
         self._draining: asyncio.Task[None] | None = None
 
-    async def publish(self, weights: Weights | None, version: int) -> None:
+    async def publish(self, weights: dict[str, torch.Tensor], version: int) -> None:
+        """`weights` is empty for an engine that shares the trainer's own model."""
         self._newest = weights, version
 
     async def generate(self, request: Request) -> Response:
@@ -51,7 +53,7 @@ class EmbeddedEngine:
             requests, answers = zip(*self._waiting[:size], strict=True)
             del self._waiting[:size]
             weights, version = self._newest
-            self._newest = None, version
+            self._newest = {}, version
 
             def deliver(at: int, response: Response, answers: Sequence[asyncio.Future[Response]] = answers) -> None:
                 loop.call_soon_threadsafe(_settle, answers[at], response)
@@ -67,9 +69,7 @@ class EmbeddedEngine:
         network, first, longest = self._network, requests[0], 0
         if not network.takes_trees:
             return 1
-        config, budget = network.config, CPU_CACHE_BYTES
-        if network.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(network.device).total_memory // 4
+        config, budget = network.config, self._cache_bytes
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token = 2 * config.num_hidden_layers * heads * width * network.dtype.itemsize
@@ -84,18 +84,16 @@ class EmbeddedEngine:
     def _run(
         self,
         requests: Sequence[Request],
-        weights: Weights | None,
+        weights: dict[str, torch.Tensor],
         version: int,
         deliver: Callable[[int, Response], None],
     ) -> None:
         network = self._network
         if weights:
-            network.model.load_state_dict(weights.merged())
+            network.model.load_state_dict(weights, strict=False)  # a tied weight comes once
         passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids)
-        with network.precision(), ExitStack() as exits:
-            for done, finished in enumerate(passes):
-                if done == TOKENS_BEFORE_PACKING:
-                    exits.enter_context(packed_weights(network.model, len(requests) * requests[0].count))
+        with network.precision(keep_casts=True), network.uncompiled():
+            for finished in passes:
                 if self._closed or self._stopping.is_set():
                     return
                 for at, completions in finished:

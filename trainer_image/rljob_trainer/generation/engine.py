@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from rljob_trainer.model.weights import Weights
 from rljob_trainer.types import Completion
 
 
@@ -25,11 +24,7 @@ class Response:
 
 
 class Engine(Protocol):
-    async def publish(self, weights: Weights | None, version: int) -> None:
-        """No request made after this returns starts on older weights. Those under way may go on.
-
-        `weights` is None for an engine that shares the trainer's own model.
-        """
+    """It lives on the leader's event loop. Its Driver gives it new weights."""
 
     async def generate(self, request: Request) -> Response: ...
 

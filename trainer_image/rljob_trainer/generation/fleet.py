@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.generation.engine import Request, Response
 from rljob_trainer.generation.replica import Refused, Replica, Unreachable
-from rljob_trainer.generation.transfer import VolumeTransfer
-from rljob_trainer.model.weights import Weights
+from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.types import Completion
 
 log = logging.getLogger(__name__)
@@ -19,23 +20,47 @@ MAX_REQUEST_FAILURES, MAX_LOAD_FAILURES = 20, 5
 
 
 class VllmEngine:
-    def __init__(self, addresses: list[str], token: str, transfer: VolumeTransfer, stop_ids: list[int]) -> None:
-        self._addresses, self._token, self._transfer, self._stop_ids = addresses, token, transfer, stop_ids
+    def __init__(self, addresses: list[str], token: str, sync: WeightSync, stop_ids: list[int]) -> None:
+        self._addresses = addresses
+        self._token = token
+        self._sync = sync
+        self._stop_ids = stop_ids
         self._replicas: dict[str, Replica] = {}
         self._wanted = self._staged = -1  # the newest version published, and the newest that can be loaded
         self._changed = asyncio.Condition()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._staging: asyncio.Task[None] | None = None
         self._failure: BaseException | None = None
+        self._asleep = False  # every replica is paused, and has no cache
+        self._has_weights = True  # on its GPUs; a load would otherwise write to memory that is not there
 
-    async def publish(self, weights: Weights | None, version: int) -> None:
-        """Returns at once: the files are written and loaded while the trainer goes on."""
-        assert weights
-        if self._staging:
-            await self._staging
-        else:
+    async def publish(self, version: int, staged: Future[None]) -> int:
+        """Returns at once, with the number of replicas in service. They load `version` when it is `staged`."""
+        if self._wanted < 0:
             self._spawn(self._discover())
-        self._wanted, self._staging = version, self._spawn(self._stage(weights, version))
+        self._wanted = version
+        self._spawn(self._offer(version, staged))
+        return len(self._in_service())
+
+    async def until_loaded(self, count: int) -> None:
+        """Waits for this many replicas to hold the newest weights."""
+        await self._until(lambda: sum(each.version == self._wanted for each in self._in_service()) >= count)
+
+    async def sleep(self) -> None:
+        """Weights go to host memory, and the cache is dropped. Answers under way are taken up again on waking."""
+        self._asleep = True
+        self._has_weights = False
+        await self._tell_all("/sleep", level="1", mode="keep")
+
+    async def wake_weights(self) -> None:
+        if not self._has_weights:
+            await self._tell_all("/wake_up", tags="weights")
+            self._has_weights = True
+            await self._announce()
+
+    async def wake(self) -> None:
+        if self._asleep:
+            await self._tell_all("/wake_up")
+            self._asleep = False
 
     async def generate(self, request: Request) -> Response:
         oldest, failed_on = self._wanted, None
@@ -43,7 +68,7 @@ class VllmEngine:
             replica, version = await self._least_busy(oldest, avoid=failed_on)
             replica.busy += 1
             try:
-                with self._transfer.using(version):
+                with self._sync.using(version):
                     reply = await replica.post("/v1/completions", self._body(request, version))
                 return Response([_completion(choice, request) for choice in reply["choices"]], version, replica.name)
             except (Unreachable, Refused) as error:
@@ -55,18 +80,39 @@ class VllmEngine:
         raise JobError(f"A request to vLLM failed {MAX_REQUEST_FAILURES} times, the last time because {cause}")
 
     async def close(self) -> None:
-        if self._staging:
-            await asyncio.wait([self._staging])  # its thread cannot be cancelled, and would write after the clean-up
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._transfer.close()
+
+    def _in_service(self) -> list[Replica]:
+        return [each for each in self._replicas.values() if each.version is not None]
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._failure or holds())
+        if self._failure:
+            raise self._failure
+
+    async def _tell_all(self, route: str, **query: str) -> None:
+        """For replicas that never leave. One that is out of reach is waited for."""
+
+        async def tell(url: str) -> None:
+            while True:
+                try:
+                    await self._replicas[url].post(route, **query)
+                    return
+                except Unreachable:
+                    await asyncio.sleep(POLL_SECONDS)
+                except Refused as error:
+                    raise JobError(f"{self._replicas[url].name}: {error}") from None
+
+        await asyncio.gather(*map(tell, self._replicas))
 
     async def _least_busy(self, oldest: int, avoid: Replica | None) -> tuple[Replica, int]:
         async with self._changed:
             while not self._failure:
                 # Replicas that are still loading count too, or the first one to finish would get every group.
-                live = [each for each in self._replicas.values() if each.version is not None]
+                live = self._in_service()
                 best = min(live, key=lambda r: (r is avoid, r.busy, r.version != self._wanted), default=None)
                 if best and best.version is not None and best.version == self._staged >= oldest:
                     return best, best.version
@@ -76,8 +122,8 @@ class VllmEngine:
     def _body(self, request: Request, version: int) -> dict[str, Any]:
         """No seed: vLLM samples seeded requests one by one, and on the CPU a long seeded prompt crashes it."""
         return {
-            "model": self._transfer.model_name(version),
-            "cache_salt": self._transfer.cache_salt(version),
+            "model": self._sync.model_name(version),
+            "cache_salt": self._sync.label(version),
             "prompt": request.prompt,
             "n": request.count,
             "max_tokens": request.max_tokens,
@@ -105,11 +151,11 @@ class VllmEngine:
         async with self._changed:
             self._changed.notify_all()
 
-    async def _stage(self, weights: Weights, version: int) -> None:
-        await self._transfer.stage(weights, version)
-        self._staged = version
+    async def _offer(self, version: int, staged: Future[None]) -> None:
+        await asyncio.shield(asyncio.wrap_future(staged))  # other ranks' threads wait for this one's
+        self._staged = max(self._staged, version)
         await self._announce()
-        await self._transfer.prune(version)
+        await self._sync.prune(version)
 
     async def _discover(self) -> None:
         tended: dict[str, asyncio.Task[None]] = {}
@@ -129,12 +175,12 @@ class VllmEngine:
             try:
                 await replica.check()
                 while True:
-                    if replica.version == (version := self._staged) or version < 0:
+                    if (version := self._staged) <= (-1 if replica.version is None else replica.version):
                         await self._rest(version)
                         if self._staged == version:
                             await replica.check()
                     else:
-                        await self._load(replica, version)
+                        await self._load(replica)
                         failures = 0
             except Unreachable as error:
                 if replica.version is not None:
@@ -142,13 +188,21 @@ class VllmEngine:
             except Refused as error:
                 if (failures := failures + 1) >= MAX_LOAD_FAILURES:
                     raise JobError(f"{replica.name} cannot load new weights: {error}") from None
+                log.warning("%s will be given its weights again: %s", replica.name, error)
             finally:
                 await replica.close()
                 await self._announce()
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _load(self, replica: Replica, version: int) -> None:
-        await self._transfer.load(replica, version)
+    async def _load(self, replica: Replica) -> None:
+        """Answers under way go on afterwards, from the keys and values that they have."""
+        await self._until(lambda: self._has_weights)
+        pauses = self._sync.pauses and not self._asleep
+        if pauses:
+            await replica.post("/pause", mode="keep", clear_cache="false")
+        version = await self._sync.load(replica, self._staged)
+        if pauses:  # not after a failure, which leaves a model that cannot run
+            await replica.post("/resume")
         if replica.version is None:
             log.info("%s has joined, with the weights of step %d.", replica.name, version)
         replica.version = version

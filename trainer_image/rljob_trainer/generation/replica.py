@@ -41,9 +41,19 @@ class Replica:
             raise Unreachable(repr(error)) from None
         self._headers["x-rljob-boot"], self.name = reply.headers["x-rljob-boot"], reply.headers["x-rljob-worker"]
 
+    async def get(self, route: str) -> Any:
+        return await self._request("GET", route, None, {})
+
     async def post(self, route: str, body: Any = None, **query: str) -> Any:
+        return await self._request("POST", route, body, query)
+
+    async def call(self, method: str, **arguments: Any) -> None:
+        """Runs a method of our Receiver in each of the replica's workers."""
+        await self.post("/collective_rpc", {"method": method, "kwargs": arguments})
+
+    async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
         try:
-            async with self._session.post(route, json=body, params=query, headers=self._headers) as reply:
+            async with self._session.request(verb, route, json=body, params=query, headers=self._headers) as reply:
                 status, text = reply.status, await reply.text()
         except (aiohttp.ClientError, TimeoutError, RuntimeError) as error:  # the last: the session was closed
             raise Unreachable(repr(error)) from None

@@ -1,11 +1,10 @@
 """The command of a generation pod: it becomes `vllm serve`, set up for its job."""
 
-import json
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
@@ -21,7 +20,8 @@ def find_vllm() -> str:
     raise InputError("vllm is not on PATH. Install rljob[vllm], or set spec.generation.engine=transformers.")
 
 
-def arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
+def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
+    """`sizes` are a colocated server's, from the trainer's plan. Of two values for a flag, vLLM takes the later."""
     assert spec.grpo
     prompt_tokens = spec.data.max_prompt_tokens
     options: dict[str, object] = {
@@ -29,40 +29,41 @@ def arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
         "port": port,
         "served-model-name": SERVED_NAME,
         "dtype": dtype,
-        "tensor-parallel-size": max(spec.generation.gpus, 1),
+        "tensor-parallel-size": max(spec.vllm_gpus, 1),
         "max-model-len": prompt_tokens + spec.grpo.max_new_tokens if prompt_tokens else "auto",
         "generation-config": "vllm",  # and not the model's own top_k or penalties
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
         "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
-        "middleware": "rljob_guard.Guard",
+        "middleware": "rljob_vllm.guard.Guard",
+        "worker-extension-cls": "rljob_vllm.receiver.Receiver",
     }
     flags = ["--disable-uvicorn-access-log"]
     if spec.model.revision:
         options["revision"] = spec.model.revision
     if spec.model.trust_remote_code:
         flags.append("--trust-remote-code")
-    if not spec.generation.gpus:
+    if not spec.vllm_gpus:
         flags.append("--enforce-eager")
-    if spec.generation.weight_transfer == "nccl":
-        options["weight-transfer-config"] = json.dumps({"backend": "nccl"})
+    elif spec.colocated:
+        flags.append("--enable-sleep-mode")
     if spec.model.lora:
         flags.append("--enable-lora")
         options["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
         options["max-loras"] = min(spec.grpo.max_staleness + 1, 8)
     own = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return ["serve", spec.model.name, *own, *flags, *spec.generation.args]
+    return ["serve", spec.model.name, *own, *flags, *sizes, *spec.generation.args]
 
 
 def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": inherited[pod.ADDRESS]}
-    if not spec.generation.gpus:
+    if not spec.vllm_gpus:
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         defaults["TORCH_COMPILE_DISABLE"] = "1"  # or the first request waits for a C++ compiler
     search = [str(Path(__file__).with_name("plugin")), *filter(None, [inherited.get("PYTHONPATH")])]
     return {
         **defaults,
         **inherited,
-        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that pause and reload
+        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that pause, sleep and call our Receiver
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if spec.model.lora else "0",
         "PYTHONPATH": os.pathsep.join(search),
         "RLJOB_BOOT": secrets.token_hex(8),
@@ -77,13 +78,14 @@ def main() -> None:
 
         from rljob_trainer.model.hardware import compute_dtype
 
-        dtype = str(compute_dtype(dtype, torch.device("cuda" if spec.generation.gpus else "cpu"))).partition(".")[2]
+        dtype = str(compute_dtype(dtype, torch.device("cuda" if spec.vllm_gpus else "cpu"))).partition(".")[2]
     try:
         program = find_vllm()
     except InputError as error:
         sys.exit(str(error))
     port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))
-    os.execve(program, [program, *arguments(spec, dtype, os.environ[pod.ADDRESS], port)], variables(spec, os.environ))
+    command = [program, *arguments(spec, dtype, os.environ[pod.ADDRESS], port, sys.argv[1:])]
+    os.execve(program, command, variables(spec, os.environ))
 
 
 if __name__ == "__main__":

@@ -1,86 +1,123 @@
-"""Attention over a prefix tree, plugged into transformers. No mask of [tokens, tokens] is ever made."""
+"""Attention over a prefix tree, plugged into transformers. No mask of [tokens, tokens] is ever made.
+
+This is the one place where a GPU and a CPU run different kernels: FlexAttention has no backward pass on a CPU.
+"""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rljob_trainer.model.packing import Tree
+from rljob_api.errors import JobError
+from rljob_trainer.model.blockwise import blockwise_attention
+from rljob_trainer.model.compilation import compiled, leave_open
+from rljob_trainer.model.hardware import upload
 
 IMPLEMENTATION = "rljob"
-BLOCK = 128
+FLEX_BLOCK = 128
+FLEX_ENDS = 2**18
+CPU_BLOCK = 16
 
-# (layer, query, key, value, scale) -> output, all [batch, heads, tokens, width]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
+# (the attention module, query, key, value, scale) -> output, all [batch, heads, tokens, width]
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 def _forward(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, attend: Attend, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    query, key = query.to(value.dtype), key.to(value.dtype)  # rotary embeddings undo autocast
-    return attend(module.layer_idx, query, key, value, options.get("scaling")).transpose(1, 2).contiguous(), None
+    # Norms with float32 weights and rotary embeddings undo autocast.
+    output = attend(module, query.to(value.dtype), key.to(value.dtype), value, options.get("scaling"))
+    return output.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)
 
 
-def tree_attention(tree: Tree, device: torch.device) -> Attend:
-    return flex_tree_attention(tree, device) if device.type == "cuda" else blockwise_attention(tree)
+def block_size(device: torch.device) -> int:
+    """A tree's width must be a multiple of this, and at least two."""
+    return FLEX_BLOCK if device.type == "cuda" else CPU_BLOCK
 
 
-def blockwise_attention(tree: Tree) -> Attend:
-    """In depth-first order a block of nodes sees only itself and the ancestors of its first node."""
-    ends, nodes = torch.tensor(tree.ends), torch.arange(len(tree.ends))
-    keys, masks = [], []
-    for block in nodes.split(BLOCK):
-        start = int(block[0])
-        seen = torch.cat([nodes[:start][ends[:start] > start], block])
-        keys.append(seen)
-        masks.append(torch.where((seen <= block[:, None]) & (block[:, None] < ends[seen]), 0.0, -torch.inf))
-    index, sizes = torch.cat(keys), [len(seen) for seen in keys]
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        # In float32 whatever the precision: a CPU's backward pass of this takes four times as long in bfloat16.
-        parts = (each.float().index_select(2, index).split(sizes, 2) for each in (key, value))
-        with torch.autocast("cpu", enabled=False):
-            blocks = [
-                scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-                for q, k, v, mask in zip(query.float().split(BLOCK, 2), *parts, masks, strict=True)
-            ]
-        return torch.cat(blocks, 2).to(query.dtype)
-
-    return attend
+def tree_attention(subtree_ends: NDArray[np.int32], device: torch.device) -> Attend:
+    kind = FlexTreeAttention if device.type == "cuda" else BlockwiseTreeAttention
+    return kind.of(subtree_ends, device)
 
 
-def flex_tree_attention(tree: Tree, device: torch.device) -> Attend:
-    size = len(tree.ends)
-    padded = -(-size // BLOCK) * BLOCK
-    ends = torch.tensor([*tree.ends, *range(size + 1, padded + 1)], dtype=torch.int32)  # padding sees itself
-    # A block of keys matters to a later block of queries when one of its subtrees reaches that far.
-    blocks = torch.arange(padded // BLOCK)
-    needed = (blocks <= blocks[:, None]) & (blocks[:, None] * BLOCK < ends.view(-1, BLOCK).amax(1))
-    counts, indices = needed.sum(1), needed.int().argsort(dim=1, descending=True, stable=True)
-    ends = ends.to(device, non_blocking=True)
-    mask = BlockMask.from_kv_blocks(
-        counts[None, None].int().to(device, non_blocking=True),
-        indices[None, None].int().to(device, non_blocking=True),
-        BLOCK_SIZE=BLOCK,
-        mask_mod=lambda batch, head, query, key: (key <= query) & (query < ends[key]),
-    )
+@dataclass(frozen=True)
+class BlockwiseTreeAttention:
+    """Needs no compiler, and reads the tree on the host."""
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        q, k, v = (pad(each, (0, 0, 0, padded - size)) for each in (query, key, value))
-        output: Tensor = _compiled_flex()(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
-        return output[:, :, :size]
+    subtree_ends: Tensor
 
-    return attend
+    @classmethod
+    def of(cls, subtree_ends: NDArray[np.int32], device: torch.device) -> "BlockwiseTreeAttention":
+        return cls(leave_open(upload(subtree_ends, device), [0]))
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        output: Tensor = blockwise_attention(query, key, value, self.subtree_ends, scale)
+        return output
 
 
-@cache
-def _compiled_flex() -> Any:
-    return torch.compile(flex_attention)
+@dataclass(frozen=True)
+class FlexTreeAttention:
+    """FlexAttention, with a block mask that was worked out on the host."""
+
+    subtree_ends: Tensor
+    tables: tuple[Tensor, ...]  # BlockMask's eight, in the order of its constructor
+
+    @classmethod
+    def of(cls, subtree_ends: NDArray[np.int32], device: torch.device) -> "FlexTreeAttention":
+        partial, full = visible_blocks(subtree_ends)
+        tables = []
+        for blocks in (partial, full, partial.T, full.T):
+            counts = blocks.sum(1, dtype=np.int32)
+            indices = np.ascontiguousarray(np.argsort(~blocks, axis=1, stable=True), np.int32)
+            tables.append(leave_open(upload(counts[None, None], device), [2]))
+            tables.append(leave_open(upload(indices[None, None], device), [2, 3]))
+        # A tensor that the mask function reads must keep its size, or inductor's templates may not compile.
+        ends = np.pad(subtree_ends, (0, -len(subtree_ends) % FLEX_ENDS))
+        return cls(upload(ends, device), tuple(tables))
+
+    def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if not torch.compiler.is_compiling():  # the layer is not compiled, so attention is compiled alone
+            for tensor in (query, key, value):
+                leave_open(tensor, [2])
+            return _flex_alone(self, query, key, value, scale)
+        return _flex(self, query, key, value, scale)
+
+
+def visible_blocks(subtree_ends: NDArray[np.int32]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """[query block, key block]: where only some queries see some keys, and where all see all."""
+    ends = subtree_ends.reshape(-1, FLEX_BLOCK)
+    blocks = np.arange(len(ends))
+    first_query = blocks[:, None] * FLEX_BLOCK
+    some = (blocks <= blocks[:, None]) & (first_query < ends.max(1))
+    every = (blocks < blocks[:, None]) & (first_query + FLEX_BLOCK <= ends.min(1))
+    return some & ~every, every
+
+
+def _flex(tree: FlexTreeAttention, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        raise JobError(
+            "Attention needs torch.compile, which is turned off here. Uncompiled, it would hold a score for every pair"
+            " of tokens. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE."
+        )
+    ends = tree.subtree_ends
+
+    def sees(batch: Tensor, head: Tensor, node: Tensor, other: Tensor) -> Tensor:
+        return (other <= node) & (node < ends[other])
+
+    lengths = (query.shape[2], key.shape[2])
+    mask = BlockMask(lengths, *tree.tables, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees)  # type: ignore[misc,arg-type]
+    whole_blocks: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot know of an open size
+    return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=whole_blocks)
+
+
+_flex_alone = compiled(_flex, fullgraph=True)

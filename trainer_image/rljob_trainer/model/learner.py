@@ -2,30 +2,26 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import Diverged
 from rljob_api.training import Optimizer
-from rljob_trainer.model.network import Network
-from rljob_trainer.model.packing import deal
+from rljob_trainer.model.meter import Meter
+from rljob_trainer.model.network import Network, Prediction
+from rljob_trainer.model.parallelize import Layout
+from rljob_trainer.model.passes import LossFunction, Passes
+from rljob_trainer.model.size import ModelSize
 from rljob_trainer.stats import Mean, Stats, Total
-from rljob_trainer.types import Route
+from rljob_trainer.types import Example, MicroBatch
 from rljob_trainer.world import World
 
 log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
-
-
-class Unit(Protocol):
-    @property
-    def routes(self) -> tuple[Route, ...]: ...
-
-
-U = TypeVar("U", bound=Unit)
 
 
 def learning_rate(config: Optimizer, step: int, max_steps: int) -> float:
@@ -38,59 +34,57 @@ def learning_rate(config: Optimizer, step: int, max_steps: int) -> float:
 
 
 class Learner:
+    """A network that is trained, with its optimizer. Every rank makes every call."""
+
     def __init__(
-        self, network: Network, world: World, config: Optimizer, budget: int, temperature: float = 1, top_p: float = 1
+        self, network: Network, world: World, layout: Layout, config: Optimizer, micro_batch_tokens: int
     ) -> None:
-        self.network, self.world, self._config, self._budget = network, world, config, budget
-        self._sampling = temperature, top_p
+        self.network = network
+        self.world = world
+        self.meter = Meter(ModelSize.of(network.model), network.dtype, world)
+        self.passes = Passes(world, micro_batch_tokens, self.meter)
         self.trained = {name: each for name, each in network.model.named_parameters() if each.requires_grad}
         groups = [
             {"params": [p for p in self.trained.values() if (p.dim() > 1) == matrices], "weight_decay": decay}
             for matrices, decay in ((True, config.weight_decay), (False, 0.0))
         ]
         self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self._layout = layout
+        self._config = config
         self._skips_in_a_row = 0
 
-    def share(self, units: Sequence[U]) -> list[list[U]]:
-        """This rank's micro-batches."""
-        dealt = deal([unit.routes for unit in units], self._budget, self.world.size, shared=self.network.takes_trees)
-        return [[units[at] for at in batch] for batch in dealt[self.world.rank]]
+    def accumulate(self, examples: Sequence[Example], loss_of: LossFunction) -> Stats:
+        """Works out the gradient of the sum of all micro-batches' losses, on all ranks."""
+        shards = self._layout.shards.size() if self._layout.shards else 1
 
-    def run(self, batch: Sequence[Unit], network: Network | None = None) -> Tensor:
-        """A rank with nothing to do still takes its part in FSDP's collectives."""
-        idle = [Route([0, 0], 0 if self.network.scorer else 1)]
-        output: Tensor = (network or self.network)([r for unit in batch for r in unit.routes] or idle, *self._sampling)
-        return output if batch else output[:0]
+        def undo_average(batch: MicroBatch, prediction: Prediction) -> tuple[Tensor, Stats]:
+            loss, stats = loss_of(batch, prediction)
+            return loss * shards, stats  # FSDP takes the mean over its ranks
 
-    @torch.no_grad()
-    def measure(self, batches: list[list[U]], network: Network | None = None) -> list[Tensor]:
-        with self.world.communicating:
-            return [self.run(batch, network) for batch in batches]
-
-    def accumulate(self, batches: list[list[U]], loss_of: Callable[[int, Tensor], tuple[Tensor, Stats]]) -> Stats:
-        """Adds up the gradient. `loss_of` takes the index of a micro-batch and the network's output for it."""
-        stats = Stats()
-        with self.world.communicating:
-            for at, batch in enumerate(batches):
-                loss, more = loss_of(at, self.run(batch))
-                (loss * self.world.size).backward()  # FSDP averages over ranks, and the step's loss is their sum
-                tokens, logits = self.network.last_work if batch else (0, 0)
-                stats += more | {"computed_tokens": Total(tokens), "computed_logits": Total(logits)}
+        stats = self.passes.backward(self.network, examples, undo_average)
+        if replicas := self._layout.replicas:
+            for gradient in self._gradients():
+                own = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+                dist.all_reduce(own, group=replicas.get_group())
         return self.world.merge(stats)
+
+    def performance(self, train: Stats) -> dict[str, float]:
+        """Of the step that began with `meter.start`."""
+        return self.meter.read(train.summary()["tokens"], self.passes.micro_batch_tokens)
 
     def apply(self, stats: Stats, step: int, max_steps: int) -> Stats:
         """Takes the step that `accumulate` prepared, unless it is not finite."""
-        rate, loss = learning_rate(self._config, step, max_steps), stats.summary()["loss"]
-        with self.world.communicating:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in self.trained.values() if p.grad is not None])
-            size = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
-            finite = math.isfinite(size) and math.isfinite(loss)
-            if finite:
-                if 0 < self._config.max_grad_norm < size:
-                    torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.max_grad_norm, norm)
-                for group in self.optimizer.param_groups:
-                    group["lr"] = rate
-                self.optimizer.step()
+        rate = learning_rate(self._config, step, max_steps)
+        loss = stats.summary()["loss"]
+        norm = torch.nn.utils.get_total_norm(self._gradients())
+        size = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        finite = math.isfinite(size) and math.isfinite(loss)
+        if finite:
+            if 0 < self._config.max_grad_norm < size:
+                torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.max_grad_norm, norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+            self.optimizer.step()
         self.optimizer.zero_grad()
         self._skips_in_a_row = 0 if finite else self._skips_in_a_row + 1
         if not finite:
@@ -120,3 +114,6 @@ class Learner:
             tensors[f"weight/{name}"] = parameter.detach()
             tensors |= {f"{key}/{name}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
         return tensors
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]

@@ -26,6 +26,8 @@ def attach(model: Any, config: Lora, *, scorer: bool) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    for module in _adapted(model):
+        module.cast_input_dtype_enabled = False  # autocast sees to that, without a copy of the input in float32
     if scorer:
         model.score.requires_grad_(True)
 
@@ -33,7 +35,7 @@ def attach(model: Any, config: Lora, *, scorer: bool) -> None:
 @contextmanager
 def switched_off(model: Any) -> Iterator[None]:
     """The model as it was at the start, which saves loading a second one as the KL reference."""
-    scales = [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
+    scales = [module.scaling for module in _adapted(model)]
     saved = [dict(scale) for scale in scales]
     for scale in scales:
         scale.update(dict.fromkeys(scale, 0.0))
@@ -42,3 +44,7 @@ def switched_off(model: Any) -> Iterator[None]:
     finally:
         for scale, before in zip(scales, saved, strict=True):
             scale.update(before)
+
+
+def _adapted(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]

@@ -1,95 +1,104 @@
-"""A copy of the whole model on the leader's CPU, and the files that it becomes."""
+"""A network's weights as those of the plain model, read a bucket at a time so that no rank holds them all."""
 
-import copy
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
-from rljob_trainer.chat import Chat
 from rljob_trainer.model.network import Network
-from rljob_trainer.world import World
+
+BUCKET_BYTES = 2**30
 
 
-@dataclass(frozen=True)
 class Weights:
-    tensors: dict[str, Tensor]  # tied names share one tensor
-    model: Any  # for its configuration; its own parameters may have moved on
+    """A live view: each read gives the weights as they are then. All ranks must make the same reads.
 
-    @classmethod
-    def of(cls, network: Network, world: World, *, adapter_only: bool = False, borrow: bool = False) -> "Weights":
-        """Every rank calls this; only the leader's has tensors. With `borrow`, they last until the next update."""
-        tensors: dict[str, Tensor] = {}
-        copies: dict[int, Tensor] = {}
-        with torch.no_grad(), world.communicating:
-            for name, tensor in network.model.state_dict(keep_vars=True).items():
-                if adapter_only and ".lora_" not in name:
-                    continue
-                if id(tensor) not in copies:
-                    whole = tensor.detach().to(network.dtype) if isinstance(tensor, torch.nn.Parameter) else tensor
-                    whole = whole.full_tensor() if hasattr(whole, "full_tensor") else whole
-                    copies[id(tensor)] = whole.to("cpu", copy=not borrow) if world.leads else torch.empty(0)
-                tensors[name] = copies[id(tensor)]
-        return cls(tensors if world.leads else {}, network.model)
+    What is read is whole, on the device, in the precision of the arithmetic, and has any adapter added in.
+    It may share memory with the network. A tied weight comes once.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.model = network.model
+        self.dtype = network.dtype
+        self._state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        self._renamings = [
+            each.reverse_transform()
+            for each in reversed(getattr(self.model, "_weight_conversions", None) or [])
+            if isinstance(each, WeightRenaming)
+        ]
+        first_names: dict[int, str] = {}
+        self.tied: dict[str, str] = {}  # the stored name of a weight, and that of the head that shares it
+        for name, tensor in self._state.items():
+            if ".lora_" not in name and (first := first_names.setdefault(id(tensor), name)) != name:
+                self.tied[self._stored_name(first)] = self._stored_name(name)
+        self._names = list(first_names.values())
+        modules = {module: name for name, module in self.model.named_modules()}
+        self._layer_prefixes = [f"{modules[layer]}." for layer in network.layers]
 
     @property
-    def adapter(self) -> Any:
+    def adapter_config(self) -> Any:
         return getattr(self.model, "peft_config", {}).get("default")
 
-    def merged(self) -> dict[str, Tensor]:
-        """Under the names of the plain model, with any adapter added in."""
-        merged = {}
-        for name, tensor in self.tensors.items():
-            if name.endswith(".base_layer.weight"):
-                a, b = (self.tensors[name.replace("base_layer", f"lora_{side}.default")].float() for side in "AB")
-                change = b @ a * (self.adapter.lora_alpha / self.adapter.r)
-                tensor = (tensor.float() + (change.T if self.adapter.fan_in_fan_out else change)).to(tensor.dtype)
-            if ".lora_" not in name:
-                merged[name.replace(".base_layer", "")] = tensor
-        return merged
+    def buckets(self, at_least: int = 1) -> list[list[str]]:
+        """The names, cut between layers into runs of about BUCKET_BYTES, or shorter to make `at_least` of them."""
+        parts = [list(names) for _, names in groupby(self._names, self._part_of)]
+        sizes = [sum(self._state[name].numel() for name in part) * self.dtype.itemsize for part in parts]
+        limit = min(BUCKET_BYTES, sum(sizes) // at_least)
+        buckets: list[list[str]] = []
+        room = 0
+        for part, size in zip(parts, sizes, strict=True):
+            if size > room:
+                buckets.append([])
+                room = limit
+            buckets[-1] += part
+            room -= size
+        return buckets
 
-    def as_stored(self, *, tied_too: bool) -> dict[str, Tensor]:
-        """Under the names that files have. A running vLLM keeps its old output head unless it is sent a new one."""
-        tensors, seen = {}, set()
-        for name, tensor in self.merged().items():
-            if id(tensor) not in seen or tied_too:
-                tensors[name] = tensor.clone() if id(tensor) in seen else tensor
-            seen.add(id(tensor))
+    @torch.no_grad()
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        """Under the names that transformers' plain model has."""
+        return {name.replace(".base_layer.", "."): self._merged(name) for name in names}
+
+    def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What `read` gave, under the names and in the shapes of the model's own files, which vLLM knows."""
         return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self.model, tensors).items()}
 
-    def save_tensors(self, folder: Path, *, tied_too: bool) -> None:
-        _save(self.as_stored(tied_too=tied_too), folder / "model.safetensors")
+    def stored_buckets(self) -> Iterator[dict[str, Tensor]]:
+        return (self.as_stored(self.read(names)) for names in self.buckets())
 
-    def save_adapter(self, folder: Path) -> None:
-        own = {f"base_model.model.{n.replace('.default', '')}": t for n, t in self.tensors.items() if ".lora_" in n}
-        _save(own, folder / "adapter_model.safetensors")
-        self.adapter.save_pretrained(str(folder))
+    @torch.no_grad()
+    def read_adapter(self) -> dict[str, Tensor]:
+        """As peft stores one, for the model's own files. vLLM skips in silence what it finds no module for."""
+        return {
+            f"base_model.model.{self._stored_name(name.replace('.default.', '.'))}": _whole(tensor, self.dtype)
+            for name, tensor in self._state.items()
+            if ".lora_" in name
+        }
 
-    def save_model(self, folder: Path, chat: Chat) -> None:
-        """A folder for from_pretrained and vllm serve."""
-        self.save_tensors(folder, tied_too=False)
-        config = copy.deepcopy(self.model.config)
-        config.dtype = next(iter(self.tensors.values())).dtype
-        config.architectures = [type(self.model).__name__]
-        if self.model.can_generate():
-            GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=chat.tokenizer.pad_token_id).save_pretrained(
-                folder
-            )
-        else:
-            config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
-        if self.model._auto_class:  # it came with its own code
-            custom_object_save(self.model, folder, config)
-        config.save_pretrained(folder)
-        chat.tokenizer.save_pretrained(folder)
+    def _merged(self, name: str) -> Tensor:
+        tensor = self._state[name]
+        whole = _whole(tensor, self.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        if not name.endswith(".base_layer.weight"):
+            return whole
+        config = self.adapter_config
+        a, b = (_whole(self._state[name.replace("base_layer", f"lora_{side}.default")], torch.float32) for side in "AB")
+        left, right = (a.T, b.T) if config.fan_in_fan_out else (b, a)
+        return torch.addmm(whole.float(), left, right, alpha=config.lora_alpha / config.r).to(self.dtype)
+
+    def _part_of(self, name: str) -> str:
+        """Stored tensors may be made of several of a layer's, so a layer stays in one bucket."""
+        return next((prefix for prefix in self._layer_prefixes if name.startswith(prefix)), name.rpartition(".")[0])
+
+    def _stored_name(self, name: str) -> str:
+        for renaming in self._renamings:
+            name, _ = renaming.rename_source_key(name)
+        return name
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and vLLM may be another user
+def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.detach().to(dtype)
+    return cast.full_tensor() if isinstance(cast, DTensor) else cast

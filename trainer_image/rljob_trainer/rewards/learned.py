@@ -1,28 +1,34 @@
 """The score of a reward model."""
 
 import asyncio
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
 from rljob_trainer.chat import Chat
-from rljob_trainer.model.network import Network, load_network
-from rljob_trainer.model.packing import deal
+from rljob_trainer.model.loading import load_network
+from rljob_trainer.model.network import Network
+from rljob_trainer.model.parallelize import Layout
+from rljob_trainer.model.passes import Passes
 from rljob_trainer.rewards.terms import Marks, Replies, Term
-from rljob_trainer.types import Route
+from rljob_trainer.types import TrainingSample
 from rljob_trainer.world import World
+
+MICRO_BATCH_TOKENS = 4096  # without gradients, only one layer's activations exist at a time
 
 
 class ModelTerm(Term):
-    def __init__(self, model: Pretrained, device: torch.device, budget: int, worker: Executor) -> None:
-        self._chat, self._device, self._budget = Chat(model), device, budget
+    def __init__(self, model: Pretrained, device: torch.device, micro_batch_tokens: int | None) -> None:
+        self._chat = Chat(model)
+        self._world = World(device=device)
+        self._passes = Passes(self._world, micro_batch_tokens or MICRO_BATCH_TOKENS)
         config = self._chat.config
         if config.num_labels != 1 or not any("SequenceClassification" in name for name in config.architectures or []):
             raise InputError(f"{model.name} is not a reward model: a sequence classifier with one output.")
         self._network: Network | None = None
-        self._worker = worker
+        self._worker = ThreadPoolExecutor(1)
 
     async def score(self, replies: Replies) -> Marks:
         return await asyncio.get_running_loop().run_in_executor(self._worker, self._score, replies)
@@ -30,15 +36,13 @@ class ModelTerm(Term):
     async def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
 
-    @torch.no_grad()
     def _score(self, replies: Replies) -> Marks:
         chat, row = self._chat, replies.row
-        self._network = self._network or load_network(chat, World(device=self._device), scorer=True, trained=False)
+        self._network = self._network or load_network(
+            chat.model, self._world, Layout(), sampling=None, trained=False, longest=chat.max_length
+        )
         texts = [
             chat.render([*row.prompt, {"role": "assistant", "content": text}], row.where) for text in replies.texts
         ]
-        units = [(Route(ids[: chat.max_length]),) for ids in chat.encode(texts)]
-        scores: dict[int, float] = {}
-        for batch in deal(units, self._budget, 1, shared=self._network.takes_trees)[0]:
-            scores.update(zip(batch, self._network([units[at][0] for at in batch]).tolist(), strict=True))
-        return Marks([scores[at] for at in range(len(units))])
+        examples = [[TrainingSample.to_score(ids[: chat.max_length])] for ids in chat.encode(texts)]
+        return Marks([float(score) for (score,) in self._passes.evaluate(self._network, examples)])

@@ -2,8 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +9,6 @@ import torch
 
 from rljob_api import InputError, Spec
 from rljob_api.inputs import Pretrained, Reward, reward_names
-from rljob_trainer.model.packing import token_budget
 from rljob_trainer.rewards import terms
 from rljob_trainer.rewards.learned import ModelTerm
 from rljob_trainer.rewards.pool import WorkerFailed
@@ -27,9 +24,9 @@ class Scores:
 
 
 class Scorer:
-    def __init__(self, spec: Spec, config_maps: Path, device: torch.device, worker: Callable[[], Executor]) -> None:
+    def __init__(self, spec: Spec, config_maps: Path, device: torch.device) -> None:
         self._spec, self._names = spec, reward_names(spec.rewards)
-        self._terms = [_term(reward, spec, config_maps, device, worker) for reward in spec.rewards]
+        self._terms = [_term(reward, spec, config_maps, device) for reward in spec.rewards]
 
     async def start(self) -> None:
         for name, term in zip(self._names, self._terms, strict=True):
@@ -65,7 +62,7 @@ class Scorer:
             raise InputError(f"{replies.row.where}: reward {name} failed: {error}") from None
 
 
-def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device, worker: Callable[[], Executor]) -> Term:
+def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device) -> Term:
     if reward.math:
         return terms.MathTerm(reward.math.timeout_seconds)
     if reward.regex:
@@ -75,5 +72,5 @@ def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device, w
     if reward.model:
         assert reward.model.name, "fromJob is given as a folder by now"
         model = Pretrained(name=reward.model.name, dtype=spec.model.dtype)
-        return ModelTerm(model, device, token_budget(spec.trainer), worker())
+        return ModelTerm(model, device, spec.trainer.micro_batch_tokens)
     return terms.ExactMatchTerm()

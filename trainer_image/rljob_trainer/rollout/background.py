@@ -3,39 +3,34 @@
 import asyncio
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from rljob_api.errors import Interrupted
-from rljob_trainer.threads import Errands
 
 T = TypeVar("T")
 CANCEL_SECONDS = 5.0
+POLL_SECONDS = 0.2
 
 
 class Background:
-    def __init__(self, stopping: threading.Event, *, runs_ahead: bool) -> None:
-        self._loop, self._stopping = asyncio.new_event_loop(), stopping
-        self._runs_ahead, self._errands = runs_ahead, Errands()
+    def __init__(self, stopping: threading.Event) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._stopping = stopping
         threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True).start()
 
-    def worker(self) -> Executor:
-        """For one model's passes. In a synchronous job they all fall inside `wait_for`, whose caller runs them."""
-        return ThreadPoolExecutor(1) if self._runs_ahead else self._errands
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return self.start(work).result()
 
-    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
-        """For work that may take long, and is given up when the process is asked to stop."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        future.add_done_callback(lambda _: self._errands.submit(lambda: None))  # ends the wait below
-        while not future.done():
-            self._errands.run_one(patience=0.2)
-            if self._stopping.is_set() and not future.done():
-                future.cancel()
-                raise Interrupted
-        return future.result()
+    def finishes_soon(self, future: Future[T]) -> bool:
+        """Waits a moment for work that may take long, and gives it up if the process has been asked to stop."""
+        wait([future], POLL_SECONDS)
+        if self._stopping.is_set() and future.cancel():
+            raise Interrupted
+        return future.done()
 
     def close(self, *last: Coroutine[Any, Any, None]) -> None:
         async def finish() -> None:
@@ -47,6 +42,10 @@ class Background:
             if others:  # one may never end: asyncio waits for ever on a process whose start was cancelled
                 await asyncio.wait(others, timeout=CANCEL_SECONDS)
 
-        self._loop.set_exception_handler(lambda *_: None)  # what fails now fails because it is being closed
+        self.silence()
         self.call(finish())
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def silence(self) -> None:
+        """What fails from now on fails because it is being closed."""
+        self._loop.set_exception_handler(lambda *_: None)

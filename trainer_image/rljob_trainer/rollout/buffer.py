@@ -1,11 +1,17 @@
 """Which groups a step trains on, and how they are kept in a checkpoint."""
 
+import base64
+import zlib
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from rljob_trainer.stats import Stats
-from rljob_trainer.types import Completion, Group
+from rljob_trainer.types import Group, TrainingSample
+
+# A stored sample has each of these arrays as base64 of its deflated bytes.
+STORED_ARRAYS = {"token_ids": "<i4", "loss_mask": "?", "sampler_logprobs": "<f4", "advantages": "<f4"}
 
 
 def select(
@@ -25,10 +31,32 @@ def select(
 
 
 def group_to_json(group: Group) -> dict[str, Any]:
-    return vars(group) | {"completions": [asdict(each) for each in group.completions], "stats": group.stats.to_json()}
+    return {
+        "ticket": group.ticket,
+        "version": group.version,
+        "samples": list(map(sample_to_json, group.samples)),
+        "rewards": group.rewards,
+        "truncated": group.truncated,
+        "stats": group.stats.to_json(),
+    }
 
 
 def group_from_json(data: dict[str, Any]) -> Group:
-    completions = [Completion(**each) for each in data["completions"]]
-    fields: dict[str, Any] = {"completions": completions, "stats": Stats.from_json(data.get("stats", {}))}
-    return Group(**data | fields)
+    samples = list(map(_sample_from_json, data["samples"]))
+    stats = Stats.from_json(data.get("stats", {}))
+    return Group(data["ticket"], data["version"], samples, data["rewards"], data["truncated"], stats)
+
+
+def sample_to_json(sample: TrainingSample) -> dict[str, str]:
+    return {
+        name: base64.b64encode(zlib.compress(getattr(sample, name).astype(dtype).tobytes(), 1)).decode()
+        for name, dtype in STORED_ARRAYS.items()
+    }
+
+
+def _sample_from_json(data: dict[str, str]) -> TrainingSample:
+    arrays: dict[str, Any] = {
+        name: np.frombuffer(zlib.decompress(base64.b64decode(data[name])), dtype)
+        for name, dtype in STORED_ARRAYS.items()
+    }
+    return TrainingSample(**arrays)

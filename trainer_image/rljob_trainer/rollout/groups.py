@@ -9,7 +9,7 @@ from rljob_trainer.generation.engine import Response
 from rljob_trainer.objectives import group_advantages, group_baselines
 from rljob_trainer.rewards.scorer import Scores
 from rljob_trainer.stats import Histogram, Max, Mean, Min, Stats, Total
-from rljob_trainer.types import Group, Sample
+from rljob_trainer.types import Group, TrainingSample
 
 REWARD_BOUNDS = [-10, -5, -2, -1, -0.5, -0.1, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10]
 ADVANTAGE_BOUNDS = [-3, -2, -1, -0.5, -0.1, 0, 0.1, 0.5, 1, 2, 3]
@@ -19,7 +19,7 @@ STALENESS_BOUNDS = [0.0, 1, 2, 3, 4, 8, 16, 32]
 
 @dataclass(frozen=True)
 class Batch:
-    samples: list[Sample]
+    samples: list[TrainingSample]
     stats: Stats
 
 
@@ -48,17 +48,21 @@ def make_group(ticket: int, prompt: list[int], response: Response, scores: Score
         "advantage": Histogram.of(advantages, ADVANTAGE_BOUNDS),
         "completion_tokens": Histogram.of(lengths, LENGTH_BOUNDS),
     }
-    return Group(ticket, response.version, prompt, completions, rewards, advantages, stats)
+    samples = [
+        TrainingSample.of_completion(prompt, completion.ids, completion.logprobs, advantage)
+        for completion, advantage in zip(completions, advantages, strict=True)
+    ]
+    return Group(ticket, response.version, samples, rewards, [each.truncated for each in completions], stats)
 
 
 def make_batch(groups: list[Group], version: int, config: Grpo, *, dropped: int, waiting: int) -> Batch:
     samples = [
-        Sample(group.prompt, completion, advantage)
+        sample
         for group in groups
-        for completion, advantage in zip(group.completions, group.advantages, strict=True)
-        if not (config.overlong.filter and completion.truncated)
+        for sample, truncated in zip(group.samples, group.truncated, strict=True)
+        if not (config.overlong.filter and truncated)
     ]
-    ages = [version - group.version for group in groups for _ in group.completions]
+    ages = [version - group.version for group in groups for _ in group.samples]
     return Batch(
         samples,
         sum((group.stats for group in groups), Stats())

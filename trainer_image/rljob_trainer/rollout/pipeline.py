@@ -75,18 +75,20 @@ class Pipeline:
     def samples(self, count: int) -> list[dict[str, Any]]:
         """Of the last batch: the first answer of each group, then the second, and so on."""
         picks = [(group, at) for at in range(self._grpo.generations_per_prompt) for group in self._trained][:count]
-        return [
-            {
-                "prompt": (row := self._prompt(group.ticket).row).prompt[-1]["content"],
-                "completion": self._chat.decode(group.completions[at].ids),
-                "reward": group.rewards[at],
-                "advantage": group.advantages[at],
-                "answer": row.answer,
-                "row": row.where,
-                "version": group.version,
-            }
-            for group, at in picks
-        ]
+        return [self._describe(group, at) for group, at in picks]
+
+    def _describe(self, group: Group, at: int) -> dict[str, Any]:
+        row = self._prompt(group.ticket).row
+        sample = group.samples[at]
+        return {
+            "prompt": row.prompt[-1]["content"],
+            "completion": self._chat.decode(sample.token_ids[sample.loss_mask].tolist()),
+            "reward": group.rewards[at],
+            "advantage": float(sample.advantages[sample.loss_mask][0]),
+            "answer": row.answer,
+            "row": row.where,
+            "version": group.version,
+        }
 
     async def validate(self, name: str, version: int) -> dict[str, float]:
         settings, prompts, stats = self._spec.validation, self._data.validation[name], Stats()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rljob_api import Report, Spec
-from rljob_api.status import Best, Metrics, Validated
+from rljob_api.status import Best, MemoryPlan, Metrics, Validated
 from rljob_api.stop_rule import goal_of
 from rljob_trainer.run.checkpoints import checkpoint_name
 from rljob_trainer.run.retention import best_first, kept
@@ -18,6 +18,7 @@ class Board:
     spec: Spec
     saved: Callable[[], list[int]]
     warnings: list[str]
+    plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
     # The status may still show the report before the last, if the operator has not written the last yet.
@@ -29,6 +30,7 @@ class Board:
             step=self.record.step if self.record else None,
             checkpoint=checkpoint_name(saved[-1]) if saved else None,
             warnings=self.warnings[:10] or None,
+            plan=self.plan,
         )
         if validations:
             step, metrics = max(validations.items())
@@ -44,7 +46,7 @@ class Board:
 
     def closing_report(self, reason: str, message: str | None = None) -> Report:
         record = self.record or StepRecord(0)
-        metrics = finite({"train": record.train.summary(), "rollout": record.rollout.summary()})
+        metrics = finite(record.summaries())
         return self.report().but(reason=reason, message=message, metrics=metrics)
 
     def keep(self, saved: list[int]) -> set[int]:

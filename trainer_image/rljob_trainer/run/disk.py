@@ -8,7 +8,7 @@ from typing import Any
 
 from rljob_api.errors import InputError, JobError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
@@ -25,8 +25,8 @@ def read_json(path: Path) -> dict[str, Any]:
         version = data["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by rljob: {error}") from None
-    if version != FORMAT:
-        raise InputError(f"{path} has format {version}, and this rljob reads format {FORMAT}. Upgrade rljob.")
+    if version not in range(1, FORMAT + 1):
+        raise InputError(f"{path} has format {version}, and this rljob reads formats 1 to {FORMAT}. Upgrade rljob.")
     return data
 
 

@@ -24,6 +24,7 @@ TOKEN_TOTALS = (
     "js_divergence_error",
     "sampling_importance_ratio",
     "approx_entropy",
+    "entropy",
 )
 KL_TOTALS = ("gen_kl_error", "policy_kl_error")  # which k1 can make negative
 
@@ -72,7 +73,7 @@ class Endpoint:
         if not board:
             return
         record, validation = board.record, max(board.validations.items(), default=(0, {}))[1]
-        last = {"train": record.train.summary(), "rollout": record.rollout.summary()} if record else {}
+        last = record.summaries() if record else {}
         current = gauges(board.spec, record.step if record else None, last, validation)
         yield from families((name, self._labels | labels, value) for name, labels, value in current)
         yield from families(self._counters(running.summary()), "counter")

@@ -21,11 +21,12 @@ def to_line(record: StepRecord) -> dict[str, Any]:
         "rollout": _section(record.rollout),
         "timing": record.timing,
         "validation": {name: _nested(metrics) for name, metrics in record.validation.items()},
+        **({"performance": record.performance} if record.performance else {}),
     }
 
 
 def scalars(record: StepRecord) -> dict[str, float]:
-    sections = {"train": record.train.summary(), "rollout": record.rollout.summary(), "timing": record.timing}
+    sections = record.summaries() | {"timing": record.timing}
     sections |= {f"validation/{name}": metrics for name, metrics in record.validation.items()}
     return {f"{section}/{name}": value for section, values in sections.items() for name, value in values.items()}
 

@@ -3,134 +3,128 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
-from rljob_api import pod
 from rljob_api.status import Metrics
 from rljob_trainer.data.datasets import load_prompts
-from rljob_trainer.generation.embedded import EmbeddedEngine
-from rljob_trainer.generation.engine import Engine
-from rljob_trainer.generation.fleet import VllmEngine
-from rljob_trainer.generation.nccl import NcclTransfer
-from rljob_trainer.generation.transfer import AdapterTransfer, VolumeTransfer
-from rljob_trainer.model.learner import Learner
-from rljob_trainer.model.network import Network, load_network
-from rljob_trainer.model.packing import token_budget
-from rljob_trainer.model.weights import Weights
+from rljob_trainer.generation.driver import start_generation
+from rljob_trainer.model.head import Distribution
 from rljob_trainer.rewards.scorer import Scorer
 from rljob_trainer.rollout.background import Background
 from rljob_trainer.rollout.pipeline import Pipeline, Place
 from rljob_trainer.stats import Stats, Total
+from rljob_trainer.tasks.agreement import LIMITS, Agreement
+from rljob_trainer.tasks.models import load_models
 from rljob_trainer.tasks.policy_update import PolicyUpdate, split
 from rljob_trainer.tasks.signal import Signal
 from rljob_trainer.tasks.task import Context
 from rljob_trainer.types import StepRecord
-from rljob_trainer.world import World
 
 log = logging.getLogger(__name__)
 
 
 class PolicyTask:
     def __init__(self, context: Context) -> None:
-        spec = context.spec
-        assert spec.grpo
-        self._context, self._spec, self._grpo, self._world = context, spec, spec.grpo, context.world
-        self._background = Background(context.stopping, runs_ahead=spec.grpo.max_staleness > 0)
-        self._closers = list[Any]()
-        self._signal, self._published, self._longest = Signal(), -1, 0
-        # One rank that never generates while it trains can sample from the very model that it trains.
-        self._shares_model = not spec.vllm_replicas and self._world.size == 1 and not spec.grpo.max_staleness
+        assert context.spec.grpo
+        self._context = context
+        self._spec = context.spec
+        self._grpo = context.spec.grpo
+        self._world = context.world
+        self._exits = ExitStack()
+        self._background = self._exits.enter_context(closing(Background(context.stopping)))
+        self._signal = Signal()
+        self._agreement = Agreement()
+        self._signal_warning: str | None = None
+        self._published = -1
 
     def check_inputs(self) -> int:
         context = self._context
         self._data = load_prompts(self._spec, context.chat)
         context.warnings.extend(self._data.notes)
-        self._longest = self._data.longest + self._grpo.max_new_tokens
-        self._scorer = Scorer(self._spec, context.environment.config_maps, self._world.device, self._background.worker)
-        self._closers.append(self._scorer.close)
-        self._background.wait_for(self._scorer.start())
+        self._scorer = Scorer(self._spec, context.environment.config_maps, self._world.device)
+        self._exits.callback(lambda: self._background.call(self._scorer.close()))
+        self._background.call(self._scorer.start())
         return self._data.checksum
 
     def start(self, state: dict[str, Any] | None) -> None:
-        spec, grpo, world = self._spec, self._grpo, self._world
-        self._longest = world.lead(lambda: self._longest)
-        network = self._load(world, trained=True, recompute=spec.trainer.activation_checkpointing)
-        self.learner = Learner(network, world, spec.optimizer, token_budget(spec.trainer), grpo.temperature, grpo.top_p)
-        self._reference = self._load(world, trained=False) if grpo.loss.kl_coefficient and not spec.model.lora else None
-        if world.leads:
-            self._engine = self._make_engine()
-            self._closers.insert(0, self._engine.close)
-            self._pipeline = Pipeline(spec, self._context.chat, self._data, self._engine, self._scorer)
+        context = self._context
+        grpo = self._grpo
+        longest = self._world.lead(lambda: self._data.longest + grpo.max_new_tokens)
+        self.models = load_models(self._spec, self._world, longest, Distribution(grpo.temperature, grpo.top_p))
+        driver = start_generation(context, self.models.learner.network, self.models.plan, self._background)
+        self._driver = self._exits.enter_context(closing(driver))
+        if self._world.leads:
+            self._pipeline = Pipeline(self._spec, context.chat, self._data, driver.engine, self._scorer)
             if state:
                 self._pipeline.restore(Place.from_json(state["buffer"]))
                 self._signal = Signal(**state["signal"])
+                self._agreement = Agreement(**state["agreement"])
 
     def step(self, step: int, max_steps: int) -> StepRecord:
-        clock, world, grpo = self._context.clock, self._world, self._grpo
+        clock = self._context.clock
+        learner = self.models.learner
         self._publish(step - 1)
         with clock("generate"):
-            batch = world.lead(lambda: self._background.wait_for(self._pipeline.next_batch(step - 1)))
+            batch = self._driver.wait_for(lambda: self._pipeline.next_batch(step - 1))
+            self._driver.before_training()
         with clock("train"):
+            learner.meter.start()
             updates = [
-                PolicyUpdate(self.learner, self._reference, samples, grpo.effective_loss, first=at == 0)
-                for at, samples in enumerate(split(batch.samples, grpo.updates_per_step))
+                PolicyUpdate(learner, self.models.reference, samples, self._grpo.effective_loss, first=at == 0)
+                for at, samples in enumerate(split(batch.samples, self._grpo.updates_per_step))
             ]
             train = Stats({"tokens": Total(0), "sequences": Total(0)})
             for update in updates:
-                train += self.learner.apply(update.accumulate(), step, max_steps)
-        world.lead(lambda: self._watch_signal(any(sample.advantage for sample in batch.samples), batch.stats))
-        samples = self._pipeline.samples(self._spec.logging.samples) if world.leads else []
-        return StepRecord(step, train, batch.stats, samples=samples)
+                train += learner.apply(update.accumulate(), step, max_steps)
+            performance = learner.performance(train)
+        learnable = any(sample.advantages.any() for sample in batch.samples)
+        self._world.lead(lambda: self._watch(learnable, train + batch.stats))
+        samples = self._pipeline.samples(self._spec.logging.samples) if self._world.leads else []
+        return StepRecord(step, train, batch.stats, samples=samples, performance=performance)
 
     def validate(self, step: int) -> Metrics:
         self._publish(step)
         with self._context.clock("validate"):
             return {
-                name: self._world.lead(lambda name=name: self._background.wait_for(self._pipeline.validate(name, step)))  # type: ignore[misc]
-                for name in self._spec.validation_names
+                name: self._driver.wait_for(partial(self._validate, name, step)) for name in self._spec.validation_names
             }
 
     def state(self) -> Callable[[], dict[str, Any]]:
         if not self._world.leads:
             return dict
-        place, signal = self._background.call(self._pipeline.place()), self._signal
-        return lambda: {"buffer": place.to_json(), "signal": vars(signal)}
+        place = self._background.call(self._pipeline.place())
+        watched = {"signal": vars(self._signal), "agreement": vars(self._agreement)}
+        return lambda: {"buffer": place.to_json(), **watched}
 
     def close(self) -> None:
-        self._background.close(*(close() for close in self._closers))
+        self._background.silence()
+        self._exits.close()
 
-    def _load(self, world: World, *, trained: bool, recompute: bool = False) -> Network:
-        chat, longest = self._context.chat, self._longest
-        return load_network(chat, world, scorer=False, trained=trained, recompute=recompute, longest=longest)
-
-    def _make_engine(self) -> Engine:
-        spec, environment, stop_ids = self._spec, self._context.environment, self._context.chat.stop_ids
-        if not spec.vllm_replicas:
-            alone = World(device=self._world.device)
-            network = self.learner.network if self._shares_model else self._load(alone, trained=False)
-            return EmbeddedEngine(network, stop_ids, self._background.worker(), self._context.stopping)
-        folder = environment.output / "weights"
-        transfer: VolumeTransfer
-        if spec.generation.weight_transfer == "nccl":
-            transfer = NcclTransfer(folder, self._world, environment.address, spec.generation.gpus)
-        else:
-            transfer = AdapterTransfer(folder) if spec.model.lora else VolumeTransfer(folder)
-        return VllmEngine(environment[pod.GENERATION].split(","), environment[pod.TOKEN], transfer, stop_ids)
+    async def _validate(self, name: str, step: int) -> dict[str, float]:
+        return await self._pipeline.validate(name, step)
 
     def _publish(self, version: int) -> None:
-        if version == self._published:
-            return
-        with self._context.clock("publish"):
-            adapter_only = bool(self._spec.model.lora and self._spec.vllm_replicas)
-            network, world = self.learner.network, self._world
-            weights = None if self._shares_model else Weights.of(network, world, adapter_only=adapter_only)
-            world.lead(lambda: self._background.wait_for(self._engine.publish(weights, version)))
-        self._published = version
+        if version != self._published:
+            with self._context.clock("publish"):
+                self._driver.publish(version)
+            self._published = version
 
-    def _watch_signal(self, learnable: bool, stats: Stats) -> None:
-        self._signal, warnings = self._signal.after(learnable), self._context.warnings
-        if learnable:
-            warnings[:] = self._data.notes
-        elif warning := self._signal.check(self._grpo, stats.summary().get("reward_mean", math.nan)):
-            log.warning(warning)
-            warnings.append(warning)
+    def _watch(self, learnable: bool, stats: Stats) -> None:
+        """Warns of a job that is spending GPU time in vain, and ends it if that goes on."""
+        figures = stats.summary()
+        self._signal = self._signal.after(learnable)
+        warning = self._signal.check(self._grpo, figures.get("reward_mean", math.nan))
+        self._signal_warning = None if learnable else warning or self._signal_warning
+        mismatch = None
+        if not self._grpo.max_staleness:
+            error = figures.get("token_mult_prob_error", math.nan)
+            limit = LIMITS[self.models.learner.network.dtype.itemsize]
+            self._agreement = self._agreement.after(error, limit)
+            mismatch = self._agreement.check(error, limit)
+        shown = self._context.warnings
+        current = list(filter(None, [mismatch, self._signal_warning]))
+        for new in (each for each in current if each not in shown):
+            log.warning(new)
+        shown[:] = [*current, *self._data.notes]

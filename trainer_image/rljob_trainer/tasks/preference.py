@@ -3,25 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from rljob_api.status import Metrics
 from rljob_trainer.data.datasets import load_pairs
 from rljob_trainer.data.store import row_for
 from rljob_trainer.model.learner import Learner
-from rljob_trainer.model.network import load_network
-from rljob_trainer.model.packing import token_budget
 from rljob_trainer.objectives import preference_loss
 from rljob_trainer.stats import Stats, Total
+from rljob_trainer.tasks.models import load_models
 from rljob_trainer.tasks.task import Context
-from rljob_trainer.types import Pair, StepRecord
+from rljob_trainer.types import Example, Pair, StepRecord, TrainingSample
 
 VALIDATION_PAIRS_AT_ONCE = 1024
 
 
 def accumulate(learner: Learner, pairs: list[Pair]) -> Stats:
-    stats = learner.accumulate(learner.share(pairs), lambda _, scores: _loss(scores, len(pairs)))
+    stats = learner.accumulate(_examples(pairs), lambda _, prediction: _loss(prediction.values, len(pairs)))
     return stats | {"tokens": Total(sum(len(pair.chosen) + len(pair.rejected) for pair in pairs))}
+
+
+def _examples(pairs: list[Pair]) -> list[Example]:
+    return [(TrainingSample.to_score(pair.chosen), TrainingSample.to_score(pair.rejected)) for pair in pairs]
 
 
 def _loss(scores: Tensor, total_pairs: int) -> tuple[Tensor, Stats]:
@@ -41,15 +46,16 @@ class PreferenceTask:
         return self._data.checksum
 
     def start(self, state: dict[str, Any] | None) -> None:
-        spec, chat, recompute = self._spec, self._context.chat, self._spec.trainer.activation_checkpointing
-        longest = self._config.max_tokens
-        network = load_network(chat, self._world, scorer=True, trained=True, recompute=recompute, longest=longest)
-        self.learner = Learner(network, self._world, spec.optimizer, token_budget(spec.trainer))
+        longest = min(self._config.max_tokens, self._context.chat.max_length)
+        self.models = load_models(self._spec, self._world, longest, sampling=None)
 
     def step(self, step: int, max_steps: int) -> StepRecord:
+        learner = self.models.learner
         pairs = self._world.lead(lambda: self._pairs_of(step))
         with self._context.clock("train"):
-            return StepRecord(step, self.learner.apply(accumulate(self.learner, pairs), step, max_steps))
+            learner.meter.start()
+            train = learner.apply(accumulate(learner, pairs), step, max_steps)
+            return StepRecord(step, train, performance=learner.performance(train))
 
     def validate(self, step: int) -> Metrics:
         with self._context.clock("validate"):
@@ -68,10 +74,12 @@ class PreferenceTask:
         ]
 
     def _measure(self, name: str) -> dict[str, float]:
-        total, stats = self._world.lead(lambda: len(self._data.validation[name])), Stats()
+        learner = self.models.learner
+        total = self._world.lead(lambda: len(self._data.validation[name]))
+        stats = Stats()
         for start in range(0, total, VALIDATION_PAIRS_AT_ONCE):
             rows = range(start, min(start + VALIDATION_PAIRS_AT_ONCE, total))
             pairs = self._world.lead(lambda rows=rows: [self._data.validation[name][at] for at in rows])  # type: ignore[misc]
-            for scores in self.learner.measure(self.learner.share(pairs)):
-                stats += _loss(scores, total)[1]
-        return {metric: value for metric, value in self._world.merge(stats).summary().items() if metric != "pairs"}
+            scores = learner.passes.evaluate(learner.network, _examples(pairs))
+            stats += _loss(torch.from_numpy(np.concatenate(scores)), total)[1]
+        return {metric: value for metric, value in stats.summary().items() if metric != "pairs"}

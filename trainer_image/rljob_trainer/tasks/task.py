@@ -12,7 +12,7 @@ from rljob_api import Spec
 from rljob_api.status import Metrics
 from rljob_trainer.chat import Chat
 from rljob_trainer.environment import Environment
-from rljob_trainer.model.learner import Learner
+from rljob_trainer.tasks.models import Models
 from rljob_trainer.types import StepRecord
 from rljob_trainer.world import World
 
@@ -47,7 +47,7 @@ class Context:
 
 
 class Task(Protocol):
-    learner: Learner
+    models: Models  # once it has started
 
     def check_inputs(self) -> int:
         """On the leader alone, before any model loads. Returns a checksum of the training data."""

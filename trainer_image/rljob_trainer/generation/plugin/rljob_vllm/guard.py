@@ -1,4 +1,4 @@
-"""Middleware that vLLM loads. It is alone in its folder, so that nothing else joins vLLM's import path.
+"""Middleware for vLLM's API server.
 
 vLLM's own API key leaves the routes that replace weights open, so every route but /health and /metrics needs
 the job's token. A request may also name the process that it is meant for: one that has restarted since holds

@@ -1,0 +1,5 @@
+import sys
+
+from rljob_cli.main import main
+
+sys.exit(main())

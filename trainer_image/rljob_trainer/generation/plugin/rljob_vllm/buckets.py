@@ -1,0 +1,69 @@
+"""Many tensors as one buffer of bytes, which takes one broadcast or one CUDA IPC handle."""
+
+import base64
+import math
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+ALIGNMENT = 256
+_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+Contents = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape, as JSON can carry them
+
+
+def contents_of(tensors: dict[str, Tensor]) -> Contents:
+    return [(name, str(each.dtype).removeprefix("torch."), list(each.shape)) for name, each in tensors.items()]
+
+
+def empty_buffer(contents: Contents, device: torch.device) -> Tensor:
+    size = sum(_aligned(_bytes(dtype, shape)) for _, dtype, shape in contents)
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def views(contents: Contents, buffer: Tensor) -> dict[str, Tensor]:
+    found = {}
+    start = 0
+    for name, dtype, shape in contents:
+        size = _bytes(dtype, shape)
+        found[name] = buffer[start : start + size].view(getattr(torch, dtype)).view(shape)
+        start += _aligned(size)
+    return found
+
+
+def to_buffer(tensors: dict[str, Tensor], device: torch.device) -> Tensor:
+    contents = contents_of(tensors)
+    buffer = empty_buffer(contents, device)
+    for name, view in views(contents, buffer).items():
+        view.copy_(tensors[name])
+    return buffer
+
+
+def device_key(device: torch.device) -> str:
+    """The same in every process, whatever number each has for the device."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+
+
+def share(buffer: Tensor) -> str:
+    """A handle that one other process on this device may open. The buffer must live until it has."""
+    return base64.b64encode(ForkingPickler.dumps(reduce_tensor(buffer))).decode()
+
+
+def copy_shared(handle: str, device: torch.device) -> Tensor:
+    """A handle is a pickle, so it must come from a caller that has the job's token."""
+    rebuild, arguments = pickle.loads(base64.b64decode(handle))
+    if device.type == "cuda":
+        arguments = (*arguments[:_DEVICE_ARGUMENT], device.index, *arguments[_DEVICE_ARGUMENT + 1 :])
+    shared: Tensor = rebuild(*arguments)
+    return shared.clone()
+
+
+def _bytes(dtype: str, shape: list[int]) -> int:
+    return int(math.prod(shape) * getattr(torch, dtype).itemsize)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,75 @@
+"""Attention over a prefix tree from plain matrix products, as an operator that torch.compile does not look into."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+QUERIES_AT_ONCE = 128
+
+
+@torch.library.custom_op("rljob::blockwise_attention", mutates_args=())
+def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, subtree_ends: Tensor, scale: float) -> Tensor:
+    """All are [1, heads, nodes, width], with fewer heads for keys and values. It computes in float32."""
+    output = query.new_empty(*query.shape[:-1], value.shape[-1])
+    with torch.autocast(query.device.type, enabled=False):
+        for block, seen, weights in _blocks(query, key, subtree_ends, scale):
+            output[0, :, block] = _by_query_head(weights @ value[0, :, seen].float(), query)
+    return output
+
+
+@torch.library.custom_op("rljob::blockwise_attention_backward", mutates_args=())
+def _gradients(
+    of_output: Tensor, query: Tensor, key: Tensor, value: Tensor, subtree_ends: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    of_query = query.new_empty(query.shape)
+    of_key = key.new_zeros(key.shape, dtype=torch.float32)
+    of_value = value.new_zeros(value.shape, dtype=torch.float32)
+    with torch.autocast(query.device.type, enabled=False):
+        for block, seen, weights in _blocks(query, key, subtree_ends, scale):
+            of_block = _by_key_head(of_output, block, key)
+            of_weights = of_block @ value[0, :, seen].float().mT
+            of_scores = (of_weights - (weights * of_weights).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
+            of_query[0, :, block] = _by_query_head(of_scores @ key[0, :, seen].float(), query)
+            of_key[0].index_add_(1, seen, of_scores.mT @ _by_key_head(query, block, key))
+            of_value[0].index_add_(1, seen, weights.mT @ of_block)
+    return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
+
+
+def _blocks(query: Tensor, key: Tensor, ends: Tensor, scale: float) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each block of queries: the nodes that it may see, and its attention weights for them.
+
+    In depth-first order a block sees only itself and the ancestors of its first node.
+    """
+    nodes = torch.arange(len(ends), device=ends.device)
+    for start in range(0, len(ends), QUERIES_AT_ONCE):
+        block = slice(start, start + QUERIES_AT_ONCE)
+        seen = torch.cat([nodes[:start][ends[:start] > start], nodes[block]])
+        hidden = (seen > nodes[block, None]) | (nodes[block, None] >= ends[seen])
+        scores = _by_key_head(query, block, key) * scale @ key[0, :, seen].float().mT
+        scores.view(-1, *hidden.shape).add_(torch.where(hidden, -torch.inf, 0.0))
+        yield block, seen, scores.softmax(-1)
+
+
+def _by_key_head(tensor: Tensor, block: slice, key: Tensor) -> Tensor:
+    """[key heads, queries of all the heads that share one, width]"""
+    return tensor[0, :, block].float().reshape(key.shape[1], -1, tensor.shape[-1])
+
+
+def _by_query_head(grouped: Tensor, query: Tensor) -> Tensor:
+    return grouped.view(query.shape[1], -1, grouped.shape[-1])
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, float], output: Tensor) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(of_output, *ctx.saved_tensors, ctx.scale), None, None
+
+
+blockwise_attention.register_autograd(_backward, setup_context=_remember)
+blockwise_attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:-1], value.shape[-1]))
+_gradients.register_fake(lambda of_output, *inputs: tuple(each.new_empty(each.shape) for each in inputs[:3]))

@@ -1,0 +1,51 @@
+"""torch.compile with the number of tokens left open, so that one graph serves every width of micro-batch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Graphs of one function: with and without gradients, for the policy, the reference and each reward model.
+# Past its own limit of 8, torch would run the function uncompiled.
+RECOMPILE_LIMIT = 64
+
+
+def compiles(setting: str, device: torch.device) -> bool:
+    """What trainer.compile means here."""
+    return setting == "always" or (setting == "auto" and device.type == "cuda")
+
+
+def compiled(function: Callable[P, T], *, fullgraph: bool) -> Callable[P, T]:
+    """With `fullgraph`, a graph break or too many graphs are errors."""
+    graph = torch.compile(function, fullgraph=fullgraph)
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+            return graph(*args, **kwargs)
+
+    return call
+
+
+def leave_open(tensor: Tensor, dimensions: Iterable[int]) -> Tensor:
+    """Tells torch.compile, before it sees the first, that these sizes will vary."""
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor
+
+
+def compilations() -> int:
+    """Graphs that this process has compiled. A forward pass and its backward pass are one."""
+    return int(_counters()["stats"]["unique_graphs"])
+
+
+def graph_breaks() -> int:
+    return int(sum(_counters()["graph_break"].values()))
+
+
+def _counters() -> Any:
+    return torch._dynamo.utils.counters

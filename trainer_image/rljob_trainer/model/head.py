@@ -1,0 +1,135 @@
+"""From hidden states to log-probabilities and entropies, a chunk of logits at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rljob_trainer.model.compilation import compiled, leave_open
+
+CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**28}  # logits held at once
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How the output layer's raw logits become the distribution that answers are sampled from."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    scale: float = 1.0  # the model's own factor
+    cap: float | None = None  # the model's own soft cap
+
+    def logprobs(self, raw: Tensor, drawn: Tensor | None = None) -> Tensor:
+        """[rows, vocabulary], in float32. A row's `drawn` token stays inside the nucleus, having been drawn."""
+        logits = raw.float()
+        if self.cap:
+            logits = (logits * (self.scale / self.cap)).tanh() * (self.cap / self.temperature)
+        elif self.scale != self.temperature:
+            logits = logits * (self.scale / self.temperature)
+        if self.top_p < 1:
+            logits = logits.masked_fill(self._outside_nucleus(logits.detach(), drawn), -torch.inf)
+        return logits.log_softmax(-1)
+
+    def pick(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's log-probability of its target, and its entropy."""
+        logprobs = self.logprobs(raw, targets)
+        finite = logprobs.detach().clamp(min=-1e30)  # outside the nucleus, 0 times infinity
+        return logprobs.gather(1, targets[:, None])[:, 0], -finite.exp().mul_(finite).sum(-1)
+
+    def gradient(self, raw: Tensor, targets: Tensor, of_picked: Tensor) -> Tensor:
+        """With respect to `raw`, from the gradient with respect to the log-probabilities that `pick` gave."""
+        is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+        slope = self.logprobs(raw, targets).exp_().neg_().add_(is_target)
+        if self.cap:
+            slope *= 1 - (raw.float() * (self.scale / self.cap)).tanh() ** 2
+        return slope.mul_(of_picked[:, None] * (self.scale / self.temperature)).to(raw.dtype)
+
+    def _outside_nucleus(self, logits: Tensor, drawn: Tensor | None) -> Tensor:
+        rising, order = logits.sort(-1)
+        outside = rising.softmax(-1).cumsum(-1) <= 1 - self.top_p
+        outside[:, -1] = False
+        outside = outside.scatter(1, order, outside)
+        return outside if drawn is None else outside.scatter(1, drawn[:, None], False)
+
+
+_compiled_pick = compiled(Distribution.pick, fullgraph=True)
+_compiled_gradient = compiled(Distribution.gradient, fullgraph=True)
+
+
+def chunk_rows(vocabulary: int, top_p: float, device_type: str) -> int:
+    """An even number, as the outputs of a micro-batch are. Sorting for a nucleus needs more memory for each."""
+    values = CHUNK_VALUES[device_type] // (1 if top_p == 1 else 4)
+    return max(2, values // vocabulary // 2 * 2)
+
+
+def token_logprobs(
+    states: Tensor,  # [outputs, width], in the precision to compute in
+    weight: Tensor,  # [vocabulary, width]
+    bias: Tensor | None,  # [vocabulary]
+    targets: Tensor,  # [outputs]
+    distribution: Distribution,
+    *,
+    compile: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and the entropy of its distribution, which carries no gradient."""
+    return _ChunkedHead.apply(states, weight, bias, targets, distribution, compile)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Keeps no logits for the backward pass, which makes each chunk again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        distribution: Distribution,
+        compile: bool,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(states, weight, bias, targets)
+        ctx.distribution = distribution
+        ctx.compile = compile
+        ctx.rows = chunk_rows(len(weight), distribution.top_p, states.device.type)
+        pick = _compiled_pick if compile else Distribution.pick
+        weight, bias = _like(states, weight, bias)
+        picked = [
+            pick(distribution, _open(linear(chunk, weight, bias)), _open(own_targets))
+            for chunk, own_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True)
+        ]
+        logprobs, entropies = map(torch.cat, zip(*picked, strict=True))
+        ctx.mark_non_differentiable(entropies)
+        return logprobs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, of_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias, targets = ctx.saved_tensors
+        gradient = _compiled_gradient if ctx.compile else Distribution.gradient
+        # Summed in float32, since there may be a hundred chunks.
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        of_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        of_states = []
+        weight, bias = _like(states, weight, bias)
+        chunks = (tensor.split(ctx.rows) for tensor in (states, targets, of_logprobs))
+        for chunk, own_targets, of_picked in zip(*chunks, strict=True):
+            of_raw = gradient(
+                ctx.distribution, _open(linear(chunk, weight, bias)), _open(own_targets), _open(of_picked)
+            )
+            of_states.append(of_raw @ weight)
+            if of_weight is not None:
+                of_weight += of_raw.T @ chunk
+            if of_bias is not None:
+                of_bias += of_raw.sum(0)
+        return torch.cat(of_states), of_weight, of_bias, None, None, None
+
+
+def _like(states: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return weight.to(states.dtype), None if bias is None else bias.to(states.dtype)
+
+
+def _open(rows: Tensor) -> Tensor:
+    """Detached, so that a slice looks to torch.compile like any other tensor."""
+    return leave_open(rows.detach(), [0])

@@ -1,0 +1,128 @@
+"""Loading a pretrained model so that each rank reads only its own shard of each weight."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from rljob_api import InputError
+from rljob_api.inputs import Pretrained
+from rljob_trainer.chat import load_config, loading
+from rljob_trainer.model import lora
+from rljob_trainer.model.hardware import compute_dtype
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.network import Network
+from rljob_trainer.model.parallelize import Layout, parallelize
+from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
+from rljob_trainer.world import World
+
+
+def load_network(
+    source: Pretrained,
+    world: World,
+    layout: Layout,
+    *,
+    sampling: Distribution | None,
+    trained: bool,
+    longest: int,
+    compile: bool = False,
+    recompute: bool = False,
+) -> Network:
+    """A policy if it has `sampling`, else a reward model. No sequence will be longer than `longest`.
+
+    transformers maps the files into memory without reading them. The model is then sharded on the meta device,
+    and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
+    """
+    scorer = sampling is None
+    with loading(source) as options, _experts_by_shard(layout):
+        model = _auto_class(scorer).from_pretrained(source.name, **options, **({"num_labels": 1} if scorer else {}))
+    _prepare(model, source, scorer=scorer, trained=trained)
+    distribution = sampling and distribution_of(model, sampling)
+    network = Network(model, compute_dtype(source.dtype, world.device), world.device, distribution)
+    stored = {name: parameter.detach() for name, parameter in network.named_parameters()}
+    empty_parameters(network)
+    parallelize(network, layout, compile=compile, recompute=recompute)
+    _fill_parameters(network, stored)
+    choose_shortcuts(network, world, longest)
+    return network
+
+
+def model_outline(source: Pretrained, *, scorer: bool, trained: bool) -> Any:
+    """The model on the meta device, from its configuration alone."""
+    config = load_config(source)
+    if scorer:
+        config.num_labels = 1
+    with loading(source), torch.device("meta"):
+        model = _auto_class(scorer).from_config(config, trust_remote_code=source.trust_remote_code)
+        _prepare(model, source, scorer=scorer, trained=trained)
+    return model
+
+
+def empty_parameters(network: Network) -> None:
+    """Puts each parameter on the meta device, in the precision that it is to have, and each buffer on the real one."""
+    empty = {}
+    for name, parameter in network.named_parameters():
+        dtype = torch.float32 if parameter.requires_grad else network.dtype
+        empty[name] = torch.empty(parameter.shape, dtype=dtype, device="meta")
+    replace_parameters(network, empty)
+    for module in network.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(network.device))
+
+
+def replace_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """`tensors` has a tied parameter under its first name, and it stays tied."""
+    new = {id(old): nn.Parameter(tensors[name], old.requires_grad) for name, old in module.named_parameters()}
+    by_name = {name: new[id(old)] for name, old in module.named_parameters(remove_duplicate=False)}
+    module.load_state_dict(by_name, strict=False, assign=True)
+
+
+def _auto_class(scorer: bool) -> Any:
+    return AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
+
+
+def _prepare(model: Any, source: Pretrained, *, scorer: bool, trained: bool) -> None:
+    if scorer and not isinstance(getattr(model, "score", None), nn.Linear):
+        raise InputError(f"{source.name} is not a decoder with a linear head named score, as a reward model must be.")
+    model.requires_grad_(trained)
+    if trained and source.lora:
+        lora.attach(model, source.lora, scorer=scorer)
+    model.eval()  # for good: under dropout the trainer would not score what the engine sampled
+
+
+def _fill_parameters(network: Network, stored: dict[str, Tensor]) -> None:
+    filled = {}
+    for name, empty in network.named_parameters():
+        tensor = stored.pop(name)
+        if not isinstance(empty, DTensor):
+            filled[name] = tensor.to(network.device, empty.dtype, copy=True)
+            continue
+        mesh = empty.device_mesh
+        if isinstance(tensor, DTensor):
+            rows = tensor.to_local()
+        else:
+            size = -(-len(tensor) // mesh.size())
+            rows = tensor[mesh.get_local_rank() * size :][:size]
+        rows = rows.to(network.device, empty.dtype, copy=True)
+        filled[name] = DTensor.from_local(rows, mesh, empty.placements, shape=empty.shape, stride=empty.stride())
+    replace_parameters(network, filled)
+
+
+@contextmanager
+def _experts_by_shard(layout: Layout) -> Iterator[None]:
+    """transformers stacks the experts of a layer into one tensor, which reads them. Of a DTensor it reads a shard."""
+    mesh = layout.shards
+
+    def shard_experts(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_stack = type(module).__name__.endswith("Experts") and parameter.dim() == 3 and parameter.is_meta
+        if not mesh or not is_stack or isinstance(parameter, DTensor) or len(parameter) % mesh.size():
+            return None
+        return nn.Parameter(DTensor.from_local(parameter.detach().chunk(mesh.size())[0], mesh, [Shard(0)]))
+
+    with register_module_parameter_registration_hook(shard_experts):  # type: ignore[arg-type]
+        yield

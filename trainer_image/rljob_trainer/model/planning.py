@@ -1,0 +1,42 @@
+"""A job's plan, from the configurations of its models."""
+
+import logging
+
+from rljob_api import Spec
+from rljob_api.inputs import Pretrained
+from rljob_trainer.model.hardware import compute_dtype, device_memory
+from rljob_trainer.model.loading import model_outline
+from rljob_trainer.model.plan import GIB, Hardware, Plan, Planner
+from rljob_trainer.model.size import ModelSize
+from rljob_trainer.world import World
+
+log = logging.getLogger(__name__)
+
+
+def planner_for(spec: Spec, longest: int, hardware: Hardware) -> Planner:
+    """A reward model that another job has yet to train is taken to be as large as this job's model."""
+    size = ModelSize.of(model_outline(spec.model, scorer=spec.grpo is None, trained=True))
+    reward_models = [
+        ModelSize.of(model_outline(Pretrained(name=model.name), scorer=True, trained=False)) if model.name else size
+        for model in (reward.model for reward in spec.rewards)
+        if model
+    ]
+    return Planner(spec, size, reward_models, longest, hardware)
+
+
+def plan_here(spec: Spec, longest: int, world: World) -> Plan:
+    """For the smallest device of the job's ranks. A plan is an estimate, so one that does not fit is still tried."""
+    memory = min(world.gather(device_memory(world.device)))
+    value_bytes = compute_dtype(spec.model.dtype, world.device).itemsize
+    hardware = Hardware(memory, world.device.type, value_bytes, world.size, world.ranks_per_pod)
+    plan = world.lead(lambda: planner_for(spec, longest, hardware).plan())
+    log.info(
+        "Micro-batches of %d tokens, %s activation checkpointing: about %.1f GiB of %.0f on each rank.",
+        plan.micro_batch_tokens,
+        "with" if plan.activation_checkpointing else "without",
+        plan.peak_bytes / GIB,
+        memory / GIB,
+    )
+    if not plan.fits:
+        log.warning("This job is unlikely to fit in memory. `rljob plan` says what would.")
+    return plan

@@ -1,0 +1,63 @@
+"""Token sequences laid out as a prefix tree, so that what they share goes through the model once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Nodes in depth-first order. Node i sees node j exactly when j <= i < subtree_ends[j]."""
+
+    token_ids: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    subtree_ends: NDArray[np.int32]
+    paths: list[NDArray[np.int64]]  # for each sequence, the node of each of its tokens
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def padded(self, size: int) -> "Tree":
+        """With more nodes at the end, each of which sees only itself."""
+        extra = (0, size - len(self))
+        ends = np.concatenate([self.subtree_ends, np.arange(len(self) + 1, size + 1, dtype=np.int32)])
+        return Tree(np.pad(self.token_ids, extra), np.pad(self.positions, extra), ends, self.paths)
+
+
+def prefix_order(sequences: Sequence[Ids]) -> list[int]:
+    """An order in which all sequences with a common prefix are neighbours."""
+    return sorted(range(len(sequences)), key=lambda at: sequences[at].tobytes())
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def build_tree(sequences: Sequence[Ids]) -> Tree:
+    """Of one or more sequences."""
+    paths: dict[int, NDArray[np.int64]] = {}
+    previous = np.empty(0, np.int32)
+    path = np.empty(0, np.int64)
+    size = 0
+    for at in prefix_order(sequences):
+        shared = common_prefix(previous, sequences[at])
+        added = len(sequences[at]) - shared
+        path = np.concatenate([path[:shared], np.arange(size, size + added)])
+        paths[at] = path
+        previous = sequences[at]
+        size += added
+
+    token_ids = np.empty(size, np.int64)
+    positions = np.empty(size, np.int64)
+    subtree_ends = np.empty(size, np.int32)
+    for at, path in paths.items():  # in depth-first order, so the last path through a node ends its subtree
+        token_ids[path] = sequences[at]
+        positions[path] = np.arange(len(path))
+        subtree_ends[path] = path[-1] + 1
+    return Tree(token_ids, positions, subtree_ends, [paths[at] for at in range(len(sequences))])

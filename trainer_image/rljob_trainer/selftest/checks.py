@@ -1,0 +1,161 @@
+"""The checks that need tensors. Run as a program, this is one rank of one check, and rank 0 writes its figures."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from rljob_api import Loss, Spec
+from rljob_trainer.model import compilation
+from rljob_trainer.model.export import Export
+from rljob_trainer.model.hardware import device_memory, synchronize
+from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.plan import GIB
+from rljob_trainer.model.weights import Weights
+from rljob_trainer.selftest.synthetic import save_model
+from rljob_trainer.selftest.train_step import Workload
+from rljob_trainer.tasks.policy_update import PolicyUpdate
+from rljob_trainer.types import TrainingSample
+from rljob_trainer.world import World, join
+
+Figures = dict[str, Any]
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a gradient's error, relative to its length
+TIMED_STEPS = 4
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def gradients(folder: Path, world: World) -> Figures:
+    """Prefix trees, this device's attention, chunked logits and any sharding, against transformers alone."""
+    workload = Workload(_model("tiny", folder, world), groups=3, prompt=150, answer=40)
+    spec = workload.spec(world, {"dtype": "float32"}, compile="never", microBatchTokens=512)
+    learner = workload.load(spec, world).learner
+    _require(learner.network.takes_trees, "the model did not take prefix trees")
+    return {"relative_error": _gradient_error(learner, spec, workload.samples(spec, 0))}
+
+
+def compiled_layers(folder: Path, world: World) -> Figures:
+    """Compiled layers give the plain gradient, each in one graph, and micro-batches of other widths need no more."""
+    workload = Workload(_timed_model(folder, world), groups=1, prompt=100, answer=60)
+    spec = workload.spec(world, compile="always", microBatchTokens=1024)
+    learner = workload.load(spec, world).learner
+    samples = workload.samples(spec, 0)
+    error = _gradient_error(learner, spec, samples)
+    graphs = compilation.compilations()
+    for others in (samples[:2], [*samples, *workload.samples(spec, 1), *workload.samples(spec, 2)]):
+        PolicyUpdate(learner, None, others, Loss(), first=True).accumulate()
+    figures = {"compilations": compilation.compilations(), "graph_breaks": compilation.graph_breaks()}
+    _require(graphs > 0, "nothing was compiled: torch.compile is turned off here")
+    _require(not figures["graph_breaks"], f"torch.compile broke a graph {figures['graph_breaks']} times")
+    _require(
+        figures["compilations"] <= 8, f"{graphs} graphs were compiled at first, and {figures['compilations']} in all"
+    )
+    return figures | {"relative_error": error}
+
+
+def collectives(folder: Path, world: World) -> Figures:
+    """The gradient of a sharded model, and the rate at which the ranks add up a large tensor."""
+    figures = gradients(folder, world)
+    tensor = torch.ones(2**26 if world.device.type == "cuda" else 2**22, device=world.device)
+    dist.all_reduce(tensor)
+    synchronize(world.device)
+    start = time.perf_counter()
+    dist.all_reduce(tensor)
+    _require(bool((tensor == world.size**2).all()), "an all-reduce gave a wrong sum")
+    return figures | {"ranks": world.size, "all_reduce_bytes_per_second": tensor.nbytes / (time.perf_counter() - start)}
+
+
+def weight_sync(folder: Path, world: World) -> Figures:
+    """What the ranks load in shards and write in shards is what the model's file holds."""
+    workload = Workload(_model("tiny", folder, world))
+    learner = workload.load(workload.spec(world, {"dtype": "float32"}, compile="never"), world).learner
+    export = Export(world, world.publish_group, backlog=1)
+    export.write_model(Weights(learner.network), folder / "shards", at_least=world.size)
+    export.finish(folder).result()
+    files = list((folder / "shards").glob("*.safetensors"))
+    written = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    torch.testing.assert_close(
+        written, load_file(workload.folder / "model.safetensors"), rtol=0, atol=0, check_dtype=False
+    )
+    return {"files": len(files)}
+
+
+def speed(folder: Path, world: World) -> Figures:
+    """Full training on one device, with all that a job gets by default."""
+    model = _timed_model(folder, world)
+    workload = Workload(model) if world.device.type == "cuda" else Workload(model, groups=2, prompt=100, answer=100)
+    return {"model": model.name} | workload.measure(workload.spec(world), world, TIMED_STEPS)
+
+
+CHECKS: dict[str, Callable[[Path, World], Figures]] = {
+    "gradients": gradients,
+    "compilation": compiled_layers,
+    "collectives": collectives,
+    "weight_sync": weight_sync,
+    "speed": speed,
+}
+
+
+def _model(shape: str, folder: Path, world: World) -> Path:
+    return world.lead(lambda: save_model(shape, folder / shape, world.device))
+
+
+def _timed_model(folder: Path, world: World) -> Path:
+    if world.device.type != "cuda":
+        return _model("small", folder, world)
+    return _model("1.5b" if device_memory(world.device) > 38 * GIB else "0.5b", folder, world)
+
+
+def _gradient_error(learner: Learner, spec: Spec, samples: list[TrainingSample]) -> float:
+    """Against the plain model in float32, a sample at a time. The ratio is 1, so the loss is REINFORCE's."""
+    PolicyUpdate(learner, None, samples, Loss(), first=True).accumulate()
+    device = learner.world.device
+    plain = AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=torch.float32).to(device)
+    tokens = sum(sample.trained_tokens for sample in samples)
+    for sample in samples:
+        ids = torch.tensor(sample.token_ids, dtype=torch.long, device=device)
+        logprobs = plain(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        (-logprobs @ torch.tensor(sample.advantages[1:], device=device) / tokens).backward()
+    pairs = [(_whole(learner.trained[name].grad), theirs.grad) for name, theirs in plain.named_parameters()]
+    distance = torch.stack([(ours - theirs).norm() for ours, theirs in pairs]).norm()
+    error = float(distance / torch.stack([theirs.norm() for _, theirs in pairs]).norm())
+    _require(error < TOLERANCE[learner.network.dtype], f"the gradient is off by {error:.3g} of its length")
+    return error
+
+
+def _whole(tensor: Tensor | None) -> Tensor:
+    assert tensor is not None
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise CheckFailed(otherwise)
+
+
+def main(name: str, folder: str, leader: str, rank: str, ranks: str, gpus: str) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    world = join(int(rank), int(ranks), int(ranks), int(gpus), leader, "127.0.0.1")
+    figures = CHECKS[name](Path(folder), world)
+    if world.leads:
+        Path(folder, f"{name}.json").write_text(json.dumps(figures))
+    world.barrier()
+    os._exit(0)  # tearing down a process group can wait for ever
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

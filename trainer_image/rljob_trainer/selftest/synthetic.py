@@ -1,0 +1,62 @@
+"""Models of real shapes with random weights, and rollouts of uneven length."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+
+from rljob_trainer.types import TrainingSample
+
+# Width, layers, heads, key heads, the MLP's width, vocabulary, and whether the head is tied. The large are Qwen2.5's.
+SHAPES = {
+    "tiny": (128, 2, 2, 1, 256, 257, True),
+    "small": (256, 4, 4, 2, 1024, 8192, True),
+    "0.5b": (896, 24, 14, 2, 4864, 151936, True),
+    "1.5b": (1536, 28, 12, 2, 8960, 151936, True),
+    "7b": (3584, 28, 28, 4, 18944, 152064, False),
+}
+GROUP_SIZE = 8
+
+
+def config_of(shape: str) -> Any:
+    width, layers, heads, key_heads, mlp_width, vocabulary, tied = SHAPES[shape]
+    return Qwen2Config(
+        hidden_size=width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        intermediate_size=mlp_width,
+        vocab_size=vocabulary,
+        tie_word_embeddings=tied,
+        max_position_embeddings=32768,
+        eos_token_id=0,
+    )
+
+
+def save_model(shape: str, folder: Path, device: torch.device) -> Path:
+    """With a tokenizer of single bytes. A folder that has the model is left as it is."""
+    if not (folder / "config.json").exists():
+        torch.manual_seed(0)
+        with device:
+            AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
+        letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+        tokenizer = Qwen2Tokenizer(vocab={letter: at for at, letter in enumerate(letters)}, merges=[])
+        tokenizer.chat_template = "{% for message in messages %}{{ message.content }};{% endfor %}"
+        tokenizer.save_pretrained(folder)
+    return folder
+
+
+def rollouts(seed: int, *, groups: int, prompt: int, answer: int, vocabulary: int) -> list[TrainingSample]:
+    """Prompts have up to `prompt` tokens. Answers are log-normal around `answer`, and cut at four times that."""
+    draw = np.random.default_rng(seed)
+    samples = []
+    for _ in range(groups):
+        prompt_ids = draw.integers(3, vocabulary, draw.integers(prompt // 2, prompt + 1)).tolist()
+        for at in range(GROUP_SIZE):
+            length = int(np.clip(draw.lognormal(0, 0.55) * answer, 1, 4 * answer))
+            ids = draw.integers(3, vocabulary, length).tolist()
+            samples.append(TrainingSample.of_completion(prompt_ids, ids, [-12.0] * length, (-1.0) ** at))
+    return samples

@@ -1,0 +1,67 @@
+"""The train step alone, set up as a job would set it up, on made-up rollouts."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rljob_api import Spec
+from rljob_trainer.chat import load_config
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.selftest.synthetic import GROUP_SIZE, rollouts
+from rljob_trainer.tasks.models import Models, load_models
+from rljob_trainer.tasks.policy_update import PolicyUpdate
+from rljob_trainer.types import TrainingSample
+from rljob_trainer.world import World
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: Path  # of the model
+    groups: int = 32
+    prompt: int = 200
+    answer: int = 400
+
+    @property
+    def longest(self) -> int:
+        return self.prompt + 4 * self.answer
+
+    def spec(self, world: World, model: dict[str, Any] | None = None, **trainer: Any) -> Spec:
+        grpo = {"promptsPerStep": self.groups, "generationsPerPrompt": GROUP_SIZE, "maxNewTokens": 4 * self.answer}
+        return Spec.model_validate(
+            {
+                "model": {"name": str(self.folder), **(model or {})},
+                "data": {"train": {"uri": "made-up"}},
+                "grpo": grpo,
+                "rewards": [{"exactMatch": {}}],
+                "trainer": {"gpus": world.ranks_per_pod if world.device.type == "cuda" else 0, **trainer},
+            }
+        )
+
+    def load(self, spec: Spec, world: World) -> Models:
+        return load_models(spec, world, self.longest, Distribution())
+
+    def samples(self, spec: Spec, step: int) -> list[TrainingSample]:
+        vocabulary = load_config(spec.model).vocab_size
+        return rollouts(step, groups=self.groups, prompt=self.prompt, answer=self.answer, vocabulary=vocabulary)
+
+    def measure(self, spec: Spec, world: World, steps: int) -> dict[str, Any]:
+        """`performance` as in metrics.jsonl, beside the plan. Rates leave out the first step, which compiles."""
+        assert spec.grpo
+        models = self.load(spec, world)
+        learner = models.learner
+        readings = []
+        for step in range(1, steps + 1):
+            samples = self.samples(spec, step)
+            learner.meter.start()
+            update = PolicyUpdate(learner, None, samples, spec.grpo.loss, first=True)
+            readings.append(learner.performance(learner.apply(update.accumulate(), step, steps)))
+        rates = [name for name in ("tokens_per_second", "flops_per_second", "mfu") if name in readings[-1]]
+        return {
+            "mfu": None,
+            **readings[-1],
+            **{name: statistics.harmonic_mean([each[name] for each in readings[1:]]) for name in rates},
+            "peak_memory_bytes": max(each["peak_memory_bytes"] for each in readings),
+            "planned_peak_bytes": models.plan.peak_bytes,
+            "activation_checkpointing": learner.network.execution.recompute,
+        }

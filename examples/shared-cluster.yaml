@@ -28,7 +28,7 @@ spec:
   stop: {metric: accuracy, threshold: 0.8, consecutive: 2}
   trainer:
     gpus: 8
-    activationCheckpointing: true
+    activationCheckpointing: true # leaves room for whole groups of long answers in a micro-batch
     template:
       spec:
         tolerations: [{key: nvidia.com/gpu, operator: Exists}]
@@ -37,6 +37,7 @@ spec:
             envFrom: [{secretRef: {name: s3-credentials}}]
   generation:
     replicas: 24
+    weightTransfer: volume # each replica reads 16 GB a step; nccl sends them once
     template:
       spec:
         tolerations: [{key: nvidia.com/gpu, operator: Exists}]

@@ -42,7 +42,8 @@ def _task(answers: list[str | None] | None) -> tuple[list[str], str]:
         "  rewards:",
         f"    {_REWARDS[reward]}",
         "  generation:",
-        "    engine: vllm  # transformers runs inside the trainer, and needs no second GPU",
+        "    engine: vllm  # transformers runs inside the trainer, which suits a CPU",
+        "    # colocate: true  # vLLM shares the trainer's GPU, and needs no second one",
         "  optimizer:",
         "    learningRate: 1.0e-6",
     ], "accuracy" if known else "reward"

@@ -243,6 +243,8 @@ class Conversion:
                 own_gpus = take("policy.generation.colocated.resources.gpus_per_node") or gpus or 1
                 generation["replicas"] = max(1, own_nodes * own_gpus // parallel)
                 nodes, gpus = (max(1, nodes - own_nodes), gpus) if nodes > 1 else (1, max(1, (gpus or 1) - own_gpus))
+            elif (gpus or 1) % parallel == 0:
+                generation["colocate"] = True
             else:
                 self.notes.append("generation: vLLM gets GPUs of its own, beside the trainer's. See docs/scaling.md.")
         recompute = take("policy.dtensor_cfg.activation_checkpointing") or take(

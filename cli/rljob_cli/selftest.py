@@ -27,7 +27,7 @@ from rljob_trainer.model.plan import GIB
 from rljob_trainer.processes import LOOPBACK_ONLY, die_with_parent, free_port
 from rljob_trainer.selftest.checks import CheckFailed
 from rljob_trainer.selftest.synthetic import save_model
-from rljob_trainer.tasks.agreement import LIMITS
+from rljob_trainer.tasks.agreement import error_limit
 
 CHECK_SECONDS = 600  # after which a check counts as hung
 
@@ -138,7 +138,7 @@ def _against_vllm(folder: Path, gpus: int, generation: Json) -> Json:
     error = max(step["train"]["token_mult_prob_error"] for step in steps)
     if not any(step["train"]["grad_norm"] for step in steps[:-1]):
         raise CheckFailed("the weights never changed, so nothing was shown")
-    if error > LIMITS[compute_dtype("auto", torch.device("cuda" if gpus else "cpu")).itemsize]:
+    if error > error_limit(compute_dtype("auto", torch.device("cuda" if gpus else "cpu")).itemsize):
         raise CheckFailed(f"vLLM does not sample from the trainer's weights: token_mult_prob_error is {error:.4g}")
     return {"token_mult_prob_error": error, "publish_seconds": steps[-1]["timing"]["publish"]}
 

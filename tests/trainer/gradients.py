@@ -6,25 +6,30 @@ import sys
 from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
+from transformers.distributed.sharding_utils import DtensorShardOperation
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora, Pretrained
 from rljob_api.training import Optimizer
+from rljob_trainer.chat import Chat
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.weights import Weights
+from rljob_trainer.run.checkpoints import Checkpoints, State
 from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
-from rljob_trainer.types import Pair, TrainingSample
+from rljob_trainer.types import Pair, StepRecord, TrainingSample
 from rljob_trainer.world import World, join
 
+READ_SHARD = DtensorShardOperation.shard_tensor
 CASES = {
     "token": ({}, slice(None)),
     "sequence": ({"normalize": "sequence"}, slice(None)),
@@ -142,7 +147,14 @@ def updates_of_a_rank(folder, mixture, output, world, shards):
         assert adapted, "no rank may miss that one ran out of memory"
         results[where, nth, case] = folder, case, gradient, metrics
 
-    results["experts"] = mixture, "token", *one_update(mixture, world, 64, "token", layout)[:2]
+    with patch.object(DtensorShardOperation, "shard_tensor", autospec=True, side_effect=READ_SHARD) as reads:
+        gradient, metrics, learner = one_update(mixture, world, 64, "token", layout)
+    assert reads.call_count, "no rank may read all the experts"
+    results["experts"] = mixture, "token", gradient, metrics
+    checkpoints = Checkpoints(output, world, Chat(Pretrained(name=str(mixture))))
+    checkpoints.save(State(StepRecord(1), {}, None), learner, keep=list, last=False)
+    checkpoints.wait()
+
     export = Export(world, world.publish_group, backlog=1)
     export.write_model(Weights(learner_for(mixture, world, layout=layout).network), output, at_least=world.size)
     export.finish(output).result()

@@ -73,3 +73,14 @@ def test_a_layer_with_the_gpus_attention_is_one_unbroken_graph_too(model, graphs
     learner = learner_for(model, World(), budget=1024, compile=True)
     torch.testing.assert_close([logprobs_of(learner, *uneven(seed)) for seed in range(8)], expected)
     assert graphs() == 1
+
+
+def test_a_compiler_that_fails_is_named_with_the_way_around_it(runner, model, monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(parallelize, "compiled", lambda layer, **options: torch.compile(layer, backend=broken))
+    torch.compiler.reset()
+    last = runner(policy_job(model, trainer={"compile": "always"})).err.splitlines()[-1]
+    assert "Set trainer.compile to never" in last
+    assert "No working C++ compiler found" in last

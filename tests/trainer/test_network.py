@@ -17,6 +17,7 @@ from rljob_trainer.generation.engine import Request
 from rljob_trainer.model import head, loading
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.processes import free_port
+from rljob_trainer.run.checkpoints import Checkpoints
 from rljob_trainer.tasks import preference
 from rljob_trainer.tasks.policy_update import PolicyUpdate
 from rljob_trainer.types import TrainingSample, spread
@@ -196,6 +197,10 @@ def test_several_ranks_equal_one_even_if_one_runs_out_of_memory(model, model_of,
         whole, expected, _ = one_update(folder, World(), 4096, case)
         assert_same_gradient(gradient, whole, 1e-3 if gpus else 1e-5)
         assert metrics == pytest.approx(expected, rel=1e-3 if gpus else 1e-5, abs=1e-9)
+
+    resumed, alone = learner_for(mixture), one_update(mixture, World(), 4096, "token")[2]
+    Checkpoints(tmp_path, World(), None).load(1, resumed)
+    torch.testing.assert_close(resumed.state(), alone.state(), rtol=1e-3, atol=1e-4 if gpus else 1e-6)
 
     # What the ranks loaded in shards, and wrote in shards, is what the model's own file holds.
     files = list(tmp_path.glob("*.safetensors"))

@@ -1,20 +1,21 @@
 import asyncio
 import json
-import math
 import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob_api import Grpo
-from rljob_api.errors import NoLearningSignal
+from rljob_api import Grpo, Loss
+from rljob_api.errors import EngineMismatch, NoLearningSignal
 from rljob_api.manifest import parse_job
 from rljob_api.training import DynamicSampling, Overlong
 from rljob_trainer.data.store import row_for
 from rljob_trainer.generation.engine import Response
+from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rewards.scorer import Scores
 from rljob_trainer.rollout.buffer import group_from_json, group_to_json
 from rljob_trainer.rollout.groups import make_batch, make_group
@@ -145,12 +146,25 @@ def test_only_a_job_that_never_had_a_signal_is_failed():
             signal.check(config, 0)
 
 
-def test_only_an_error_that_stays_high_counts():
+def measured(gaps):
+    """The statistics of a step whose tokens' log-probabilities differ from the engine's by this much."""
+    ours = torch.zeros(len(gaps))
+    step = {"lengths": [len(gaps)], "advantages": [1.0], "total_tokens": len(gaps), "total_sequences": 1}
+    stats = policy_loss(ours, old_logprobs=ours, generation_logprobs=-torch.tensor(gaps), config=Loss(), **step)[1]
+    return Stats.from_json(stats.to_json())
+
+
+def test_only_an_error_that_stays_high_and_is_not_one_wild_tokens_counts():
+    high, low, wild = [0.3] * 10, [0.02] * 10, [0.01] * 999 + [12.0]
     agreement, counts = Agreement(), []
-    for error in (1.5, 1.5, 1.0, 1.5, math.nan, math.inf, 1.1):
-        agreement = agreement.after(error, 1.1)
+    for gaps in (high, high, low, high, [], high, wild):
+        agreement = agreement.after(measured(gaps), 1.1)
         counts.append(agreement.high_steps)
     assert counts == [1, 2, 0, 1, 1, 2, 0]
+    assert Agreement(2).check(measured(high), 1.1) is None
+    assert "fails after 10 such steps" in Agreement(9).check(measured(high), 1.1)
+    with pytest.raises(EngineMismatch, match="for 10 steps, and is 1.35"):
+        Agreement(10).check(measured(high), 1.1)
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():

@@ -105,7 +105,7 @@ def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_
     assert run.lines[1]["rollout"]["gen_tokens_mean"] < 6
     assert run.status == 1
     assert run.err.count("The engine may not sample from the model being trained") == 1
-    assert "above 1.02 for 5 steps" in run.err
+    assert "above 1.03 for 5 steps" in run.err
     assert "vLLM has kept old weights" in run.err.splitlines()[-1]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch._dynamo.exc import TorchDynamoException
 
 from rljob_api import Report, pod
 from rljob_api.errors import JobError, OutOfMemory
@@ -62,6 +63,10 @@ class Rank:
                 if isinstance(error, torch.OutOfMemoryError):
                     advice = "No smaller micro-batch can help here: `rljob plan` says what fits."
                     return self._report(OutOfMemory.reason, f"Out of GPU memory. {advice} {error!s:.300}")
+                if isinstance(error, TorchDynamoException) and not full:
+                    cause = " ".join(str(error).split())
+                    advice = "Set trainer.compile to never, or use an image that has a C and C++ compiler."
+                    return self._report(JobError.reason, f"torch.compile failed. {advice} {cause:.600}")
                 return self._report(JobError.reason, str(full or f"{type(error).__name__}: {error}"))
 
     def _train(self) -> str:

@@ -1,13 +1,14 @@
 """Loading a pretrained model so that each rank reads only its own shard of each weight."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rljob_api import InputError
@@ -39,7 +40,7 @@ def load_network(
     and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
     """
     scorer = sampling is None
-    with loading(source) as options, _experts_by_shard(layout):
+    with loading(source) as options, _experts_by_shard(layout.shards) if layout.shards else nullcontext():
         model = _auto_class(scorer).from_pretrained(source.name, **options, **({"num_labels": 1} if scorer else {}))
     _prepare(model, source, scorer=scorer, trained=trained)
     distribution = sampling and distribution_of(model, sampling)
@@ -113,16 +114,13 @@ def _fill_parameters(network: Network, stored: dict[str, Tensor]) -> None:
     replace_parameters(network, filled)
 
 
-@contextmanager
-def _experts_by_shard(layout: Layout) -> Iterator[None]:
+def _experts_by_shard(mesh: DeviceMesh) -> RemovableHandle:
     """transformers stacks the experts of a layer into one tensor, which reads them. Of a DTensor it reads a shard."""
-    mesh = layout.shards
 
     def shard_experts(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         is_stack = type(module).__name__.endswith("Experts") and parameter.dim() == 3 and parameter.is_meta
-        if not mesh or not is_stack or isinstance(parameter, DTensor) or len(parameter) % mesh.size():
+        if not is_stack or isinstance(parameter, DTensor) or len(parameter) % mesh.size():
             return None
         return nn.Parameter(DTensor.from_local(parameter.detach().chunk(mesh.size())[0], mesh, [Shard(0)]))
 
-    with register_module_parameter_registration_hook(shard_experts):  # type: ignore[arg-type]
-        yield
+    return register_module_parameter_registration_hook(shard_experts)  # type: ignore[arg-type]

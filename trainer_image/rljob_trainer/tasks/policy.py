@@ -15,7 +15,7 @@ from rljob_trainer.rewards.scorer import Scorer
 from rljob_trainer.rollout.background import Background
 from rljob_trainer.rollout.pipeline import Pipeline, Place
 from rljob_trainer.stats import Stats, Total
-from rljob_trainer.tasks.agreement import LIMITS, Agreement
+from rljob_trainer.tasks.agreement import Agreement, error_limit
 from rljob_trainer.tasks.models import load_models
 from rljob_trainer.tasks.policy_update import PolicyUpdate, split
 from rljob_trainer.tasks.signal import Signal
@@ -113,16 +113,14 @@ class PolicyTask:
 
     def _watch(self, learnable: bool, stats: Stats) -> None:
         """Warns of a job that is spending GPU time in vain, and ends it if that goes on."""
-        figures = stats.summary()
         self._signal = self._signal.after(learnable)
-        warning = self._signal.check(self._grpo, figures.get("reward_mean", math.nan))
+        warning = self._signal.check(self._grpo, stats.summary().get("reward_mean", math.nan))
         self._signal_warning = None if learnable else warning or self._signal_warning
         mismatch = None
         if not self._grpo.max_staleness:
-            error = figures.get("token_mult_prob_error", math.nan)
-            limit = LIMITS[self.models.learner.network.dtype.itemsize]
-            self._agreement = self._agreement.after(error, limit)
-            mismatch = self._agreement.check(error, limit)
+            limit = error_limit(self.models.learner.network.dtype.itemsize, self._grpo.temperature)
+            self._agreement = self._agreement.after(stats, limit)
+            mismatch = self._agreement.check(stats, limit)
         shown = self._context.warnings
         current = list(filter(None, [mismatch, self._signal_warning]))
         for new in (each for each in current if each not in shown):

@@ -103,6 +103,14 @@ def test_a_reward_model_is_planned_too(plan, job_for):
     assert report["microBatchTokens"] >= 2 * 2048
 
 
+@pytest.mark.parametrize("kind", ["gemma4_text", "gemma3n_text", "qwen3_moe", "mamba", "gpt2"])
+def test_a_model_whose_layers_differ_or_lack_attention_is_planned(plan, job_for, tmp_path, kind):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
+    report = plan(job_for(model={"name": str(tmp_path / kind)}, trainer={"gpus": 8}), 80)
+    assert report["fits"]
+    assert report["peakGiB"] > report["checkpointGiB"] / 8
+
+
 def test_a_colocated_vllm_gets_what_the_resting_trainer_leaves(job_for):
     spec = parse_job(job_for(generation={"colocate": True})).spec
     chosen = planner_for(spec, 1536, Hardware(80 * GIB, "cuda", 2, 1, 1)).plan()

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.cluster.space import SETTINGS, Space, condition, idle_job, running
@@ -66,6 +67,18 @@ def test_each_cause_of_a_stall_shows_in_a_condition_and_an_event(space, cluster)
     status = space.until(lambda job: job["status"]["lastFailure"], "unschedulable")["status"]
     assert (status["failures"], "given back" in status["lastFailure"]) == (0, True)
     assert space.until_pods(0, "badimage") == {}
+
+
+def test_our_programs_start_as_a_nameless_user_with_only_their_pods_variables(local, space):
+    """Every test here runs them so. This one makes sure of that."""
+    script = (
+        "import os, pwd; assert 'PYTEST_VERSION' not in os.environ and 'LOGNAME' not in os.environ;"
+        " pwd.getpwuid(os.getuid())"
+    )
+    space.apply(idle_job(trainer={"template": running("trainer", "python", "-c", script)}, backoffLimit=0))
+    assert "uid not found" in space.until_reason("BackoffLimitExceeded")["status"]["lastFailure"]
+    (operator,) = local.node.find(SYSTEM, "rljob-operator")
+    assert not {"USER", "LOGNAME", "HOME"} & psutil.Process(operator.containers[0].process.pid).environ().keys()
 
 
 def test_a_template_that_the_api_server_refuses_fails_the_job(space):

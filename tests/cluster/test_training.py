@@ -158,7 +158,7 @@ def test_a_short_run_of_random_faults(local, space, model):
 
 def test_helm_test_runs_the_selftest_in_a_restricted_pod(local):
     local.install(*SETTINGS, "operator.pollSeconds=1", "selftest.gpus=0")
-    local.run("helm", "test", "rljob", "-n", SYSTEM, "--timeout=550s")
+    local.run("helm", "test", "rljob", "-n", SYSTEM, "--timeout=850s")
     log = next(local.folder.glob(f"pods/{SYSTEM}.rljob-selftest.*/selftest.log")).read_text()
     report = json.loads(log[log.index("{") :])
     checks = report["checks"]

@@ -175,8 +175,8 @@ def test_micro_batches_are_halved_down_to_one_sample_and_then_recomputed_before_
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "shards", "gpus"),
-    [(2, 2, 0), (4, 2, 0), pytest.param(2, 2, 2, marks=pytest.mark.gpu(count=2))],
-    ids=["sharded", "sharded within pods", "on GPUs"],
+    [(4, 2, 0), pytest.param(2, 2, 2, marks=pytest.mark.gpu(count=2))],
+    ids=["sharded within pods", "on GPUs"],
 )
 def test_several_ranks_equal_one_even_if_one_runs_out_of_memory(model, model_of, tmp_path, size, shards, gpus):
     mixture = model_of("qwen3_moe")

@@ -10,7 +10,8 @@ import torch
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request, Response
-from rljob_trainer.model.network import Network
+from rljob_trainer.model.network import Network, uncompiled
+from rljob_trainer.model.size import ModelSize
 
 MAX_ROWS = 512
 
@@ -24,6 +25,7 @@ class EmbeddedEngine:
         self._network = network
         self._stop_ids = set(stop_ids)
         self._cache_bytes = cache_bytes
+        self._token_bytes = ModelSize.of(network.model).cache_values * network.dtype.itemsize
         self._worker = worker
         self._stopping = stopping
         self._closed = False
@@ -69,14 +71,14 @@ class EmbeddedEngine:
         network, first, longest = self._network, requests[0], 0
         if not network.takes_trees:
             return 1
-        config, budget = network.config, self._cache_bytes
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        per_token = 2 * config.num_hidden_layers * heads * width * network.dtype.itemsize
         for at, request in enumerate(requests):
             longest, rows = max(longest, len(request.prompt)), (at + 1) * first.count
             alike = replace(request, prompt=first.prompt, seed=first.seed) == first
-            if at and (not alike or rows > MAX_ROWS or rows * (longest + first.max_tokens) * per_token > budget):
+            if at and (
+                not alike
+                or rows > MAX_ROWS
+                or rows * (longest + first.max_tokens) * self._token_bytes > self._cache_bytes
+            ):
                 return at
         return len(requests)
 
@@ -92,7 +94,7 @@ class EmbeddedEngine:
         if weights:
             network.model.load_state_dict(weights, strict=False)  # a tied weight comes once
         passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids)
-        with network.precision(keep_casts=True), network.uncompiled():
+        with network.precision(keep_casts=True), uncompiled():
             for finished in passes:
                 if self._closed or self._stopping.is_set():
                     return

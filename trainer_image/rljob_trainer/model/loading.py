@@ -58,8 +58,12 @@ def model_outline(source: Pretrained, *, scorer: bool, trained: bool) -> Any:
     config = load_config(source)
     if scorer:
         config.num_labels = 1
+    options: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
+    own_class = getattr(config, "auto_map", {}).get(_auto_class(scorer).__name__)
+    if source.trust_remote_code and own_class and "--" not in own_class:  # it is in the model's own repository
+        options["code_revision"] = source.revision
     with loading(source), torch.device("meta"):
-        model = _auto_class(scorer).from_config(config, trust_remote_code=source.trust_remote_code)
+        model = _auto_class(scorer).from_config(config, **options)
         _prepare(model, source, scorer=scorer, trained=trained)
     return model
 

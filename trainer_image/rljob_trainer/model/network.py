@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from rljob_trainer.model.hardware import upload
 from rljob_trainer.model.head import Distribution, token_logprobs
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import MicroBatch
+
+_UNCOMPILED = ContextVar("uncompiled", default=False)
 
 
 class Prediction(NamedTuple):
@@ -30,6 +33,20 @@ class Execution:
 
     compile: bool = False
     recompute: bool = False
+
+    @property
+    def compiles_now(self) -> bool:
+        return self.compile and not _UNCOMPILED.get()
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """For this thread's passes, whose shapes are not training's."""
+    token = _UNCOMPILED.set(True)
+    try:
+        yield
+    finally:
+        _UNCOMPILED.reset(token)
 
 
 class Network(nn.Module):
@@ -58,16 +75,6 @@ class Network(nn.Module):
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=keep_casts)
 
-    @contextmanager
-    def uncompiled(self) -> Iterator[None]:
-        """For passes of other shapes than training's, while no training is under way."""
-        before = self.execution.compile
-        self.execution.compile = False
-        try:
-            yield
-        finally:
-            self.execution.compile = before
-
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)
 
@@ -84,7 +91,7 @@ class Network(nn.Module):
             states = self._states_of(batch, attend).index_select(0, nodes).to(self.dtype)
             head = self.model.get_output_embeddings()
             values, entropies = token_logprobs(
-                states, head.weight, head.bias, targets, self.distribution, compile=self.execution.compile
+                states, head.weight, head.bias, targets, self.distribution, compile=self.execution.compiles_now
             )
         outputs = self.tensor(batch.token_outputs)
         return Prediction(values.index_select(0, outputs), entropies.index_select(0, outputs))
@@ -120,7 +127,7 @@ class Network(nn.Module):
     def _enter_layers(self, module: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
         """Gives the first layer what the others get, so one compiled graph serves all, sharded or not."""
         states = embeddings.to(self.dtype)
-        return states.requires_grad_() if self.execution.compile and torch.is_grad_enabled() else states
+        return states.requires_grad_() if self.execution.compiles_now and torch.is_grad_enabled() else states
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:

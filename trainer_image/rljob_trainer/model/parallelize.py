@@ -53,7 +53,7 @@ def _compile(layer: nn.Module, execution: Execution) -> None:
     graph = compiled(eager, fullgraph=False) if execution.compile else eager
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        if not execution.compile:
+        if not execution.compiles_now:
             return eager(*args, **kwargs)
         _leave_tokens_open([*args, *kwargs.values()])
         return graph(*args, **kwargs)

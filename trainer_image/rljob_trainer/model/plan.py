@@ -140,7 +140,7 @@ class Planner:
             least_cache = max(least_cache // workers, min(model_bytes, 3 * BUCKET_BYTES))  # new weights pass through
         elif embedded and spec.grpo:
             casts = model_bytes if not copy_bytes and not self.size.adapter and self.hardware.value_bytes < FLOAT else 0
-            cache = min(spare - casts, self.hardware.memory_bytes // 4 if self._on_gpu else GIB)
+            cache = min(spare - casts, max(least_cache, self.hardware.memory_bytes // 4 if self._on_gpu else GIB))
             peak += max(cache, 0) if spec.grpo.max_staleness else 0
         else:
             least_cache = 0

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from rljob_trainer.model import attention
 from rljob_trainer.model.head import Distribution
-from rljob_trainer.model.network import Network
+from rljob_trainer.model.network import Network, uncompiled
 from rljob_trainer.types import TrainingSample
 from rljob_trainer.world import World
 
@@ -86,7 +86,7 @@ def _trial(network: Network) -> Tensor:
     attend = None if ends is None else attention.BlockwiseTreeAttention.of(ends, network.device)
     network.distribution = sampling and replace(sampling, temperature=1.0, top_p=1.0)
     try:
-        with network.uncompiled():
+        with uncompiled():
             values: Tensor = network(batch, attend).values
     finally:
         network.distribution = sampling

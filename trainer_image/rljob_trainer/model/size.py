@@ -36,15 +36,15 @@ class ModelSize:
         adapter = _count(parameter for name, parameter in named if "lora_" in name)
         in_layers = _count(parameter for _, parameter in named) - adapter
         stacks = [parameter for name, parameter in named if "experts" in name and parameter.dim() == 3]
-        chosen = getattr(config, "num_experts_per_tok", None) or 1
+        chosen = _largest(config, "num_experts_per_tok") or 1
         idle = sum(stack.numel() * (len(stack) - chosen) // len(stack) for stack in stacks)
 
-        width = config.hidden_size
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_width = getattr(config, "head_dim", None) or width // heads
-        mlp_width = getattr(config, "intermediate_size", None) or 4 * width
+        width = _largest(config, "hidden_size") or model.get_input_embeddings().weight.shape[1]
+        heads = _largest(config, "num_attention_heads") or 1
+        head_width = _largest(config, "head_dim") or width // heads
+        mlp_width = _largest(config, "intermediate_size") or 4 * width
         if stacks:  # each chosen expert also gets its own copy of the token
-            mlp_width = chosen * ((getattr(config, "moe_intermediate_size", None) or mlp_width) + width // 2)
+            mlp_width = chosen * ((_largest(config, "moe_intermediate_size") or mlp_width) + width // 2)
         head = model.get_output_embeddings()
         return cls(
             trained=_count(parameter for parameter in model.parameters() if parameter.requires_grad),
@@ -57,7 +57,7 @@ class ModelSize:
             vocabulary=config.vocab_size,
             width=width,
             query_width=heads * head_width,
-            key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
+            key_width=(_largest(config, "num_key_value_heads") or heads) * head_width,
             mlp_width=mlp_width,
             norms_queries=any("q_norm" in name for name, _ in named),
         )
@@ -84,3 +84,10 @@ class ModelSize:
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)
+
+
+def _largest(config: Any, name: str) -> int:
+    """A setting that may differ by layer, as a list or through the layers' own configurations. 0 if there is none."""
+    configs = config.per_layer_config if config.is_heterogeneous else [config]
+    values = [getattr(each, name, None) or 0 for each in configs]
+    return int(max(max(value) if isinstance(value, list | tuple) else value for value in values))

@@ -53,7 +53,8 @@ def run_faults(
     cluster: LocalCluster, namespace: str, model: Path, *, engines: list[str], faults: int, seed: int, pause: float
 ) -> Outcome:
     """One job an engine. `pause` is the mean of the seconds between faults."""
-    draw, outcome = random.Random(seed), Outcome()
+    draw = random.Random(seed)
+    outcome = Outcome()
     code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "pace"}, "data": {"slow.py": _PACE}}
     rewards = [{"exactMatch": {}}, {"python": {"function": "slow:pace", "configMap": "pace"}}]
     settings = {"rewards": rewards, "maxSteps": 10**6, "backoffLimit": 1000, "checkpoint": {"everySteps": 3}}

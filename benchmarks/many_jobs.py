@@ -18,8 +18,10 @@ from tools.cluster import node
 from tools.cluster.cluster import SYSTEM, LocalCluster
 from tools.cluster.process import wait_until
 
-JOBS, PODS = "/apis/rljob.dev/v1alpha1/namespaces/default/rljobs", "/api/v1/namespaces/default/pods"
-IDLE_SECONDS, EXITS_A_SECOND = 20, 5
+JOBS = "/apis/rljob.dev/v1alpha1/namespaces/default/rljobs"
+PODS = "/api/v1/namespaces/default/pods"
+IDLE_SECONDS = 20
+EXITS_A_SECOND = 5
 
 
 class Load:
@@ -42,7 +44,8 @@ class Load:
 
     def _pod(self, kind: str, pod: Json) -> None:
         metadata = pod["metadata"]
-        job, role = metadata["labels"]["rljob"], metadata["labels"]["rljob.dev/role"]
+        job = metadata["labels"]["rljob"]
+        role = metadata["labels"]["rljob.dev/role"]
         if role == "generation" and (kind == "DELETED" or "deletionTimestamp" in metadata):
             self.told_to_stop.setdefault(job, time.monotonic())
         elif kind == "ADDED" and role == "trainer":
@@ -61,7 +64,9 @@ class Load:
 
 def measure(cluster: LocalCluster, count: int) -> Json:
     cluster.start("operator.pollSeconds=5")
-    plane, load, names = cluster.plane, Load(cluster), [f"job-{at}" for at in range(count)]
+    plane = cluster.plane
+    load = Load(cluster)
+    names = [f"job-{at}" for at in range(count)]
     started = cluster.node.find(SYSTEM, "rljob-operator")[0].containers[0].process
     operator = psutil.Process(started and started.pid)
     cluster.node.freeze()
@@ -72,7 +77,8 @@ def measure(cluster: LocalCluster, count: int) -> Json:
     }
     plane.call("POST", "/api/v1/namespaces/default/persistentvolumeclaims", claim)
     placed = {"template": {"spec": {"nodeName": "empty"}}}
-    start, cpu = time.monotonic(), sum(operator.cpu_times()[:2])
+    start = time.monotonic()
+    cpu = sum(operator.cpu_times()[:2])
     for name in names:
         job = tiny.policy_job(
             "a/b", name, trainer=placed, generation=placed | {"engine": "vllm"}, storage={"claimName": "runs"}

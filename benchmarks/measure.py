@@ -17,8 +17,8 @@ from rljob_api import RLJob, Spec
 from rljob_api.base import Json
 from rljob_api.inputs import Source
 from rljob_api.manifest import to_yaml
+from rljob_trainer.data.order import row_for
 from rljob_trainer.data.rows import read_cells, to_preferences, to_row
-from rljob_trainer.data.store import row_for
 from rljob_trainer.model.hardware import compute_dtype
 from tools.programs import ROOT, TOOLS
 
@@ -63,9 +63,11 @@ class Measured:
 
 
 def _measure(name: str, command: list[str], output: Path, gpu: bool) -> Measured:
-    variables, start = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}, time.perf_counter()
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}
+    start = time.perf_counter()
     with (output / "log").open("w") as log:
-        process, most = subprocess.Popen(command, env=variables, stdout=log, stderr=log), 0
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
+        most = 0
         before = torch.cuda.device_memory_used() if gpu else 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             most = max(most, torch.cuda.device_memory_used() - before) if gpu else 0
@@ -98,7 +100,8 @@ def _rows(spec: Spec, source: Source) -> list[Json]:
 def run_trl(job: RLJob, peer: Peer) -> Measured:
     """On the same rows in the same order."""
     spec = job.spec
-    rows, size = _rows(spec, spec.data.train), spec.grpo.prompts_per_step if spec.grpo else 0
+    rows = _rows(spec, spec.data.train)
+    size = spec.grpo.prompts_per_step if spec.grpo else 0
     size = spec.reward_model.pairs_per_step if spec.reward_model else size
     data = {
         "train": [rows[row_for(at, len(rows), spec.seed, spec.data.shuffle)] for at in range(size * spec.max_steps)],

@@ -27,9 +27,9 @@ from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.plan import GIB
 from rljob_trainer.model.size import ModelSize
+from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.synthetic import config_of
 from rljob_trainer.types import TrainingSample
-from rljob_trainer.world import World
 from tools.sizing import CONFIGS
 
 
@@ -78,7 +78,9 @@ def planned_and_counted(config: Any, case: Case) -> tuple[int, int]:
     with ExitStack() as exits:
         folder = exits.enter_context(tempfile.TemporaryDirectory())
         config.save_pretrained(folder)
-        model = model_outline(Pretrained(name=folder, lora=Lora() if case.lora else None), scorer=False, trained=True)
+        model = model_outline(
+            Pretrained(name=folder, lora=Lora() if case.lora else None), reward_model=False, trained=True
+        )
         size = ModelSize.of(model)
         if case.shards > 1:
             dist.init_process_group("fake", rank=0, world_size=case.shards, store=FakeStore())

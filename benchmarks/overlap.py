@@ -19,7 +19,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     options = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
-    ours, theirs = cores[: len(cores) // 2], cores[len(cores) // 2 :]
+    ours = cores[: len(cores) // 2]
+    theirs = cores[len(cores) // 2 :]
     with tempfile.TemporaryDirectory() as scratch:
         pinned = shlex.join(["taskset", "--cpu-list", ",".join(map(str, theirs)), program("vllm")])
         Path(scratch, "vllm").write_text(f'#!/bin/sh\nexec {pinned} "$@"\n')
@@ -27,12 +28,14 @@ def main() -> None:
         os.environ.update(PATH=os.pathsep.join([scratch, os.environ["PATH"]]), OMP_NUM_THREADS=str(len(ours)))
         os.sched_setaffinity(0, ours)
         job = without_validation(load("a", options.manifest, options.set, Path(scratch)), options.steps)
-        grpo, generation = job.spec.grpo, job.spec.generation.but(engine="vllm", gpus=job.spec.trainer.gpus)
+        grpo = job.spec.grpo
+        generation = job.spec.generation.replace(engine="vllm", gpus=job.spec.trainer.gpus)
         assert grpo
         waiting, ahead = (
-            run_rljob(changed(job, generation=generation, grpo=grpo.but(max_staleness=n))) for n in (0, 1)
+            run_rljob(changed(job, generation=generation, grpo=grpo.replace(max_staleness=n))) for n in (0, 1)
         )
-    generate, train = waiting.mean("timing", "generate"), ahead.mean("timing", "train")
+    generate = waiting.mean("timing", "generate")
+    train = ahead.mean("timing", "train")
     seconds = {
         "generate": generate,
         "train": train,

@@ -21,11 +21,13 @@ PROMPT_TOKENS = 512
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     spec = read_manifest(ROOT / "examples/shared-cluster.yaml", []).jobs[0].spec
-    grpo, ranks, draw = spec.grpo, spec.trainer.replicas * spec.trainer.gpus, np.random.default_rng(0)
+    grpo = spec.grpo
+    ranks = spec.trainer.replicas * spec.trainer.gpus
+    draw = np.random.default_rng(0)
     assert grpo
     with tempfile.TemporaryDirectory() as folder:
         CONFIGS["Qwen3-8B"].save_pretrained(folder)
-        budget = describe(spec.but(model=spec.model.but(name=folder)), 80)["microBatchTokens"]
+        budget = describe(spec.replace(model=spec.model.replace(name=folder)), 80)["microBatchTokens"]
     shape = grpo.prompts_per_step, grpo.generations_per_prompt
     for name, lengths in {
         "full-length answers": np.full(shape, grpo.max_new_tokens),

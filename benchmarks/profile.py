@@ -18,8 +18,8 @@ from benchmarks.workloads import load, without_validation
 from rljob_api.manifest import to_yaml
 from rljob_cli.main import main as rljob
 from rljob_trainer.generation.embedded import EmbeddedEngine
+from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.model.learner import Learner
-from rljob_trainer.sinks.journal import Journal
 
 # The model's own work. All the rest of a step is rewards, metrics and bookkeeping.
 STAGES = [
@@ -48,7 +48,8 @@ def shares(events: Sequence[tuple[str, int, int]], steps: int) -> dict[str, Any]
     result: dict[str, Any] = {"seconds": round(whole / steps / 1e9, 2)}
     for stage in ("generate", "train"):
         spans = [(start, end) for name, start, end in events if name == stage]
-        total, spent = sum(end - start for start, end in spans), Counter[str]()
+        total = sum(end - start for start, end in spans)
+        spent = Counter[str]()
         for kind, prefixes in KINDS.items():
             for name, start, end in events:
                 if name.startswith(prefixes) and any(first <= start < last for first, last in spans):

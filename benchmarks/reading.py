@@ -15,14 +15,15 @@ from tools import tiny
 
 
 def load(model: Path, file: Path) -> tuple[float, float]:
-    from rljob_trainer.chat import Chat
     from rljob_trainer.data.datasets import load_prompts
+    from rljob_trainer.rendering.renderer import Renderer
 
     job = tiny.policy_job(model)
     job["spec"]["data"] = {"train": {"uri": str(file)}}
     spec = parse_job(job).spec
-    chat, start = Chat(spec.model), time.perf_counter()
-    load_prompts(spec, chat)
+    renderer = Renderer(spec.model)
+    start = time.perf_counter()
+    load_prompts(spec, renderer)
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

@@ -54,7 +54,8 @@ def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
     jobs = [changed(job, seed=seed) for seed in range(seeds)]
     result: dict[str, Any] = {}
     our_runs, their_runs = zip(*((run_rljob(each), run_trl(each, peer)) for each in jobs), strict=True)
-    ours, theirs = Measured.joined(our_runs), Measured.joined(their_runs)
+    ours = Measured.joined(our_runs)
+    theirs = Measured.joined(their_runs)
     for name, runs in (("rljob_runs", our_runs), ("trl_runs", their_runs)):
         result[name] = [
             {"steps": run.lines[-1]["step"], "seconds": run.total_seconds, "accuracies": run.accuracies} for run in runs
@@ -70,7 +71,7 @@ def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
 def scaling(job: RLJob, steps: int) -> dict[str, Any]:
     job, grpo = without_validation(job, steps), job.spec.grpo
     assert grpo
-    one, ten = (run_rljob(changed(job, grpo=grpo.but(prompts_per_step=n * grpo.prompts_per_step))) for n in (1, 10))
+    one, ten = (run_rljob(changed(job, grpo=grpo.replace(prompts_per_step=n * grpo.prompts_per_step))) for n in (1, 10))
     ratios = {"time_ratio": ten.step_seconds / one.step_seconds, "memory_ratio": ten.peak_bytes / one.peak_bytes}
     return {"one": figures(one), "ten": figures(ten)} | ratios
 
@@ -106,7 +107,8 @@ def main() -> None:
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             job = load(workload, getattr(options, workload), options.set, Path(scratch), colocate=options.colocate)
-            grpo, pairs = job.spec.grpo, job.spec.reward_model
+            grpo = job.spec.grpo
+            pairs = job.spec.reward_model
             batch = (
                 grpo.prompts_per_step * grpo.generations_per_prompt if grpo else pairs.pairs_per_step if pairs else 0
             )

@@ -1,4 +1,4 @@
-"""The train step alone, against TRL's: random weights of a real shape, and made-up answers of uneven length."""
+"""The train step alone, against TRL's: random weights of a real shape, and made-up completions of uneven length."""
 
 import argparse
 import json
@@ -13,10 +13,10 @@ import torch
 from benchmarks.measure import Peer, run_trl_on
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.synthetic import SHAPES, save_model
 from rljob_trainer.selftest.train_step import Workload
 from rljob_trainer.types import TrainingSample
-from rljob_trainer.world import World
 
 
 def ours(shape: str, workload: Workload, spec: Spec, world: World) -> Json:
@@ -49,16 +49,16 @@ def main() -> None:
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--lora", action="store_true", help="rljob alone, with adapters of rank 16")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--groups", type=int, default=32, help="of 8 answers")
-    parser.add_argument("--answer", type=int, default=400, help="the median length")
+    parser.add_argument("--groups", type=int, default=32, help="of 8 completions")
+    parser.add_argument("--completion", type=int, default=400, help="the median length")
     parser.add_argument("--trainer", type=json.loads, default={}, metavar="JSON", help="fields of spec.trainer")
-    parser.add_argument("--micro-batches", type=int, nargs="*", default=[4, 8], help="TRL's, in answers")
+    parser.add_argument("--micro-batches", type=int, nargs="*", default=[4, 8], help="TRL's, in completions")
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more settings for TRL")
     options = parser.parse_args()
     world = World(device=torch.device("cuda", 0) if torch.cuda.device_count() else torch.device("cpu"))
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload(Path(folder), options.groups, answer=options.answer)
-        spec = workload.spec(world, {"lora": {}} if options.lora else {}, **options.trainer).but(
+        workload = Workload(Path(folder), options.groups, completion=options.completion)
+        spec = workload.spec(world, {"lora": {}} if options.lora else {}, **options.trainer).replace(
             max_steps=options.steps
         )
         with ProcessPoolExecutor(1, get_context("spawn")) as process:  # which gives the GPU's memory back when it ends

@@ -24,11 +24,16 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
     """Writes metrics.jsonl as rljob does, and applies the same stop rule."""
 
     def __init__(self, job: dict[str, Any], validate: Any, output: Path) -> None:
-        self._job, self._validate, self._output, self._since = job, validate, output, time.perf_counter()
-        self._generate, self._tokens = 0.0, 0
+        self._job = job
+        self._validate = validate
+        self._output = output
+        self._since = time.perf_counter()
+        self._generate = 0.0
+        self._tokens = 0
 
     def generated(self, answers: list[list[int]]) -> None:
-        self._generate, self._tokens = time.perf_counter() - self._since, sum(map(len, answers))
+        self._generate = time.perf_counter() - self._since
+        self._tokens = sum(map(len, answers))
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._since = time.perf_counter()
@@ -36,7 +41,9 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
             return
-        spec, step, ended = self._job["spec"], state.global_step, time.perf_counter()
+        spec = self._job["spec"]
+        step = state.global_step
+        ended = time.perf_counter()
         validation = {}
         if spec.get("stop") and step % spec["validation"]["everySteps"] == 0:
             validation = {"accuracy": self._validate()}
@@ -55,8 +62,12 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
 
 
 def main(job: dict[str, Any], output: Path) -> None:
-    spec, micro, optimizer = job["spec"], job["micro_batch"], job["spec"]["optimizer"]
-    name, grpo, device = spec["model"]["name"], spec.get("grpo"), "cuda" if spec["trainer"]["gpus"] else "cpu"
+    spec = job["spec"]
+    micro = job["micro_batch"]
+    optimizer = job["spec"]["optimizer"]
+    name = spec["model"]["name"]
+    grpo = spec.get("grpo")
+    device = "cuda" if spec["trainer"]["gpus"] else "cpu"
     batch = grpo["promptsPerStep"] * grpo["generationsPerPrompt"] if grpo else spec["rewardModel"]["pairsPerStep"]
     common = {
         "output_dir": output,
@@ -78,7 +89,8 @@ def main(job: dict[str, Any], output: Path) -> None:
         "report_to": [],
         "disable_tqdm": True,
     } | job["settings"]
-    tokenizer, train = AutoTokenizer.from_pretrained(name), Dataset.from_list(job["train"])
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    train = Dataset.from_list(job["train"])
     if not grpo:
         model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
         config = RewardConfig(**common, max_length=None, train_sampling_strategy="sequential")
@@ -109,7 +121,8 @@ def main(job: dict[str, Any], output: Path) -> None:
     @torch.no_grad()
     def accuracy() -> float:
         """One greedy answer a row, in batches, which is the least that TRL could do."""
-        right, rows = 0, job["validation"]
+        right = 0
+        rows = job["validation"]
         model.eval()
         for chunk in (rows[at : at + 64] for at in range(0, len(rows), 64)):
             options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}

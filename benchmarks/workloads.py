@@ -12,8 +12,8 @@ from rljob_api import RLJob, pod
 from rljob_api.inputs import Math, Reward, Source
 from rljob_api.manifest import read_manifest
 from rljob_cli.run import relative_to, write_config_maps
-from rljob_trainer.chat import Chat
-from rljob_trainer.environment import Environment
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runtime.pod_context import PodContext
 from tools.programs import ROOT
 
 DEFAULTS = {
@@ -24,42 +24,40 @@ DEFAULTS = {
 
 
 def changed(job: RLJob, **spec: Any) -> RLJob:
-    return job.but(spec=job.spec.but(**spec))
+    return job.replace(spec=job.spec.replace(**spec))
 
 
 def without_validation(job: RLJob, steps: int) -> RLJob:
-    return changed(job, max_steps=steps, stop=None, data=job.spec.data.but(validation=[]))
+    return changed(job, max_steps=steps, stop=None, data=job.spec.data.replace(validation=[]))
 
 
 def load(workload: str, file: Path | None, settings: list[str], scratch: Path, *, colocate: bool = False) -> RLJob:
     path = file or DEFAULTS[workload]
     manifest = read_manifest(path, settings)
     write_config_maps(manifest, scratch)
-    spec = Environment({pod.CONFIG_MAPS: str(scratch)}).locate(
-        relative_to(manifest.jobs[0].spec, path.resolve().parent)
-    )
+    spec = PodContext({pod.CONFIG_MAPS: str(scratch)}).locate(relative_to(manifest.jobs[0].spec, path.resolve().parent))
     if workload == "b" and not file and spec.grpo:
-        data = spec.data.but(train=Source(uri=str(_sums(scratch))), prompt_template=None, system_prompt=None)
-        grpo = spec.grpo.but(prompts_per_step=4, generations_per_prompt=8, max_new_tokens=96)
-        spec = spec.but(
-            data=data, grpo=grpo, rewards=[Reward(math=Math())], optimizer=spec.optimizer.but(learning_rate=1e-6)
+        data = spec.data.replace(train=Source(uri=str(_sums(scratch))), prompt_template=None, system_prompt=None)
+        grpo = spec.grpo.replace(prompts_per_step=4, generations_per_prompt=8, max_new_tokens=96)
+        spec = spec.replace(
+            data=data, grpo=grpo, rewards=[Reward(math=Math())], optimizer=spec.optimizer.replace(learning_rate=1e-6)
         )
     if spec.reward_model:  # one file of starting weights, since each trainer would draw its own score head
-        chat = Chat(spec.model)
-        chat.choose_pad_for_scoring()
+        renderer = Renderer(spec.model)
+        renderer.choose_pad_for_scoring()
         torch.manual_seed(spec.seed)
-        options = {"num_labels": 1, "pad_token_id": chat.tokenizer.pad_token_id}
+        options = {"num_labels": 1, "pad_token_id": renderer.tokenizer.pad_token_id}
         AutoModelForSequenceClassification.from_pretrained(spec.model.name, **options).save_pretrained(
             scratch / "start"
         )
-        chat.tokenizer.save_pretrained(scratch / "start")
-        spec = spec.but(model=spec.model.but(name=str(scratch / "start")))
+        renderer.tokenizer.save_pretrained(scratch / "start")
+        spec = spec.replace(model=spec.model.replace(name=str(scratch / "start")))
     return changed(
-        manifest.jobs[0].but(spec=spec),
-        trainer=spec.trainer.but(gpus=int(torch.cuda.is_available()), replicas=1),
-        generation=spec.generation.but(engine="vllm" if colocate else "transformers", colocate=colocate, gpus=1),
-        checkpoint=spec.checkpoint.but(every_steps=10**6, keep_best=0),  # TRL saves nothing either
-        validation=spec.validation.but(at_start=False),
+        manifest.jobs[0].replace(spec=spec),
+        trainer=spec.trainer.replace(gpus=int(torch.cuda.is_available()), replicas=1),
+        generation=spec.generation.replace(engine="vllm" if colocate else "transformers", colocate=colocate, gpus=1),
+        checkpoint=spec.checkpoint.replace(every_steps=10**6, keep_best=0),  # TRL saves nothing either
+        validation=spec.validation.replace(at_start=False),
     )
 
 
@@ -67,7 +65,9 @@ def _sums(folder: Path) -> Path:
     draw = random.Random(0)
     with (path := folder / "sums.jsonl").open("w") as file:
         for _ in range(256):
-            a, b, thing = draw.randint(2, 9), draw.randint(2, 9), draw.choice(["apples", "books", "coins", "pens"])
+            a = draw.randint(2, 9)
+            b = draw.randint(2, 9)
+            thing = draw.choice(["apples", "books", "coins", "pens"])
             question = f"A box holds {a} {thing}. How many {thing} are in {b} boxes? Explain, then give the number."
             print(json.dumps({"question": question, "answer": a * b}), file=file)
     return path

@@ -70,7 +70,8 @@ def _choice(label: str, series: str) -> Any:
 
 
 def _job() -> str:
-    by_set, threshold = "dataset, metric", _last("rljob_stop_threshold", "dataset, metric")
+    by_set = "dataset, metric"
+    threshold = _last("rljob_stop_threshold", "dataset, metric")
     watched = f"{_last('rljob_validation', by_set)} and {threshold}"
     mismatch = _last("rljob_train_token_mult_prob_error")
     quality = (
@@ -244,7 +245,8 @@ def _job() -> str:
 
 
 def _fleet() -> str:
-    name, idle = "{{namespace}}/{{rljob}}", 'rljob_operator_gpus{phase!="Running"}'
+    name = "{{namespace}}/{{rljob}}"
+    idle = 'rljob_operator_gpus{phase!="Running"}'
     hours = "sum by (namespace, rljob) (increase(rljob_operator_gpu_seconds_total[$__range])) / 3600"
     slowest = "histogram_quantile(0.99, sum by (le) (rate(rljob_operator_reconcile_seconds_bucket[10m])))"
     rows = {

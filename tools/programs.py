@@ -27,7 +27,9 @@ GROUPS = {
     "vllm": ["vllm"],
     "trl": ["trl"],
 }
-TORCH, VLLM, TRL = "torch==2.13.0", "0.32.0", "trl==1.20.0"
+TORCH = "torch==2.13.0"
+VLLM = "0.32.0"
+TRL = "trl==1.20.0"
 
 
 def locate(name: str) -> str | None:

@@ -12,7 +12,7 @@ from rljob_api import InputError
 from rljob_api.inputs import Columns, Math, Source
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
-from rljob_trainer.rewards.terms import ExactMatchTerm, MathTerm, Replies
+from rljob_trainer.rewards.functions import ExactMatchReward, MathReward, RewardInput
 from rljob_trainer.types import Messages, Row
 
 
@@ -50,7 +50,7 @@ def data(arguments: Namespace) -> None:
 
 def score(arguments: Namespace) -> None:
     async def score_all() -> None:
-        term = MathTerm(Math().timeout_seconds) if arguments.reward == "math" else ExactMatchTerm()
+        term = MathReward(Math().timeout_seconds) if arguments.reward == "math" else ExactMatchReward()
         try:
             for cells in read_cells(source_of(arguments.file, [])):
                 marks = await term.score(_replies(cells))
@@ -63,11 +63,11 @@ def score(arguments: Namespace) -> None:
     asyncio.run(score_all())
 
 
-def _replies(cells: Cells) -> Replies:
+def _replies(cells: Cells) -> RewardInput:
     if not (column := cells.named("completion")):
         raise cells.error(f'there is no column "completion". {cells.listing}')
     row = Row(cells.where, [], cells.text(cells.require("answer")).strip(), False, cells.values)
-    return Replies(row, [cells.text(column, may_be_empty=True)], [[]])
+    return RewardInput(row, [cells.text(column, may_be_empty=True)], [[]])
 
 
 def _reply(messages: Messages) -> str | Messages:

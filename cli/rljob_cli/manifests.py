@@ -29,7 +29,9 @@ def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
         name: Location(claim_name=f"{name}-runs", path="BEST-CHECKPOINT/model") for name in job.spec.upstream_jobs
     }
     status = Status(attempts=1, reward_models=models or None)
-    job = job.but(metadata=job.metadata.but(uid=PLACEHOLDER_UID), spec=job.spec.but(suspend=False), status=status)
+    job = job.replace(
+        metadata=job.metadata.replace(uid=PLACEHOLDER_UID), spec=job.spec.replace(suspend=False), status=status
+    )
     admitted = (
         [Child("Workload", names.workload(job), admission=Admission(admitted=True))] if kueue.queue_of(job) else []
     )

@@ -22,8 +22,13 @@ _DEFAULT_NEW_TOKENS = 512
 
 
 class Conversion:
+    """Builds an RLJob from one NeMo-RL config, and keeps track of the settings that it has used."""
+
     def __init__(self, config: NemoConfig) -> None:
-        self._config, self._take, self._peek, self.notes = config, config.take, config.peek, list[str]()
+        self._config = config
+        self._take = config.take
+        self._peek = config.peek
+        self.notes = list[str]()
         self._section = next((name for name in ("grpo", "rm") if config.peek(f"{name}.seed") is not None), "")
         if not self._section:
             raise InputError(
@@ -31,7 +36,8 @@ class Conversion:
             )
 
     def job(self) -> Json:
-        take, section = self._take, self._section
+        take = self._take
+        section = self._section
         steps = take(f"{section}.max_num_steps")
         spec = {
             "model": self._model(),
@@ -66,7 +72,8 @@ class Conversion:
         return {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": name}, "spec": _pruned(spec)}
 
     def _model(self) -> Json:
-        take, lora = self._take, None
+        take = self._take
+        lora = None
         for backend in ("policy.dtensor_cfg.lora_cfg", "policy.megatron_cfg.peft"):
             if take(f"{backend}.enabled"):
                 lora = {"rank": take(f"{backend}.dim"), "alpha": take(f"{backend}.alpha")}
@@ -79,7 +86,8 @@ class Conversion:
         }
 
     def _sources(self, key: str) -> list[Json]:
-        entries, sources = self._peek(key), []
+        entries = self._peek(key)
+        sources = []
         prefixes = [f"{key}.{at}" for at in range(len(entries))] if isinstance(entries, list) else [key] * bool(entries)
         for prefix in prefixes:
 
@@ -107,17 +115,15 @@ class Conversion:
         for key in (f"data.train.{name}", f"data.default.{name}", f"data.{name}"):
             if isinstance(path := self._peek(key), str):
                 found = next(
-                    (each / path for each in self._config.path.resolve().parents if (each / path).is_file()), None
+                    (parent / path for parent in self._config.path.resolve().parents if (parent / path).is_file()), None
                 )
                 if found and self._take(key):
                     return found.read_text(encoding="utf-8", errors="replace") or None
         return None
 
     def _data(self) -> Json:
-        train, validation = (
-            self._sources("data.train") or [{"uri": "/data/train.jsonl"}],
-            self._sources("data.validation"),
-        )
+        train = self._sources("data.train") or [{"uri": "/data/train.jsonl"}]
+        validation = self._sources("data.validation")
         if len(train) > 1:
             self.notes.append(
                 "data.train: only the first training set was carried over. A glob can join several files."
@@ -129,12 +135,13 @@ class Conversion:
             self.notes.append(
                 "data.validation: rljob does not split the training set. Put held-out rows at /data/validation.jsonl."
             )
-        limit, template = _positive(self._take("grpo.max_val_samples")), self._text("prompt_file")
+        limit = _positive(self._take("grpo.max_val_samples"))
+        template = self._text("prompt_file")
         return {
             "train": train[0],
             "validation": [
-                {"name": f"validation-{at + 1}" if at else "validation", **each, "limit": limit}
-                for at, each in enumerate(validation)
+                {"name": f"validation-{at + 1}" if at else "validation", **entry, "limit": limit}
+                for at, entry in enumerate(validation)
             ],
             "systemPrompt": self._text("system_prompt_file"),
             "promptTemplate": template
@@ -144,11 +151,10 @@ class Conversion:
 
     def _policy(self) -> Json:
         take = self._take
-        prompts, generations = take("grpo.num_prompts_per_step"), take("grpo.num_generations_per_prompt")
-        new_tokens, batch = (
-            take("policy.generation.max_new_tokens") or _DEFAULT_NEW_TOKENS,
-            take("policy.train_global_batch_size"),
-        )
+        prompts = take("grpo.num_prompts_per_step")
+        generations = take("grpo.num_generations_per_prompt")
+        new_tokens = take("policy.generation.max_new_tokens") or _DEFAULT_NEW_TOKENS
+        batch = take("policy.train_global_batch_size")
         if new_tokens >= (take("policy.max_total_sequence_length") or 0):
             self.notes.append(
                 "maxNewTokens counts the answer alone, so with the prompt it must fit the model's length."
@@ -205,7 +211,8 @@ class Conversion:
 
     def _reward_model(self) -> Json:
         self._take("policy.reward_model_cfg")
-        pairs, tokens = self._take("policy.train_global_batch_size"), self._take("policy.max_total_sequence_length")
+        pairs = self._take("policy.train_global_batch_size")
+        tokens = self._take("policy.max_total_sequence_length")
         return {"rewardModel": {"pairsPerStep": pairs, "maxTokens": tokens}}
 
     def _optimizer(self) -> Json:
@@ -221,7 +228,8 @@ class Conversion:
             }
         stages = self._peek("policy.scheduler")
         for stage in stages if isinstance(stages, list) else []:
-            name, options = stage.get("name", ""), stage.get("kwargs", {})
+            name = stage.get("name", "")
+            options = stage.get("kwargs", {})
             if name.endswith("LinearLR") and options.get("start_factor", 1) < options.get("end_factor", 1):
                 optimizer["warmupSteps"] = options.get("total_iters")
                 self.notes.append("policy.scheduler: the warm-up starts from 0, and not from start_factor.")
@@ -233,8 +241,10 @@ class Conversion:
         }
 
     def _pods(self) -> Json:
-        take, generation = self._take, None
-        nodes, gpus = take("cluster.num_nodes") or 1, take("cluster.gpus_per_node")
+        take = self._take
+        generation = None
+        nodes = take("cluster.num_nodes") or 1
+        gpus = take("cluster.gpus_per_node")
         if self._section == "grpo":
             parallel = take("policy.generation.vllm_cfg.tensor_parallel_size") or 1
             generation = {"gpus": parallel}
@@ -266,13 +276,13 @@ def _positive(value: Any) -> Any:
 
 def _pruned(value: Any) -> Any:
     if isinstance(value, list):
-        return [_pruned(each) for each in value]
+        return [_pruned(entry) for entry in value]
     if isinstance(value, dict):
-        items = ((key, _pruned(each)) for key, each in value.items())
+        items = ((key, _pruned(entry)) for key, entry in value.items())
         return {
-            key: each
-            for key, each in items
-            if each is not None and (each not in ({}, []) or key in ("math", "grpo", "rewardModel"))
+            key: entry
+            for key, entry in items
+            if entry is not None and (entry not in ({}, []) or key in ("math", "grpo", "rewardModel"))
         }
     return value
 

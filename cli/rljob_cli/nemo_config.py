@@ -20,7 +20,7 @@ def _merged(base: Json, patch: Json) -> Json:
     for key, value in patch.items():
         if isinstance(value, dict):
             inherited = merged.get(key) if not value.get("_override_") else None
-            own = {name: each for name, each in value.items() if name != "_override_"}
+            own = {name: item for name, item in value.items() if name != "_override_"}
             value = _merged(inherited if isinstance(inherited, dict) else {}, own)
         merged[key] = value
     return merged
@@ -38,11 +38,15 @@ def _inherit(path: Path, children: tuple[Path, ...]) -> Json:
 
 
 class NemoConfig:
+    """A NeMo-RL config with its `defaults` merged in, read by dotted path."""
+
     def __init__(self, path: Path) -> None:
         for name, function in _RESOLVERS.items():
             OmegaConf.register_resolver(name, function, replace=True, annotation_validation="off")
         OmegaConf.clear_resolver("oc.env")  # the environment of this command has no place in a manifest
-        self.path, self._raw, self._used = path, _inherit(path, ()), set[str]()
+        self.path = path
+        self._raw = _inherit(path, ())
+        self._used = set[str]()
         try:
             self._config = OmegaConf.create(self._raw)
         except OmegaConfBaseException as error:

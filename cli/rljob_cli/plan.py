@@ -17,10 +17,10 @@ from rljob_api.manifest import read_manifest
 from rljob_api.resources import trainer_needs
 from rljob_cli.run import relative_to
 from rljob_operator.decide.children import DEFAULT_SIZE
-from rljob_trainer.chat import load_config, max_length_of
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Hardware, Plan, Planner
 from rljob_trainer.model.planning import planner_for
+from rljob_trainer.rendering.renderer import load_config, max_length_of
 
 ASSUMED_GPU_GIB = 80
 ASSUMED_PROMPT_TOKENS = 1024
@@ -44,7 +44,7 @@ def plan(arguments: Namespace) -> int:
 def describe(spec: Spec, gpu_gib: float | None) -> Json:
     """Given `gpu_gib`, a job for the CPU is planned as if each of its pods had one such GPU."""
     if gpu_gib and not spec.trainer.gpus:
-        spec = spec.but(trainer=spec.trainer.but(gpus=1))
+        spec = spec.replace(trainer=spec.trainer.replace(gpus=1))
     planner = planner_for(spec, _longest(spec), _hardware(spec, gpu_gib))
     chosen = planner.plan()
     serving = list(_serving_advice(planner))
@@ -85,10 +85,10 @@ def _ways_to_fit(planner: Planner) -> Iterator[str]:
     """Each is one change that has been planned too, and fits."""
     spec = planner.spec
     changes = {
-        "Unset trainer.microBatchTokens": spec.but(trainer=spec.trainer.but(micro_batch_tokens=None)),
-        "Set model.lora": spec.but(model=spec.model.but(lora=spec.model.lora or Lora())),
-        "Set model.dtype to bfloat16": spec.but(model=spec.model.but(dtype="bfloat16")),
-        "Give vLLM GPUs of its own": spec.but(generation=spec.generation.but(engine="vllm", colocate=False)),
+        "Unset trainer.microBatchTokens": spec.replace(trainer=spec.trainer.replace(micro_batch_tokens=None)),
+        "Set model.lora": spec.replace(model=spec.model.replace(lora=spec.model.lora or Lora())),
+        "Set model.dtype to bfloat16": spec.replace(model=spec.model.replace(dtype="bfloat16")),
+        "Give vLLM GPUs of its own": spec.replace(generation=spec.generation.replace(engine="vllm", colocate=False)),
     }
     found = False
     for change, other in changes.items():
@@ -108,7 +108,9 @@ def _ways_to_fit(planner: Planner) -> Iterator[str]:
 
 def _serving_advice(planner: Planner) -> Iterator[str]:
     """If a vLLM pod cannot hold the model and the cache of one sequence."""
-    spec, size, hardware = planner.spec, planner.size, planner.hardware
+    spec = planner.spec
+    size = planner.size
+    hardware = planner.hardware
     if spec.vllm_replicas and spec.generation.gpus and spec.trainer.gpus:
         needed = hardware.value_bytes * (size.parameters + size.cache_values * planner.longest)
         room = USABLE * hardware.memory_bytes - VLLM_BYTES

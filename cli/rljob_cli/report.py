@@ -16,7 +16,7 @@ from jinja2 import Environment
 from rljob_api import InputError, Spec
 from rljob_api.base import Json
 from rljob_api.stop_rule import goal_of
-from rljob_trainer.run.disk import read_json
+from rljob_trainer.runs.disk import read_json
 
 SAMPLES_SHOWN = 12
 CHARTS = {
@@ -35,6 +35,8 @@ CHARTS = {
 
 @dataclass(frozen=True)
 class Run:
+    """One run folder, as the report shows it."""
+
     name: str
     spec: Spec
     result: Json
@@ -84,7 +86,8 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(5.2, 3.1), layout="constrained")
-    axes, thresholds = figure.subplots(), set()
+    axes = figure.subplots()
+    thresholds = set()
     for colour, run in enumerate(runs):
         if points := run.series(*path):
             label = "\u200b" + run.name.replace("$", r"\$")  # or matplotlib hides _name, and typesets $name$

@@ -15,18 +15,19 @@ from pathlib import Path
 from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError
 from rljob_api.manifest import Manifest, read_manifest
-from rljob_trainer.environment import Environment
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.server import find_vllm
-from rljob_trainer.launch import exit_status, launch
-from rljob_trainer.processes import LOOPBACK_ONLY, free_port
+from rljob_trainer.runtime.launch import exit_status, launch
+from rljob_trainer.runtime.pod_context import PodContext
+from rljob_trainer.runtime.processes import LOOPBACK_ONLY, free_port
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
     manifest = read_manifest(arguments.file, arguments.set)
-    jobs, output = _in_order(manifest), arguments.output.resolve()
+    jobs = _in_order(manifest)
+    output = arguments.output.resolve()
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
         scratch = Path(temporary)
         write_config_maps(manifest, scratch / "maps")
@@ -34,9 +35,9 @@ def run(arguments: Namespace) -> None:
         for job in jobs:
             name = job.metadata.name
             folder = output / name if len(jobs) > 1 else output
-            job = job.but(spec=relative_to(job.spec, arguments.file.resolve().parent))
+            job = job.replace(spec=relative_to(job.spec, arguments.file.resolve().parent))
             if job.spec.vllm_replicas and job.spec.trainer.gpus:
-                job = job.but(spec=on_gpus(job.spec, _gpu_count()))
+                job = job.replace(spec=on_gpus(job.spec, _gpu_count()))
             report = _run_one(job, folder, scratch, arguments.metrics_port)
             if status := exit_status(report):
                 message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
@@ -73,10 +74,14 @@ def relative_to(spec: Spec, base: Path) -> Spec:
     def folder(name: str | None) -> str | None:
         return path(name) if name and (name.startswith((".", "~")) or (base / name).is_dir()) else name
 
-    train, *validation = (source.but(uri=path(source.uri)) for source in (spec.data.train, *spec.data.validation))
-    rewards = [each.but(model=each.model and each.model.but(name=folder(each.model.name))) for each in spec.rewards]
-    model, data = spec.model.but(name=folder(spec.model.name)), spec.data.but(train=train, validation=validation)
-    return spec.but(model=model, data=data, rewards=rewards)
+    train, *validation = (source.replace(uri=path(source.uri)) for source in (spec.data.train, *spec.data.validation))
+    rewards = [
+        reward.replace(model=reward.model and reward.model.replace(name=folder(reward.model.name)))
+        for reward in spec.rewards
+    ]
+    model = spec.model.replace(name=folder(spec.model.name))
+    data = spec.data.replace(train=train, validation=validation)
+    return spec.replace(model=model, data=data, rewards=rewards)
 
 
 def on_gpus(spec: Spec, available: int) -> Spec:
@@ -89,7 +94,7 @@ def on_gpus(spec: Spec, available: int) -> Spec:
     if spec.trainer.gpus % generation.gpus:
         raise InputError(f"The trainer and vLLM need {wanted} GPUs, and {available} are here. Lower generation.gpus.")
     log.warning("The trainer and vLLM would need %d GPUs, and %d are here. They take turns instead.", wanted, available)
-    return spec.but(generation=generation.but(colocate=True, weight_transfer="volume"))
+    return spec.replace(generation=generation.replace(colocate=True, weight_transfer="volume"))
 
 
 def _gpu_count() -> int:
@@ -99,7 +104,8 @@ def _gpu_count() -> int:
 
 
 def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) -> Report:
-    spec, file = job.spec, scratch / f"{job.metadata.name}.json"
+    spec = job.spec
+    file = scratch / f"{job.metadata.name}.json"
     file.write_text(json.dumps(job.to_json()))
     variables = {
         **LOOPBACK_ONLY,
@@ -120,7 +126,7 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
         if metrics_port:
             variables[pod.PORT] = str(metrics_port)
         try:
-            report = launch(Environment(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
+            report = launch(PodContext(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
         except KeyboardInterrupt:
             if not crashed:
                 raise

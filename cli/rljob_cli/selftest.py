@@ -24,16 +24,16 @@ from rljob_api.redact import error_lines, redact
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.model.hardware import compute_dtype, device_memory, device_name
 from rljob_trainer.model.plan import GIB
-from rljob_trainer.processes import LOOPBACK_ONLY, die_with_parent, free_port
+from rljob_trainer.rollout.agreement import error_limit
+from rljob_trainer.runtime.processes import LOOPBACK_ONLY, die_with_parent, free_port
 from rljob_trainer.selftest.checks import CheckFailed
 from rljob_trainer.selftest.synthetic import save_model
-from rljob_trainer.tasks.agreement import error_limit
 
 CHECK_SECONDS = 600  # after which a check counts as hung
 
 
 class Skipped(Exception):
-    pass
+    """A check that this machine has nothing to run on."""
 
 
 def selftest(arguments: Namespace) -> int:

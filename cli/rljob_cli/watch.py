@@ -18,9 +18,11 @@ Points = Sequence[tuple[float, float]]
 
 def steps_left(job: RLJob, values: Points) -> tuple[float, str]:
     """To the threshold, if the last few validations point there before maxSteps."""
-    spec, step = job.spec, job.status.step or 0
+    spec = job.spec
+    step = job.status.step or 0
     if spec.stop and spec.stop.threshold is not None and len(values) > 1:
-        (first_step, first), (last_step, last) = values[-5:][0], values[-1]
+        (first_step, first) = values[-5:][0]
+        (last_step, last) = values[-1]
         slope = (last - first) / (last_step - first_step)
         if slope * goal_of(spec).sign > 0:
             crossing = last_step + max((spec.stop.threshold - last) / slope, spec.validation.every_steps)
@@ -31,7 +33,9 @@ def steps_left(job: RLJob, values: Points) -> tuple[float, str]:
 
 def describe(job: RLJob, times: Points, values: Points) -> str:
     """`times` has (step, when it was first seen), and `values` (step, the stop metric)."""
-    spec, status, running = job.spec, job.status, job.status.condition("Running")
+    spec = job.spec
+    status = job.status
+    running = job.status.condition("Running")
     parts = [f"{status.phase or 'Pending':<8}"]
     if status.step is not None:
         parts.append(f"step {status.step}/{spec.max_steps}")
@@ -61,12 +65,14 @@ def watch(arguments: Namespace) -> int:
     command += [f"--{flag}={value}" for flag in ("namespace", "context") if (value := getattr(arguments, flag))]
     times: dict[float, float] = {}
     values: dict[float, float] = {}
-    shown, warned = None, set[str]()
+    shown = None
+    warned = set[str]()
     while True:
         if job := _fetch([*command, "--", arguments.name], first=shown is None):
             status = job.status
             if status.phase != "Running" or (status.step or 0) < max(times, default=0):
-                times, values = {}, {step: value for step, value in values.items() if step <= (status.step or 0)}
+                times = {}
+                values = {step: value for step, value in values.items() if step <= (status.step or 0)}
             if status.phase == "Running" and status.step:
                 times.setdefault(status.step, time.monotonic())
             if status.validation and status.validation.value is not None:

@@ -69,5 +69,10 @@ class Model(BaseModel):
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed, and not validated again."""
         return self.model_copy(update=changes)
+
+    def but(self, **changes: Any) -> Self:
+        """Another name for `replace`, which programs written against the first release call."""
+        return self.replace(**changes)

@@ -72,7 +72,8 @@ def _structural(node: Json, definitions: Json) -> Json:
         del node["default"]
     for bound, key in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if key in node:
-            node[bound], node[key] = node[key], True
+            node[bound] = node[key]
+            node[key] = True
     if "enum" in node:
         node["maxLength"] = max(map(len, node["enum"]))  # CEL's cost estimate needs a bound
     if "items" in node:
@@ -108,7 +109,8 @@ def _frozen(node: Json, prefix: str) -> list[Json]:
         if any(editable.startswith(f"{path}.") for editable in EDITABLE):
             rules += _frozen(field, f"{path}.")
         elif path not in EDITABLE:
-            new, old = f"self.{path}", f"oldSelf.{path}"
+            new = f"self.{path}"
+            old = f"oldSelf.{path}"
             rules.append(
                 {
                     "rule": f"has({new}) == has({old}) && (!has({new}) || {new} == {old})",

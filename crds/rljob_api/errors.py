@@ -16,14 +16,20 @@ class InputError(JobError):
 
 
 class Diverged(JobError):
+    """The loss or the gradient is no longer finite."""
+
     reason = "Diverged"
 
 
 class NoLearningSignal(JobError):
+    """No group has ever had rewards that differ."""
+
     reason = "NoLearningSignal"
 
 
 class OutOfMemory(JobError):
+    """A step does not fit, even at its smallest."""
+
     reason = "OutOfMemory"
 
 

@@ -102,18 +102,18 @@ class Data(Model):
 
 
 class ExactMatch(Model):
-    """1 when the reply is the answer, apart from letter case and the spaces and punctuation around it."""
+    """1 when the completion is the answer, apart from letter case and the spaces and punctuation around it."""
 
 
 class Math(Model):
-    """1 when the reply's last answer is mathematically equal to the row's."""
+    """1 when the completion's last answer is mathematically equal to the row's."""
 
     timeout_seconds: float = Field(5, gt=0, le=3600)
-    """A reply that takes longer to check scores 0 and is counted."""
+    """A completion that takes longer to check scores 0 and is counted."""
 
 
 class Regex(Model):
-    """1 when the pattern is found in the reply."""
+    """1 when the pattern is found in the completion."""
 
     pattern: Line
     """A Python regular expression, in which a dot also matches a line break."""

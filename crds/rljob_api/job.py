@@ -12,7 +12,9 @@ from rljob_api.placement import Generation, Storage, Trainer
 from rljob_api.status import Status
 from rljob_api.training import Checkpoint, Grpo, Logging, Optimizer, RewardModel, Stop, Validation
 
-GROUP, VERSION, PLURAL = "rljob.dev", "v1alpha1", "rljobs"
+GROUP = "rljob.dev"
+VERSION = "v1alpha1"
+PLURAL = "rljobs"
 API_VERSION = f"{GROUP}/{VERSION}"
 EDITABLE = (
     "stop",

@@ -19,11 +19,14 @@ from rljob_api.errors import InputError
 from rljob_api.job import RLJob
 from rljob_api.text import open_text
 
-MAX_VALUES, MAX_DEPTH = 200_000, 64
+MAX_VALUES = 200_000
+MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The RLJobs of one file, and the files of its ConfigMaps by name."""
+
     jobs: list[RLJob]
     config_maps: dict[str, dict[str, bytes]]
 
@@ -32,8 +35,10 @@ def read_manifest(path: Path, settings: Sequence[str] = ()) -> Manifest:
     """The RLJobs and ConfigMaps of a file. Each `spec.path=value` is applied to every RLJob."""
     documents = read_documents(path)
     try:
-        jobs = [parse_job(_with_settings(each, settings)) for each in documents if each.get("kind") == "RLJob"]
-        config_maps = dict(_config_map(each) for each in documents if each.get("kind") == "ConfigMap")
+        jobs = [
+            parse_job(_with_settings(document, settings)) for document in documents if document.get("kind") == "RLJob"
+        ]
+        config_maps = dict(_config_map(document) for document in documents if document.get("kind") == "ConfigMap")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     names = [job.metadata.name for job in jobs]
@@ -47,8 +52,8 @@ def read_manifest(path: Path, settings: Sequence[str] = ()) -> Manifest:
 def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
     try:
         with open_text(path, str(path)) as file:
-            loaded = [each for each in _yaml().load_all(file) if each is not None]
-        checked = [_without_nulls(each, [MAX_VALUES]) for each in loaded]
+            loaded = [document for document in _yaml().load_all(file) if document is not None]
+        checked = [_without_nulls(document, [MAX_VALUES]) for document in loaded]
         documents = loaded if keep_nulls else checked
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
@@ -58,7 +63,11 @@ def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not all(isinstance(document, dict) for document in documents):
         raise InputError(f"{path}: each document must be a mapping, with apiVersion and kind.")
-    return [item for each in documents for item in (each.get("items", []) if each.get("kind") == "List" else [each])]
+    return [
+        item
+        for document in documents
+        for item in (document.get("items", []) if document.get("kind") == "List" else [document])
+    ]
 
 
 def parse_job(document: Json) -> RLJob:
@@ -69,8 +78,10 @@ def parse_job(document: Json) -> RLJob:
 
 
 def to_yaml(*documents: Any) -> str:
-    yaml, out = _yaml(), StringIO()
-    yaml.default_flow_style, yaml.width = False, 4096
+    yaml = _yaml()
+    out = StringIO()
+    yaml.default_flow_style = False
+    yaml.width = 4096
     yaml.version = (1, 1)  # kubectl reads 1.1, in which a bare no or on is not text
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda _: True

@@ -31,7 +31,7 @@ class Trainer(Model):
 
 
 class Generation(Model):
-    """What writes the answers. A reward-model job has no use for it."""
+    """The inference engine that samples the rollouts. A reward-model job has no use for it."""
 
     engine: Literal["vllm", "transformers"] = "vllm"
     """vllm runs as servers of its own; transformers runs inside the trainer."""

@@ -23,5 +23,7 @@ def error_lines(log: str) -> list[str]:
 
 
 class RedactingFormatter(logging.Formatter):
+    """Formats log records without the secrets that `redact` knows."""
+
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))

@@ -74,7 +74,7 @@ class Report(Progress):
 
     def to_termination_message(self) -> str:
         """The report as JSON that the kubelet will not cut, giving up the least important parts first."""
-        headline = self.validation and self.validation.but(metrics={})
+        headline = self.validation and self.validation.replace(metrics={})
         message = self.message or ""
         for changes in (
             {},
@@ -82,7 +82,7 @@ class Report(Progress):
             {"metrics": None, "warnings": None, "message": message[:1500]},
             {"metrics": None, "warnings": None, "message": message[:500], "validation": headline},
         ):
-            text = json.dumps(self.but(**changes).to_json(), separators=(",", ":"), ensure_ascii=False)
+            text = json.dumps(self.replace(**changes).to_json(), separators=(",", ":"), ensure_ascii=False)
             encoded = text.encode(errors="replace")
             if len(encoded) <= TERMINATION_MESSAGE_BYTES:
                 break

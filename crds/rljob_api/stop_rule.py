@@ -8,7 +8,8 @@ from rljob_api.job import Spec
 from rljob_api.status import Metrics
 from rljob_api.training import LOWER_IS_BETTER, Stop
 
-THRESHOLD_REACHED, MAX_STEPS_REACHED = "ThresholdReached", "MaxStepsReached"
+THRESHOLD_REACHED = "ThresholdReached"
+MAX_STEPS_REACHED = "MaxStepsReached"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ def goal_of(spec: Spec) -> Goal:
 def judge(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> str | None:
     """The reason to stop at the end of `step`, or None to go on."""
     if spec.stop and spec.stop.threshold is not None and step in validations:
-        goal, recent = goal_of(spec), sorted(validations)[-spec.stop.consecutive :]
+        goal = goal_of(spec)
+        recent = sorted(validations)[-spec.stop.consecutive :]
         if sum(goal.passes(validations[at], spec.stop.threshold) for at in recent) == spec.stop.consecutive:
             return THRESHOLD_REACHED
     return MAX_STEPS_REACHED if step >= spec.max_steps else None

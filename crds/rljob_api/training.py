@@ -22,7 +22,7 @@ class Loss(Model):
     objective: Literal["ppo", "cispo"] = "ppo"
     """ppo clips the update; cispo clips only the weight of each token."""
     ratio_level: Literal["token", "sequence"] = "token"
-    """sequence is GSPO: one probability ratio for a whole answer."""
+    """sequence is GSPO: one probability ratio for a whole completion."""
     clip_low: float = Field(0.2, ge=0, le=1)
     """The ratio is clipped below at 1 - clipLow."""
     clip_high: float = Field(0.2, ge=0)
@@ -40,7 +40,7 @@ class Loss(Model):
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """The estimator of KL divergence."""
     normalize: Literal["token", "sequence"] = "token"
-    """Whether every token or every answer weighs the same."""
+    """Whether every token or every completion weighs the same."""
 
     rules = (
         Rule(
@@ -81,14 +81,14 @@ class DynamicSampling(Model):
 
 
 class Overlong(Model):
-    """What happens to answers that come near maxNewTokens or are cut off there."""
+    """What happens to completions that come near maxNewTokens or are cut off there."""
 
     buffer_tokens: Natural = 0
     """The penalty grows linearly over this many tokens before maxNewTokens."""
     penalty: float = Field(1, ge=0)
-    """Taken from the reward of an answer of maxNewTokens, when bufferTokens is above 0."""
+    """Taken from the reward of a completion of maxNewTokens, when bufferTokens is above 0."""
     filter: bool = False
-    """Leave answers that were cut off out of the loss."""
+    """Leave completions that were cut off out of the loss."""
 
 
 class Grpo(Model):
@@ -97,15 +97,15 @@ class Grpo(Model):
     prompts_per_step: Count = 32
     """Data rows in a step."""
     generations_per_prompt: int = Field(8, ge=2, le=1024)
-    """Answers to each row. They are compared with each other, so there must be two or more."""
+    """Completions of each row. They are compared with each other, so there must be two or more."""
     max_new_tokens: Count = 512
-    """The longest answer."""
+    """The longest completion."""
     temperature: float = Field(1, ge=0.01, le=2)
     """Sampling temperature."""
     top_p: float = Field(1, gt=0, le=1)
     """Sample only from the likeliest tokens that make up this probability."""
     updates_per_step: Count = 1
-    """A step's answers are split into this many optimizer updates."""
+    """A step's completions are split into this many optimizer updates."""
     max_staleness: int = Field(0, ge=0, le=64)
     """How many steps generation may run ahead of training. 0 is synchronous."""
     dynamic_sampling: DynamicSampling | None = None
@@ -129,7 +129,7 @@ class Grpo(Model):
     @property
     def effective_loss(self) -> Loss:
         if self.max_staleness and self.loss.importance_sampling is None:
-            return self.loss.but(importance_sampling="truncate")
+            return self.loss.replace(importance_sampling="truncate")
         return self.loss
 
 
@@ -165,7 +165,7 @@ class Validation(Model):
     at_start: bool = True
     """Validate before any training, as step 0."""
     samples_per_prompt: int = Field(1, ge=1, le=1024)
-    """Answers to each row: the k of pass_at_k."""
+    """Completions of each row: the k of pass_at_k."""
     temperature: float | None = Field(None, ge=0, le=2)
     """By default 0 for one sample, else grpo.temperature."""
 
@@ -241,7 +241,7 @@ class Logging(Model):
     """What is logged beside metrics.jsonl and Prometheus."""
 
     samples: Natural = 0
-    """Answers written to samples.jsonl each step."""
+    """Completions written to samples.jsonl each step."""
     wandb: Wandb | None = None
     tensorboard: bool = False
     """Also write TensorBoard events, in the run folder."""

@@ -13,7 +13,7 @@ from rljob_operator.api import MANAGER, Api, ApiError
 from rljob_operator.cache import Cache, Key
 from rljob_operator.decide import Plan, kueue, names
 from rljob_operator.decide.conditions import changes
-from rljob_operator.decide.observed import Child, Observed, Problem, to_time
+from rljob_operator.decide.observed import Child, Observed, Reason, to_time
 from rljob_operator.decide.templates import TOKEN_KEY
 from rljob_operator.observe import classify, read_child
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Refused(Exception):
     """A write that the API server will go on refusing until someone changes something."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Reason) -> None:
         super().__init__(problem.message)
         self.problem = problem
 
@@ -37,8 +37,11 @@ class Ledger:
 
 
 class Actor:
+    """Makes the writes that a plan asks for, and puts each answer into the cache."""
+
     def __init__(self, api: Api, cache: Cache) -> None:
-        self._api, self._cache = api, cache
+        self._api = api
+        self._cache = cache
 
     def carry_out(self, job: RLJob, plan: Plan, observed: Observed, ledger: Ledger) -> None:
         namespace = job.metadata.namespace
@@ -54,7 +57,7 @@ class Actor:
                     ledger.applied.pop((child.kind, child.name), None)
             for body in plan.wanted:
                 self._ensure(job, body, observed.child(body["kind"], body["metadata"]["name"]), ledger)
-            self._tell_kueue(job.but(status=plan.status), observed)
+            self._tell_kueue(job.replace(status=plan.status), observed)
         finally:
             for kind, event in changes(job.status, plan.status):
                 self._record(job, kind, event, observed.now)
@@ -69,7 +72,8 @@ class Actor:
         self._cache.put("RLJob", self._api.call("PATCH", "RLJob", key[0], f"{key[1]}/status", patch, "json-patch+json"))
 
     def _ensure(self, job: RLJob, body: Json, existing: Child | None, ledger: Ledger) -> None:
-        kind, name = body["kind"], body["metadata"]["name"]
+        kind = body["kind"]
+        name = body["metadata"]["name"]
         digest = hash(json.dumps(body))
         if existing and (
             existing.deleting or kind == "Workload" or ledger.applied.get((kind, name)) == (digest, existing.revision)
@@ -82,7 +86,7 @@ class Actor:
                 raise Refused(classify(error.message, "Forbidden")) from None
             if error.status in (400, 422) and not existing:
                 reason = "Forbidden" if "denied" in error.message else InputError.reason  # a policy may change
-                raise Refused(Problem(reason, f"The API server refused the {kind}: {error.message}")) from None
+                raise Refused(Reason(reason, f"The API server refused the {kind}: {error.message}")) from None
             raise
         if written:
             self._cache.put(kind, written)
@@ -90,7 +94,9 @@ class Actor:
 
     def _create(self, job: RLJob, body: Json) -> Json | None:
         """Never by apply, which would take over whatever has the name."""
-        kind, namespace, name = body["kind"], job.metadata.namespace, body["metadata"]["name"]
+        kind = body["kind"]
+        namespace = job.metadata.namespace
+        name = body["metadata"]["name"]
         if kind == "Secret":
             body = body | {"stringData": {TOKEN_KEY: secrets.token_urlsafe(32)}}
         try:
@@ -106,11 +112,12 @@ class Actor:
             self._cache.put(kind, found)
             raise ApiError(409, "the claim exists, which calls for a new decision")
         if job.metadata.uid not in [owner["uid"] for owner in found["metadata"].get("ownerReferences", [])]:
-            raise Refused(Problem("NameTaken", f"A {kind} named {name} exists, and does not belong to this job."))
+            raise Refused(Reason("NameTaken", f"A {kind} named {name} exists, and does not belong to this job."))
         return self._update(job, body, read_child(kind, found))
 
     def _update(self, job: RLJob, body: Json, existing: Child) -> Json:
-        kind, namespace = body["kind"], job.metadata.namespace
+        kind = body["kind"]
+        namespace = job.metadata.namespace
         metadata = body["metadata"] | {"uid": existing.uid}
         if kind in ("Job", "Workload"):  # their pod templates cannot change, and a newer operator's may differ
             spec = {
@@ -134,7 +141,8 @@ class Actor:
 
     def _tell_kueue(self, job: RLJob, observed: Observed) -> None:
         """With waitForPodsReady on, Kueue evicts a Workload that is never told this."""
-        admission, pods = kueue.admission_of(job, observed), observed.live_pods
+        admission = kueue.admission_of(job, observed)
+        pods = observed.live_pods
         if admission and admission.admitted and not admission.pods_ready and job.status.phase == "Running" and pods:
             condition = {"type": "PodsReady", "status": "True", "reason": "Started", "message": "The job is training."}
             status = {"conditions": [condition | {"lastTransitionTime": to_time(observed.now)}]}
@@ -143,7 +151,7 @@ class Actor:
                 "Workload", self._api.apply("Workload", job.metadata.namespace, f"{names.workload(job)}/status", body)
             )
 
-    def _record(self, job: RLJob, kind: str, event: Problem, now: float) -> None:
+    def _record(self, job: RLJob, kind: str, event: Reason, now: float) -> None:
         metadata = job.metadata
         subject = {"apiVersion": API_VERSION, "kind": "RLJob", "namespace": metadata.namespace, "name": metadata.name}
         log.info("%s: %s", event.reason, event.message, extra={"rljob": f"{metadata.namespace}/{metadata.name}"})

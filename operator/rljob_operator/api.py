@@ -28,12 +28,17 @@ RESOURCES = {
 
 
 class ApiError(Exception):
+    """An answer of the API server with a status of 400 or more."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
-        self.status, self.message = status, message
+        self.status = status
+        self.message = message
 
 
 class Api:
+    """A blocking client for the kinds in RESOURCES. Any thread may use it."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 

@@ -40,7 +40,8 @@ class Entry:
 
 class Cache:
     def __init__(self, changed: Callable[[Key, Any], None]) -> None:
-        self._changed, self._lock = changed, threading.Lock()
+        self._changed = changed
+        self._lock = threading.Lock()
         self._entries: dict[Address, Entry] = {}
         self._members: dict[Key, set[Address]] = defaultdict(set)
         self._readers: dict[Address, set[Key]] = defaultdict(set)
@@ -49,14 +50,15 @@ class Cache:
 
     def put(self, kind: str, body: Json) -> None:
         metadata = body["metadata"]
-        address, version = (kind, metadata["namespace"], metadata["name"]), int(metadata["resourceVersion"])
+        address = (kind, metadata["namespace"], metadata["name"])
+        version = int(metadata["resourceVersion"])
         if (known := self._entries.get(address)) and known.version >= version:
             return
         labels = metadata.get("labels", {})
         entry = Entry(metadata["uid"], version, _read(kind, body), labels.get(JOB, ""), _owner(kind, metadata))
         with self._lock:
             known = self._entries.get(address)
-            if (known and known.version >= version) or any(entry.uid in each for each in self._gone):
+            if (known and known.version >= version) or any(entry.uid in uids for uids in self._gone):
                 return
             self._entries[address] = entry
             if kind not in SHARED_KINDS:
@@ -138,7 +140,7 @@ def _owner(kind: str, metadata: Json) -> str:
     """A pod's owner is a Job or a StatefulSet, so its label has to do. Anything else must really be owned."""
     if kind == "Pod":
         return str(metadata.get("labels", {}).get(UID, ""))
-    return next((str(each["uid"]) for each in metadata.get("ownerReferences", []) if each.get("controller")), "")
+    return next((str(owner["uid"]) for owner in metadata.get("ownerReferences", []) if owner.get("controller")), "")
 
 
 def _read(kind: str, body: Json) -> Any:

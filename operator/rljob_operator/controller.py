@@ -19,12 +19,14 @@ from rljob_operator.cache import SHARED_KINDS, Cache, Key, Unreadable
 from rljob_operator.decide import decide, endings, kueue, names
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.lifecycle import in_attempt
-from rljob_operator.decide.observed import UID, Child, Observed, Pod, Problem, Settings
+from rljob_operator.decide.observed import UID, Child, Observed, Pod, Reason, Settings
 from rljob_operator.metrics import Meters
 from rljob_operator.workqueue import WorkQueue
 
 log = logging.getLogger(__name__)
-WORKERS, POLLERS, MAX_RETRY_SECONDS = 4, 8, 15
+WORKERS = 4
+POLLERS = 8
+MAX_RETRY_SECONDS = 15
 
 
 @dataclass
@@ -33,9 +35,9 @@ class Memory:
 
     uid: str
     ledger: Ledger = field(default_factory=Ledger)
-    polled: tuple[int | None, Report | None, Problem | None] = (None, None, None)  # attempt, progress, warning
+    polled: tuple[int | None, Report | None, Reason | None] = (None, None, None)  # attempt, progress, warning
     polling: Future[None] | None = None
-    refusal: Problem | None = None
+    refusal: Reason | None = None
     flavors: dict[str, Json] = field(default_factory=dict)
     errors: int = 0
     wake_at: float = math.inf
@@ -48,10 +50,14 @@ def watched_kinds(settings: Settings) -> list[str]:
 
 class Controller:
     def __init__(self, api: Api, settings: Settings) -> None:
-        self._api, self._settings, self._queue = api, settings, WorkQueue()
+        self._api = api
+        self._settings = settings
+        self._queue = WorkQueue()
         self.cache = Cache(self._changed)
-        self.meters, self.ready = Meters(self.cache), threading.Event()
-        self._actor, self._pollers = Actor(api, self.cache), ThreadPoolExecutor(POLLERS)
+        self.meters = Meters(self.cache)
+        self.ready = threading.Event()
+        self._actor = Actor(api, self.cache)
+        self._pollers = ThreadPoolExecutor(POLLERS)
         self._memories: dict[Key, Memory] = {}
         self._last_wake = time.monotonic()
 
@@ -73,7 +79,8 @@ class Controller:
         self.cache.age()
         for kind in watched_kinds(self._settings):
             for namespace in self._settings.namespaces or [""]:
-                listed, version = set(), 0
+                listed = set()
+                version = 0
                 for page in self._api.pages(
                     kind, namespace, **({} if kind in SHARED_KINDS else {"labelSelector": UID})
                 ):
@@ -85,7 +92,8 @@ class Controller:
         self.ready.set()
 
     def _wake(self) -> None:
-        self._last_wake, now = time.monotonic(), time.time()
+        self._last_wake = time.monotonic()
+        now = time.time()
         for key, memory in list(self._memories.items()):
             if memory.wake_at <= now:
                 memory.wake_at = math.inf
@@ -104,14 +112,14 @@ class Controller:
                 leader = endings.leader(job, observed)
                 memory.polling = self._pollers.submit(self._poll_one, key, job, memory, leader, warning)
 
-    def _read_warnings(self, namespace: str) -> dict[str, Problem] | None:
+    def _read_warnings(self, namespace: str) -> dict[str, Reason] | None:
         try:
             return probes.read_warnings(self._api, namespace)
         except Exception as error:  # progress is still worth reading, and what was known of a stall still holds
             log.error("Listing the Events of %s failed: %s", namespace, error)
             return None
 
-    def _poll_one(self, key: Key, job: RLJob, memory: Memory, leader: Pod | None, warning: Problem | None) -> None:
+    def _poll_one(self, key: Key, job: RLJob, memory: Memory, leader: Pod | None, warning: Reason | None) -> None:
         progress = probes.read_progress(leader.ip) if leader and leader.ip and leader.ready else None
         if (polled := (job.status.attempts, progress, warning)) != memory.polled:
             memory.polled = polled
@@ -142,7 +150,7 @@ class Controller:
         if isinstance(job, Unreadable):
             log.error("This RLJob cannot be read: %s", job.cause, extra={"rljob": "/".join(key)})
             if not job.has_phase:
-                status = in_phase(Status(), "Failed", Problem(InputError.reason, job.cause), time.time())
+                status = in_phase(Status(), "Failed", Reason(InputError.reason, job.cause), time.time())
                 self._actor.write_status(key, job.version, status)
             return
         self.cache.follow(job)
@@ -159,7 +167,8 @@ class Controller:
             self._queue.add(key)
 
     def _observe(self, job: RLJob, memory: Memory) -> Observed:
-        namespace, members = job.metadata.namespace, self.cache.members(job)
+        namespace = job.metadata.namespace
+        members = self.cache.members(job)
         attempt, progress, warning = memory.polled
         current = attempt == job.status.attempts and in_attempt(job.status)
         upstream = {name: self.cache.get(("RLJob", namespace, name)) for name in job.spec.upstream_jobs}

@@ -20,12 +20,15 @@ from rljob_operator.cache import SHARED_KINDS
 from rljob_operator.controller import Controller, watched_kinds
 from rljob_operator.decide.observed import UID, Settings, to_time
 
-PORT, SETTINGS = 8080, "RLJOB_SETTINGS"
+PORT = 8080
+SETTINGS = "RLJOB_SETTINGS"
 WATCH_SECONDS = 300
 NAME = "rljob-operator"  # or kopf asks for the name of the user, who has no entry in /etc/passwd
 
 
 class JsonFormatter(logging.Formatter):
+    """One JSON object a line, without secrets."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": to_time(record.created), "level": record.levelname, "logger": record.name}
         line["message"] = redact(super().format(record))
@@ -40,11 +43,14 @@ class _Backoffs:
 
 
 def watches(controller: Controller, settings: Settings) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
-    registry, options = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    registry = kopf.OperatorRegistry()
+    options = kopf.OperatorSettings()
     options.posting.enabled = False
     options.scanning.disabled = True  # which needs rights over the whole cluster
-    options.watching.server_timeout, options.watching.client_timeout = WATCH_SECONDS, WATCH_SECONDS + 30
-    options.watching.connect_timeout, options.watching.chunk_size = 10, 200
+    options.watching.server_timeout = WATCH_SECONDS
+    options.watching.client_timeout = WATCH_SECONDS + 30
+    options.watching.connect_timeout = 10
+    options.watching.chunk_size = 200
     options.watching.reconnect_backoff = 0.5
     options.networking.error_backoffs = _Backoffs()
     options.queueing.idle_timeout = 0.2

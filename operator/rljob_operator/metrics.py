@@ -15,8 +15,11 @@ from rljob_operator.decide.observed import Pod
 
 
 class Meters:
+    """A Prometheus collector that reads the cache at each scrape."""
+
     def __init__(self, cache: Cache) -> None:
-        self._cache, self.registry = cache, CollectorRegistry()
+        self._cache = cache
+        self.registry = CollectorRegistry()
         self.reconciling = Histogram(
             "rljob_operator_reconcile_seconds", "Time to reconcile one job.", registry=self.registry
         )
@@ -27,8 +30,10 @@ class Meters:
         self.registry.register(self)
 
     def count_gpu_time(self) -> None:
-        since, self._counted = self._counted, time.monotonic()
-        before, elapsed = self._gpu_seconds, self._counted - since
+        since = self._counted
+        self._counted = time.monotonic()
+        before = self._gpu_seconds
+        elapsed = self._counted - since
         self._gpu_seconds = {
             job.metadata.uid: before.get(job.metadata.uid, 0) + elapsed * self._gpus(job) for job in self._cache.jobs()
         }

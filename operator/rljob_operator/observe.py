@@ -17,7 +17,7 @@ from rljob_operator.decide.observed import (
     Claim,
     Exit,
     Pod,
-    Problem,
+    Reason,
     to_seconds,
 )
 from rljob_operator.decide.templates import is_gpu
@@ -34,22 +34,30 @@ _CAUSES = (
 )
 
 
-def classify(message: str, otherwise: str) -> Problem:
-    return Problem(next((reason for reason, sign in _CAUSES if re.search(sign, message)), otherwise), redact(message))
+def classify(message: str, otherwise: str) -> Reason:
+    return Reason(next((reason for reason, sign in _CAUSES if re.search(sign, message)), otherwise), redact(message))
 
 
 def read_pod(body: Json) -> Pod:
-    metadata, status, conditions = body["metadata"], body.get("status", {}), _conditions(body)
-    labels, role = metadata["labels"], metadata["labels"].get(ROLE, "")
+    metadata = body["metadata"]
+    status = body.get("status", {})
+    conditions = _conditions(body)
+    labels = metadata["labels"]
+    role = metadata["labels"].get(ROLE, "")
     containers = status.get("containerStatuses", [])
-    main: Json = next((each for each in containers if each["name"] == role), {})
-    state, scheduled = main.get("state", {}), None
+    main: Json = next((container for container in containers if container["name"] == role), {})
+    state = main.get("state", {})
+    scheduled = None
     if body["spec"].get("nodeName"):
         scheduled = to_seconds(
             conditions.get("PodScheduled", {}).get("lastTransitionTime") or metadata["creationTimestamp"]
         )
-    ended = role == TRAINER and bool(containers) and all("terminated" in each.get("state", {}) for each in containers)
-    limits = [each.get("resources", {}).get("limits", {}) for each in body["spec"]["containers"]]
+    ended = (
+        role == TRAINER
+        and bool(containers)
+        and all("terminated" in container.get("state", {}) for container in containers)
+    )
+    limits = [container.get("resources", {}).get("limits", {}) for container in body["spec"]["containers"]]
     problem = _problem(metadata["name"], status, conditions)
     unbound = problem and problem.reason == "ClaimUnbound"
     return Pod(
@@ -58,7 +66,7 @@ def read_pod(body: Json) -> Pod:
         role=role,
         attempt=int(labels.get(ATTEMPT, 0)),
         index=int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0)),
-        gpus=sum(int(n) for each in limits for name, n in each.items() if is_gpu(name) and str(n).isdigit()),
+        gpus=sum(int(n) for limit in limits for name, n in limit.items() if is_gpu(name) and str(n).isdigit()),
         ip=status.get("podIP"),
         scheduled_at=scheduled,
         started="running" in state,
@@ -73,7 +81,8 @@ def read_pod(body: Json) -> Pod:
 
 
 def read_child(kind: str, body: Json) -> Child:
-    metadata, conditions = body["metadata"], _conditions(body)
+    metadata = body["metadata"]
+    conditions = _conditions(body)
     outcome = "Succeeded" if _holds(conditions, "Complete") else None
     for failed in ("FailureTarget", "Failed"):
         if _holds(conditions, failed):
@@ -94,7 +103,7 @@ def read_claim(body: Json) -> Claim:
 
 
 def _conditions(body: Json) -> dict[str, Json]:
-    return {each["type"]: each for each in body.get("status", {}).get("conditions") or []}
+    return {condition["type"]: condition for condition in body.get("status", {}).get("conditions") or []}
 
 
 def _holds(conditions: dict[str, Json], kind: str) -> bool:
@@ -118,25 +127,26 @@ def _error_line(terminated: Json) -> str:
     return next(reversed(error_lines(terminated.get("message", ""))), "")
 
 
-def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Problem | None:
+def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Reason | None:
     scheduled = conditions.get("PodScheduled", {})
     if scheduled.get("reason") == "Unschedulable" and scheduled["status"] == "False":
         return classify(f"Pod {name}: {scheduled.get('message', '')}", "Unschedulable")
     for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
-        waiting, last = container.get("state", {}).get("waiting", {}), container.get("lastState", {}).get("terminated")
+        waiting = container.get("state", {}).get("waiting", {})
+        last = container.get("lastState", {}).get("terminated")
         if waiting.get("reason") in _BAD_IMAGE:
             detail = redact(waiting.get("message", ""))
-            return Problem("BadImage", f"Pod {name} cannot pull {container['image']}: {waiting['reason']}: {detail}")
+            return Reason("BadImage", f"Pod {name} cannot pull {container['image']}: {waiting['reason']}: {detail}")
         if waiting.get("reason") in _CANNOT_START:
             return classify(f"Pod {name}: {waiting.get('message', '')}", "ContainerCannotStart")
         looping = waiting.get("reason") == "CrashLoopBackOff" or container.get("restartCount", 0) >= 2
         if last and not container.get("ready"):
             if last.get("reason") == "OOMKilled":
-                return Problem("OutOfMemory", f"Pod {name} ran out of memory (OOMKilled). Raise its memory limit.")
+                return Reason("OutOfMemory", f"Pod {name} ran out of memory (OOMKilled). Raise its memory limit.")
             if looping:
                 cause = f"exit status {last['exitCode']}. {_error_line(last)}".strip()
-                return Problem("CrashLoop", f"Container {container['name']} of pod {name} keeps crashing, with {cause}")
-    return Problem(status["reason"], redact(status.get("message", ""))) if status.get("reason") else None
+                return Reason("CrashLoop", f"Container {container['name']} of pod {name} keeps crashing, with {cause}")
+    return Reason(status["reason"], redact(status.get("message", ""))) if status.get("reason") else None
 
 
 def _admission(body: Json, conditions: dict[str, Json]) -> Admission:
@@ -149,7 +159,9 @@ def _admission(body: Json, conditions: dict[str, Json]) -> Admission:
         evicted=evicted,
         pods_ready=_holds(conditions, "PodsReady"),
         message=conditions.get("Evicted" if evicted else "QuotaReserved", {}).get("message", ""),
-        counts={each["name"]: each["count"] for each in body["spec"]["podSets"]},
-        flavors={each["name"]: sorted(set(each.get("flavors", {}).values())) for each in assignments},
-        updates={each["name"]: [u for u in updates if u["name"] == each["name"]] for each in assignments},
+        counts={pod_set["name"]: pod_set["count"] for pod_set in body["spec"]["podSets"]},
+        flavors={assignment["name"]: sorted(set(assignment.get("flavors", {}).values())) for assignment in assignments},
+        updates={
+            assignment["name"]: [u for u in updates if u["name"] == assignment["name"]] for assignment in assignments
+        },
     )

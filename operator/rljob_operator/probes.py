@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from rljob_api import Report, RLJob, pod
 from rljob_operator.api import Api
 from rljob_operator.decide import children
-from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Problem
+from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Reason
 from rljob_operator.observe import classify
 
 MAX_REPORT_BYTES = 2**16
@@ -26,16 +26,17 @@ def read_progress(ip: str) -> Report | None:
 
 def suspects(job: RLJob, observed: Observed) -> list[str]:
     """The uids of children that lack pods, and of pods that have a node but no container."""
-    counts, found = children.roles(job), []
+    counts = children.roles(job)
+    found = []
     for child in observed.children:
         role = {"Job": TRAINER, "StatefulSet": GENERATION}.get(child.kind, "")
-        if sum(each.role == role for each in observed.pods) < counts.get(role, 0):
+        if sum(job_pod.role == role for job_pod in observed.pods) < counts.get(role, 0):
             found.append(child.uid)
-    placed = (each for each in observed.live_pods if each.scheduled_at)
-    return found + [each.uid for each in placed if not (each.started or each.ip or each.problem)]
+    placed = (job_pod for job_pod in observed.live_pods if job_pod.scheduled_at)
+    return found + [job_pod.uid for job_pod in placed if not (job_pod.started or job_pod.ip or job_pod.problem)]
 
 
-def read_warnings(api: Api, namespace: str) -> dict[str, Problem]:
+def read_warnings(api: Api, namespace: str) -> dict[str, Reason]:
     """The newest telling warning about each object, by uid.
 
     Any list of Events makes the API server read all of a namespace's, so one list serves all its jobs.

@@ -8,6 +8,8 @@ from rljob_operator.cache import Key
 
 
 class WorkQueue:
+    """Urgent keys go first. A key that is added while a worker has it is handed out again afterwards."""
+
     def __init__(self) -> None:
         self._urgent: dict[Key, None] = {}  # dicts, for their order
         self._normal: dict[Key, None] = {}

@@ -82,7 +82,7 @@ def test_init_writes_a_valid_manifest_that_suits_the_data(runner, row, kind, val
 )
 def test_watch_shows_the_metric_its_threshold_and_a_labelled_estimate(values, ending):
     status = Status(phase="Running", step=10, validation=Validated(step=10, metrics={}, value=0.4))
-    running = parse_job(job(stop={"metric": "accuracy", "threshold": 0.8}, maxSteps=101)).but(status=status)
+    running = parse_job(job(stop={"metric": "accuracy", "threshold": 0.8}, maxSteps=101)).replace(status=status)
     assert describe(running, [(5, 0), (10, 300)], values).endswith(
         f"accuracy 0.400 at step 10 (stops at >= 0.8)  {ending}"
     )

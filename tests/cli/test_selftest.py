@@ -6,8 +6,8 @@ import pytest
 
 from rljob_cli import selftest
 from rljob_trainer.model import head
+from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest import checks
-from rljob_trainer.world import World
 
 
 def test_a_wrong_gradient_fails_its_check(tmp_path, monkeypatch):

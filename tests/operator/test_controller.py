@@ -7,7 +7,7 @@ from rljob_operator import probes
 from rljob_operator.api import ApiError
 from rljob_operator.cache import Cache
 from rljob_operator.controller import Controller, Memory
-from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, UID, Problem, Settings
+from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, UID, Reason, Settings
 from rljob_operator.main import watches
 from rljob_operator.workqueue import WorkQueue
 from tools.cluster.process import wait_until
@@ -87,7 +87,7 @@ def test_a_refused_write_is_tried_again_and_a_broken_job_holds_up_no_other(statu
 @pytest.mark.parametrize("error", [ApiError(429, "not now"), TimeoutError()])
 def test_a_failed_list_of_events_loses_no_warning_and_no_jobs_progress(monkeypatch, error):
     """Each job's leader runs and its second trainer pod is missing."""
-    lists, quota = [], Problem("OverQuota", "exceeded quota")
+    lists, quota = [], Reason("OverQuota", "exceeded quota")
 
     def read_warnings(api, namespace):
         lists.append(namespace)

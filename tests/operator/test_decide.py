@@ -9,7 +9,7 @@ from rljob_api import Report, Status
 from rljob_api.manifest import parse_job
 from rljob_api.status import Best, Location, MemoryPlan
 from rljob_operator.decide import decide
-from rljob_operator.decide.observed import Admission, Child, Claim, Exit, Observed, Pod, Problem, Settings, to_seconds
+from rljob_operator.decide.observed import Admission, Child, Claim, Exit, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.observe import read_pod
 from tools.tiny import policy_job, reward_model_job
 
@@ -30,7 +30,7 @@ def job(uid="12345678-a", labels=None, **changes):
 
 def advance(current, now=NOW, settings=SETTINGS, **observed):
     plan = decide(current, Observed(now, **observed), settings)
-    return current.but(status=plan.status), plan
+    return current.replace(status=plan.status), plan
 
 
 def started(**changes):
@@ -147,12 +147,12 @@ def test_a_lost_trainer_ends_the_attempt_and_only_faults_count(pods, outcome, fa
 
 def test_the_wait_doubles_with_each_failure():
     first = started()
-    jobs = [first.but(status=first.status.but(failures=count)) for count in (0, 1, 2)]
+    jobs = [first.replace(status=first.status.replace(failures=count)) for count in (0, 1, 2)]
     assert [advance(each, pods=[exited(1)])[1].wake_at - NOW for each in jobs] == [5, 10, 20]
 
 
 def test_half_placed_jobs_give_their_pods_back_and_return_at_different_times():
-    pods = [TRAINER, Pod(SERVER.name, "generation", 1, problem=Problem("Unschedulable", "Insufficient nvidia.com/gpu"))]
+    pods = [TRAINER, Pod(SERVER.name, "generation", 1, problem=Reason("Unschedulable", "Insufficient nvidia.com/gpu"))]
     returns = set()
     for uid in "ab":
         stalled, plan = advance(started(uid=uid), pods=pods, children=[RANKS, SERVERS])
@@ -166,7 +166,7 @@ def test_half_placed_jobs_give_their_pods_back_and_return_at_different_times():
 @pytest.mark.parametrize("placed", [[], [TRAINER, SERVER]], ids=["holds nothing", "is training"])
 def test_a_job_that_holds_nothing_or_is_training_keeps_waiting_for_its_pod(placed):
     seen = {
-        "pods": [*placed, Pod("tiny-generation-1", "generation", 1, problem=Problem("Unschedulable", ""))],
+        "pods": [*placed, Pod("tiny-generation-1", "generation", 1, problem=Reason("Unschedulable", ""))],
         "children": [RANKS],
     }
     stalled, _ = advance(started(), **seen)
@@ -175,11 +175,11 @@ def test_a_job_that_holds_nothing_or_is_training_keeps_waiting_for_its_pod(place
 
 def test_deadline_suspension_and_time_to_live():
     current = started(activeDeadlineSeconds=100, ttlSecondsAfterFinished=10)
-    paused, plan = advance(current.but(spec=current.spec.but(suspend=True)), NOW + 50, pods=[TRAINER])
+    paused, plan = advance(current.replace(spec=current.spec.replace(suspend=True)), NOW + 50, pods=[TRAINER])
     assert (plan.status.phase, plan.status.condition("Suspended")) == ("Suspended", None)
     paused, plan = advance(paused, NOW + 500)
     assert plan.status.condition("Suspended").status == "True"
-    resumed, plan = advance(paused.but(spec=current.spec), NOW + 600)
+    resumed, plan = advance(paused.replace(spec=current.spec), NOW + 600)
     assert (plan.status.attempts, plan.status.failures, plan.wake_at) == (2, None, NOW + 700)
     failed, plan = advance(resumed, NOW + 700)
     assert (reason(plan), plan.expired, to_seconds(plan.status.completion_time)) == (
@@ -193,9 +193,11 @@ def test_deadline_suspension_and_time_to_live():
 def test_a_policy_waits_without_pods_and_then_mounts_the_best_reward_model():
     policy, other = job(rewards=[{"model": {"fromJob": "rm"}}]), parse_job(reward_model_job("a/b", "rm"))
     assert advance(policy, upstream={"rm": other})[1].wanted == []
-    assert reason(advance(policy, upstream={"rm": other.but(status=Status(phase="Failed"))})[1]) == "InvalidInput"
+    assert reason(advance(policy, upstream={"rm": other.replace(status=Status(phase="Failed"))})[1]) == "InvalidInput"
     best, folder = Best(step=3, value=1, checkpoint="checkpoints/step-3"), Location(claimName="rm-runs", path="rm-1")
-    _, plan = advance(policy, upstream={"rm": other.but(status=Status(phase="Complete", best=best, runFolder=folder))})
+    _, plan = advance(
+        policy, upstream={"rm": other.replace(status=Status(phase="Complete", best=best, runFolder=folder))}
+    )
     mount = wanted(plan, "Job")["spec"]["template"]["spec"]["containers"][0]["volumeMounts"][-1]
     assert (mount["subPath"], mount["readOnly"]) == ("rm-1/checkpoints/step-3/model", True)
 
@@ -264,7 +266,7 @@ PODS = st.builds(
     attempt=st.integers(1, 3),
     deleting=st.sampled_from([False, False, False, True]),
     disrupted=st.booleans(),
-    problem=st.sampled_from([None, Problem("Unschedulable", ""), Problem("BadImage", "")]),
+    problem=st.sampled_from([None, Reason("Unschedulable", ""), Reason("BadImage", "")]),
 )
 MOMENTS = st.tuples(
     st.sampled_from([0, 1, 20, 400]),
@@ -282,7 +284,9 @@ def test_properties_of_decide_over_any_history(moments, deadline):
     for seconds, suspend, pods, children in moments:
         before, now = current.status, now + seconds
         pods = [pod for pod in pods if pod.attempt <= (before.attempts or 0)]
-        current, plan = advance(current.but(spec=current.spec.but(suspend=suspend)), now, pods=pods, children=children)
+        current, plan = advance(
+            current.replace(spec=current.spec.replace(suspend=suspend)), now, pods=pods, children=children
+        )
         assert advance(current, now, pods=pods, children=children)[1] == plan, "it is idempotent"
         assert not before.finished or plan.status.phase == before.phase
         if plan.status.finished or suspend:
@@ -306,7 +310,7 @@ def test_pods_request_host_memory_and_cpus_unless_the_chart_says_not_to():
     _, plan = advance(job())
     assert main_container(plan)["resources"]["requests"] == {"cpu": "4", "memory": "12Gi"}
     assert main_container(plan, "StatefulSet")["resources"]["requests"] == {"cpu": "2", "memory": "6Gi"}
-    _, plan = advance(job(), settings=SETTINGS.but(request_resources=False))
+    _, plan = advance(job(), settings=SETTINGS.replace(request_resources=False))
     assert "requests" not in main_container(plan)["resources"]
 
 

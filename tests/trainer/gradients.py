@@ -16,18 +16,18 @@ from transformers.distributed.sharding_utils import DtensorShardOperation
 from rljob_api import Loss
 from rljob_api.inputs import Lora, Pretrained
 from rljob_api.training import Optimizer
-from rljob_trainer.chat import Chat
+from rljob_trainer.algorithms import reward_model
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.run.checkpoints import Checkpoints, State
-from rljob_trainer.tasks import preference
-from rljob_trainer.tasks.policy_update import PolicyUpdate
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.checkpoints import Checkpoints, State
+from rljob_trainer.runtime.world import World, join
 from rljob_trainer.types import Pair, StepRecord, TrainingSample
-from rljob_trainer.world import World, join
 
 READ_SHARD = DtensorShardOperation.shard_tensor
 CASES = {
@@ -66,11 +66,13 @@ def pairs():
     return [Pair(each.token_ids.tolist(), [*each.token_ids[~each.loss_mask], 20, 3]) for each in samples(60)[:7]]
 
 
-def learner_for(folder, world=None, budget=4096, scorer=False, sampling=(1, 1), layout=None, source=None, **options):
+def learner_for(
+    folder, world=None, budget=4096, reward_model=False, sampling=(1, 1), layout=None, source=None, **options
+):
     torch.manual_seed(0)
     world, layout = world or World(), layout or Layout()
     source = Pretrained(name=str(folder), **{"dtype": "float32"} | (source or {}))
-    sampling = None if scorer else Distribution(*sampling)
+    sampling = None if reward_model else Distribution(*sampling)
     network = load_network(source, world, layout, sampling=sampling, trained=True, longest=1024, **options)
     return Learner(network, world, layout, Optimizer(), budget)
 
@@ -121,10 +123,10 @@ def out_of_memory(network, where, nth):
 
 def one_update(folder, world, budget, case, layout=None, failure=None):
     source = {"lora": Lora(rank=2)} if case == "lora" else None
-    learner = learner_for(folder, world, budget, scorer=case == "pairs", layout=layout, source=source)
+    learner = learner_for(folder, world, budget, reward_model=case == "pairs", layout=layout, source=source)
     with out_of_memory(learner.network, *failure) if failure else nullcontext():
         if case == "pairs":
-            stats = preference.accumulate(learner, pairs())
+            stats = reward_model.accumulate(learner, pairs())
         else:
             options, part = CASES[case]
             stats = PolicyUpdate(learner, None, samples()[part], Loss(**options), first=case != "lora").accumulate()
@@ -151,7 +153,7 @@ def updates_of_a_rank(folder, mixture, output, world, shards):
         gradient, metrics, learner = one_update(mixture, world, 64, "token", layout)
     assert reads.call_count, "no rank may read all the experts"
     results["experts"] = mixture, "token", gradient, metrics
-    checkpoints = Checkpoints(output, world, Chat(Pretrained(name=str(mixture))))
+    checkpoints = Checkpoints(output, world, Renderer(Pretrained(name=str(mixture))))
     checkpoints.save(State(StepRecord(1), {}, None), learner, keep=list, last=False)
     checkpoints.wait()
 
@@ -166,7 +168,7 @@ if __name__ == "__main__":
     rank, size, shards, gpus = map(int, numbers)
     world = join(rank, size, size, gpus, leader, "127.0.0.1")
     results = updates_of_a_rank(folder, mixture, Path(output), world, shards)
-    if world.leads:
+    if world.is_leader:
         torch.save(results, Path(output, "results"))
     world.barrier()
     os._exit(0)

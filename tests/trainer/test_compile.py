@@ -5,9 +5,9 @@ import torch
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import attention, compilation, head, parallelize
-from rljob_trainer.tasks.policy_update import PolicyUpdate
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees
 from tests.trainer.gradients import answer, assert_same_gradient, gradient_of, learner_for, logprobs_of, samples
 from tools.tiny import policy_job

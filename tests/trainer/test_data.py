@@ -15,7 +15,7 @@ from rljob_api.errors import InputError, JobError
 from rljob_api.inputs import Data, Source
 from rljob_cli.data import rows_of, source_of
 from rljob_trainer.data.rows import read_cells, to_row
-from rljob_trainer.processes import free_port
+from rljob_trainer.runtime.processes import free_port
 from tests.helpers import RLJOB
 from tools.cluster.process import Process, wait_until
 from tools.programs import program

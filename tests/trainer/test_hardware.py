@@ -6,10 +6,10 @@ from torch.overrides import TorchFunctionMode
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
+from rljob_trainer.algorithms import reward_model
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import attention, hardware, head
-from rljob_trainer.tasks import preference
-from rljob_trainer.tasks.policy_update import PolicyUpdate
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_for, pairs, samples
 
 
@@ -61,7 +61,7 @@ class NoListsBecomeTensors(TorchFunctionMode):
 @pytest.mark.parametrize("case", ["ppo", "gspo with a KL term", "pairs"])
 def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, monkeypatch, case):
     """Tensors on the meta device have no values, so whatever would wait for a GPU's raises here."""
-    learner = learner_for(model, budget=16, scorer=case == "pairs", sampling=(0.7, 0.9))
+    learner = learner_for(model, budget=16, reward_model=case == "pairs", sampling=(0.7, 0.9))
     options = {"ratio_level": "sequence", "normalize": "sequence", "kl_coefficient": 0.1} if case != "ppo" else {}
     update = (
         None if case == "pairs" else PolicyUpdate(learner, learner.network, samples(20), Loss(**options), first=False)
@@ -73,7 +73,7 @@ def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, 
     monkeypatch.setattr(attention, "tree_attention", attention.FlexTreeAttention.of)
     monkeypatch.setattr(attention, "_flex_alone", lambda tree, query, *_: query)
     monkeypatch.setattr(World, "merge", lambda _, stats: stats)  # the one wait of an update
-    accumulate = update.accumulate if update else lambda: preference.accumulate(learner, pairs())
+    accumulate = update.accumulate if update else lambda: reward_model.accumulate(learner, pairs())
     accumulate()  # the first also makes constants
     with NoListsBecomeTensors():
         stats = accumulate()

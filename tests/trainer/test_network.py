@@ -11,17 +11,17 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rljob_api import Loss
 from rljob_api.errors import OutOfMemory
 from rljob_api.inputs import Pretrained
-from rljob_trainer.chat import Chat
+from rljob_trainer.algorithms import reward_model
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.model import head, loading
 from rljob_trainer.objectives import policy_loss
-from rljob_trainer.processes import free_port
-from rljob_trainer.run.checkpoints import Checkpoints
-from rljob_trainer.tasks import preference
-from rljob_trainer.tasks.policy_update import PolicyUpdate
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runtime.processes import free_port
+from rljob_trainer.runtime.world import World
 from rljob_trainer.types import TrainingSample, spread
-from rljob_trainer.world import World
 from tests.trainer.gradients import (
     CASES,
     FAILURES,
@@ -132,10 +132,10 @@ def test_a_token_outside_the_nucleus_has_a_probability_and_changes_no_siblings(m
 
 @pytest.mark.parametrize("shape", ["llama", "gpt2", "mistral"])
 def test_pairs_get_the_gradient_of_plain_rows(model_of, shape):
-    learner = learner_for(model_of(shape), scorer=True)
+    learner = learner_for(model_of(shape), reward_model=True)
     plain = AutoModelForSequenceClassification.from_pretrained(model_of(shape), num_labels=1)
     plain.load_state_dict(learner.network.model.state_dict())
-    preference.accumulate(learner, pairs())
+    reward_model.accumulate(learner, pairs())
     margins = [plain(torch.tensor([p.chosen])).logits - plain(torch.tensor([p.rejected])).logits for p in pairs()]
     (-torch.nn.functional.logsigmoid(torch.cat(margins)).mean()).backward()
     assert_same_gradient(gradient_of(learner), flat_gradient(plain))
@@ -249,6 +249,8 @@ def test_a_small_learning_rate_moves_weights_under_bfloat16(model):
 
 
 def test_a_prompt_has_one_bos_and_every_end_of_turn_stops(model):
-    chat = Chat(Pretrained(name=str(model)))
-    assert chat.encode([chat.render([{"role": "user", "content": "red"}], "", for_reply=True)]) == [[1, 5, 8, 3, 6]]
-    assert chat.stop_ids == [2, 3]
+    renderer = Renderer(Pretrained(name=str(model)))
+    assert renderer.encode([renderer.render([{"role": "user", "content": "red"}], "", for_reply=True)]) == [
+        [1, 5, 8, 3, 6]
+    ]
+    assert renderer.stop_ids == [2, 3]

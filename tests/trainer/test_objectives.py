@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rljob_api import Advantage, Grpo, Loss
 from rljob_api.training import Optimizer
+from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Stats, Total
 from rljob_trainer.model.learner import learning_rate
 from rljob_trainer.objectives import group_advantages, policy_loss, preference_loss
-from rljob_trainer.stats import Histogram, Max, Mean, Min, Stats, Total
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 

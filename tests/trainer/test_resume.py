@@ -14,11 +14,11 @@ import torch
 from rljob_api import Report
 from rljob_api.manifest import parse_job
 from rljob_trainer.model import export
-from rljob_trainer.rollout.pipeline import Place
-from rljob_trainer.run.board import Board
-from rljob_trainer.run.checkpoints import Checkpoints
-from rljob_trainer.run.folder import RunFolder
-from rljob_trainer.run.migrations import migrate_state
+from rljob_trainer.rollout.dispatcher import BufferState
+from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runs.folder import RunFolder
+from rljob_trainer.runs.migrations import migrate_state
+from rljob_trainer.runs.state import RunState
 from tests.helpers import RLJOB, Run, code_map, python_reward, read_lines
 from tools.cluster.process import wait_until
 from tools.programs import ROOT
@@ -44,7 +44,7 @@ def assert_same_run(resumed, whole):
     [
         ("rljob_trainer.model.learner:Learner apply 6 SIGKILL", -9, None),
         ("rljob_trainer.model.export _describe 2 SIGKILL", -9, 2),
-        ("rljob_trainer.rank _write_result 1 SIGKILL", -9, 7),
+        ("rljob_trainer.runtime.rank _write_result 1 SIGKILL", -9, 7),
         ("rljob_trainer.model.learner:Learner apply 4 SIGTERM", 1, 4),
     ],
     ids=["in a step", "in a checkpoint", "before the result", "asked to stop"],
@@ -163,7 +163,7 @@ def test_a_failure_waits_for_the_checkpoint_being_written(runner, model):
 
 def test_a_checkpoint_that_the_status_may_name_is_kept(model):
     saved = [1]
-    board = Board(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
+    board = RunState(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
     assert board.serve() == Report(checkpoint="checkpoints/step-1")
     saved += [2, 3]
     assert board.keep(saved) == {1, 3}
@@ -199,10 +199,14 @@ def test_a_stored_run_folder_resumes_and_trains_on_the_groups_in_its_buffer(runn
 
 def test_the_migration_keeps_every_token_of_a_stored_group():
     old = json.loads((ROOT / "tests/trainer/format_1/checkpoints/step-2/state.json").read_text())
-    groups = Place.from_json(migrate_state(old)["task"]["buffer"]).ready
+    groups = BufferState.from_json(migrate_state(old)["task"]["buffer"]).ready
     assert len(groups) == 2
     for group, stored in zip(groups, old["task"]["buffer"]["ready"], strict=True):
-        assert (group.ticket, group.version, group.rewards) == (stored["ticket"], stored["version"], stored["rewards"])
+        assert (group.prompt_index, group.version, group.rewards) == (
+            stored["ticket"],
+            stored["version"],
+            stored["rewards"],
+        )
         assert group.truncated == [each["truncated"] for each in stored["completions"]]
         assert group.stats.to_json() == stored["stats"]
         for sample, completion, advantage in zip(

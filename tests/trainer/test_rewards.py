@@ -6,9 +6,9 @@ import torch
 
 from rljob_api import InputError
 from rljob_api.manifest import parse_job
+from rljob_trainer.rewards.functions import RewardInput
 from rljob_trainer.rewards.rules import exact_match, math_match
-from rljob_trainer.rewards.scorer import Scorer
-from rljob_trainer.rewards.terms import Replies
+from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.types import Row
 from tests.api.refusals import job
 from tests.helpers import python_reward
@@ -63,13 +63,13 @@ def test_math(completion, answer, right):
 
 def score(folder, rewards, *batches, conversational=False):
     """Off the main thread, as in a real run."""
-    scorer = Scorer(parse_job(job(rewards=rewards)).spec, folder, torch.device("cpu"))
+    scorer = RewardScorer(parse_job(job(rewards=rewards)).spec, folder, torch.device("cpu"))
     row = Row("a.csv, line 3", [{"role": "user", "content": "Hi"}], "4", conversational, {"level": 2, "prompt": "Hi"})
 
     async def run():
         try:
             await scorer.start()
-            return [await scorer.score(Replies(row, texts, [[1]] * len(texts))) for texts in batches]
+            return [await scorer.score(RewardInput(row, texts, [[1]] * len(texts))) for texts in batches]
         finally:
             await scorer.close()
 

@@ -13,23 +13,25 @@ from rljob_api import Grpo, Loss
 from rljob_api.errors import EngineMismatch, NoLearningSignal
 from rljob_api.manifest import parse_job
 from rljob_api.training import DynamicSampling, Overlong
-from rljob_trainer.data.store import row_for
+from rljob_trainer.data.order import row_for
 from rljob_trainer.generation.engine import Response
+from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rewards.scorer import Scores
+from rljob_trainer.rollout.agreement import AgreementMonitor
 from rljob_trainer.rollout.buffer import group_from_json, group_to_json
+from rljob_trainer.rollout.dispatcher import BufferState, Dispatcher
 from rljob_trainer.rollout.groups import make_batch, make_group
-from rljob_trainer.rollout.pipeline import Pipeline, Place
-from rljob_trainer.stats import Stats
-from rljob_trainer.tasks.agreement import Agreement
-from rljob_trainer.tasks.signal import Signal
+from rljob_trainer.rollout.zero_advantage import ZeroAdvantageMonitor
 from rljob_trainer.types import Completion, Prompt, Row
 from tests.api.refusals import job
 
 
-def group(ticket, rewards, lengths=(2, 2), version=0, config=Grpo(), worker="a"):  # noqa: B008
+def group(prompt_index, rewards, lengths=(2, 2), version=0, config=Grpo(), worker="a"):  # noqa: B008
     completions = [Completion([7] * n, [-0.1] * n, n == config.max_new_tokens) for n in lengths]
-    return make_group(ticket, [ticket], Response(completions, version, worker), Scores(rewards, [], Stats()), config)
+    return make_group(
+        prompt_index, [prompt_index], Response(completions, version, worker), Scores(rewards, [], Stats()), config
+    )
 
 
 class Scripted:
@@ -51,7 +53,7 @@ class Scripted:
 def pipeline(engine, **grpo):
     spec = parse_job(job(grpo={"generationsPerPrompt": 2} | grpo, data={"shuffle": False})).spec
     data = SimpleNamespace(train=[Prompt(Row(str(at), [], "", False, {}), [at]) for at in range(500)])
-    return Pipeline(spec, SimpleNamespace(decode=str), data, engine, engine)
+    return Dispatcher(spec, SimpleNamespace(decode=str), data, engine, engine)
 
 
 def rows_of(batch):
@@ -68,12 +70,12 @@ def test_no_group_is_stale_or_starves_or_is_lost_in_a_resume(staleness, size, se
             if engine.version == resume_at:
                 stored = json.loads(json.dumps((await line.place()).to_json()))
                 line = pipeline(engine, promptsPerStep=size, maxStaleness=staleness)
-                line.restore(Place.from_json(stored))
+                line.restore(BufferState.from_json(stored))
             batch = await line.next_batch(engine.version)
             assert batch.stats.summary()["staleness_max"] <= staleness
             trained += rows_of(batch)
         place = await line.place()
-        assert sorted([*trained, *place.unfinished, *(each.ticket for each in place.ready)]) == list(
+        assert sorted([*trained, *place.unfinished, *(each.prompt_index for each in place.ready)]) == list(
             range(place.next_ticket)
         )
         assert len(trained) == 12 * size
@@ -93,7 +95,7 @@ def test_a_step_waits_for_a_slow_group_only_at_its_last_chance():
 def test_groups_that_wait_move_no_metric_of_the_step():
     async def metrics(waiting):
         line = pipeline(Scripted(), promptsPerStep=2, maxStaleness=3)
-        line.restore(Place(8, [], [group(0, [0, 1]), group(1, [1, 1], (3, 5)), *waiting]))
+        line.restore(BufferState(8, [], [group(0, [0, 1]), group(1, [1, 1], (3, 5)), *waiting]))
         return dict((await line.next_batch(1)).stats.entries)
 
     alone = asyncio.run(metrics([]))
@@ -139,9 +141,12 @@ def test_overlong_answers_are_penalized_and_filtered():
 
 
 def test_only_a_job_that_never_had_a_signal_is_failed():
-    assert "No learning signal" in Signal(3).check(Grpo(), 0)
-    assert Signal(500, ever=True).check(Grpo(), 1) is None
-    for signal, config in ((Signal(50), Grpo()), (Signal(3), Grpo(dynamicSampling=DynamicSampling()))):
+    assert "No learning signal" in ZeroAdvantageMonitor(3).check(Grpo(), 0)
+    assert ZeroAdvantageMonitor(500, ever=True).check(Grpo(), 1) is None
+    for signal, config in (
+        (ZeroAdvantageMonitor(50), Grpo()),
+        (ZeroAdvantageMonitor(3), Grpo(dynamicSampling=DynamicSampling())),
+    ):
         with pytest.raises(NoLearningSignal, match="same reward"):
             signal.check(config, 0)
 
@@ -156,18 +161,18 @@ def measured(gaps):
 
 def test_only_an_error_that_stays_high_and_is_not_one_wild_tokens_counts():
     high, low, wild = [0.3] * 10, [0.02] * 10, [0.01] * 999 + [12.0]
-    agreement, counts = Agreement(), []
+    agreement, counts = AgreementMonitor(), []
     for gaps in (high, high, low, high, [], high, wild):
         agreement = agreement.after(measured(gaps), 1.1)
         counts.append(agreement.high_steps)
     assert counts == [1, 2, 0, 1, 1, 2, 0]
-    assert Agreement(2).check(measured(high), 1.1) is None
-    assert "fails after 10 such steps" in Agreement(9).check(measured(high), 1.1)
+    assert AgreementMonitor(2).check(measured(high), 1.1) is None
+    assert "fails after 10 such steps" in AgreementMonitor(9).check(measured(high), 1.1)
     with pytest.raises(EngineMismatch, match="for 10 steps, and is 1.35"):
-        Agreement(10).check(measured(high), 1.1)
+        AgreementMonitor(10).check(measured(high), 1.1)
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    epochs = [[row_for(ticket, 20, 0, True) for ticket in range(start, start + 20)] for start in (0, 20)]
+    epochs = [[row_for(prompt_index, 20, 0, True) for prompt_index in range(start, start + 20)] for start in (0, 20)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(20))
     assert epochs[0] != epochs[1]

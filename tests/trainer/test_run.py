@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from rljob_trainer.algorithms import policy_update
 from rljob_trainer.model import loading
-from rljob_trainer.tasks import policy_update
 from tests.helpers import assert_engine_agrees, code_map, python_reward, read_lines
 from tools.tiny import data_map, policy_job, reward_model_job
 
@@ -163,7 +163,7 @@ def test_a_job_that_never_earns_a_reward_says_so_and_ends(runner, model):
         policy_job(model, rewards=[{"regex": {"pattern": "never"}}], maxSteps=500, validation={"everySteps": 500})
     )
     assert (run.status, len(run.lines)) == (1, 50)
-    assert "for 3 steps every answer in a group earned the same reward (mean 0)" in run.err
+    assert "for 3 steps every completion in a group earned the same reward (mean 0)" in run.err
 
 
 @pytest.mark.parametrize(("bad_steps", "status"), [({2, 3}, 0), ({2, 3, 4}, 1)])

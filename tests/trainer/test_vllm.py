@@ -20,9 +20,9 @@ from rljob_trainer.generation.plugin.rljob_vllm.guard import Guard
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.replica import Replica, Unreachable
 from rljob_trainer.generation.sync import files, streams
+from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.model import weights
-from rljob_trainer.sinks.journal import Journal
-from rljob_trainer.tasks import agreement
+from rljob_trainer.rollout import agreement
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees, engine_errors
 from tools.cluster.process import wait_until
 from tools.tiny import policy_job

@@ -7,12 +7,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rljob_api.inputs import Lora, Pretrained
-from rljob_trainer.chat import Chat
 from rljob_trainer.generation.plugin.rljob_vllm import buckets
 from rljob_trainer.model import export, lora, weights
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.world import World
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runtime.world import World
 from tests.trainer.gradients import answer, learner_for, logprobs_of, plain_logprobs
 from tools.tiny import SHAPES
 
@@ -20,7 +20,7 @@ from tools.tiny import SHAPES
 def write(learner, source, folder):
     view, files = Weights(learner.network), Export(World(), None, backlog=1)
     files.write_model(view, folder / "model")
-    files.write_description(view, Chat(Pretrained(name=str(source))), folder / "model")
+    files.write_description(view, Renderer(Pretrained(name=str(source))), folder / "model")
     if view.adapter_config:
         files.write_adapter(view, folder / "adapter")
     files.finish(folder).result()

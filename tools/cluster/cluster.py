@@ -10,7 +10,7 @@ import requests
 
 from rljob_api.base import Json
 from rljob_api.manifest import read_documents, to_yaml
-from rljob_trainer.processes import free_port
+from rljob_trainer.runtime.processes import free_port
 from tools.cluster.control_plane import ControlPlane
 from tools.cluster.node import Node
 from tools.cluster.process import Process, wait_until
@@ -65,7 +65,8 @@ class LocalCluster(Cluster):
     """Linux only: each pod has a loopback address of its own."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.plane = folder, ControlPlane(folder)
+        self.folder = folder
+        self.plane = ControlPlane(folder)
         super().__init__(self.plane.kubeconfig)
         self.env |= {"KUBECACHEDIR": str(folder / "kube-cache")}
         self._node: Node | None = None

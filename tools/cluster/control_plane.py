@@ -8,7 +8,7 @@ from typing import Any
 
 import requests
 
-from rljob_trainer.processes import free_port
+from rljob_trainer.runtime.processes import free_port
 from tools.cluster.process import Process, wait_until
 from tools.programs import program
 
@@ -21,13 +21,19 @@ CONTROLLERS = (
 
 class ControlPlane:
     def __init__(self, folder: Path) -> None:
-        self.folder, self._token, port = folder, secrets.token_hex(16), free_port()
-        self.url, self._authority = f"https://127.0.0.1:{port}", folder / "certs" / "apiserver.crt"
+        self.folder = folder
+        self._token = secrets.token_hex(16)
+        port = free_port()
+        self.url = f"https://127.0.0.1:{port}"
+        self._authority = folder / "certs" / "apiserver.crt"
         self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", self._token)
-        self._session, self._processes = requests.Session(), dict[str, Process]()
+        self._session = requests.Session()
+        self._processes = dict[str, Process]()
         self._session.trust_env = False
         (folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
-        key, etcd, peer = folder / "accounts.key", f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
+        key = folder / "accounts.key"
+        etcd = f"http://127.0.0.1:{free_port()}"
+        peer = f"http://127.0.0.1:{free_port()}"
         subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
         writes = {"level": "Metadata", "userGroups": ["system:serviceaccounts"], "verbs": WRITES}
         policy = {

@@ -31,7 +31,8 @@ def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110) -> None
 
 
 def provision(plane: ControlPlane, claim: Json) -> None:
-    metadata, spec = claim["metadata"], claim["spec"]
+    metadata = claim["metadata"]
+    spec = claim["spec"]
     volume = {
         "accessModes": spec["accessModes"],
         "capacity": spec["resources"]["requests"],
@@ -44,7 +45,9 @@ def provision(plane: ControlPlane, claim: Json) -> None:
 class Node(threading.Thread):
     def __init__(self, plane: ControlPlane, gpus: int) -> None:
         super().__init__(daemon=True)
-        self._plane, self._stopping, self._hosts = plane, threading.Event(), plane.folder / "hosts.json"
+        self._plane = plane
+        self._stopping = threading.Event()
+        self._hosts = plane.folder / "hosts.json"
         self.pods: dict[str, LocalPod] = {}
         network = random.SystemRandom().randrange(16, 250)  # so that two clusters can run side by side
         self._addresses = (f"127.{network}.{number // 250}.{number % 250 + 1}" for number in count())
@@ -110,9 +113,12 @@ class Node(threading.Thread):
     def _records(self, services: list[Json]) -> dict[str, list[str]]:
         records: dict[str, list[str]] = {}
         for service in (each for each in services if each["spec"].get("selector")):
-            name, namespace, spec = service["metadata"]["name"], service["metadata"]["namespace"], service["spec"]
+            name = service["metadata"]["name"]
+            namespace = service["metadata"]["namespace"]
+            spec = service["spec"]
             for pod in self.pods.values():
-                metadata, main = pod.body["metadata"], pod.containers[0]
+                metadata = pod.body["metadata"]
+                main = pod.containers[0]
                 chosen = metadata["namespace"] == namespace and spec["selector"].items() <= metadata["labels"].items()
                 if chosen and not main.ended and (main.status["ready"] or spec.get("publishNotReadyAddresses")):
                     records.setdefault(f"{name}.{namespace}.svc", []).append(pod.ip)

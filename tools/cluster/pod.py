@@ -18,11 +18,17 @@ KNOWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout; 
 
 class Container:
     def __init__(self, spec: Json, sandbox: Sandbox, ip: str, inherited: Mapping[str, str], restarts: bool) -> None:
-        self._spec, self._sandbox, self._ip, self._inherited, self._restarts = spec, sandbox, ip, inherited, restarts
+        self._spec = spec
+        self._sandbox = sandbox
+        self._ip = ip
+        self._inherited = inherited
+        self._restarts = restarts
         self.process: Process | None = None
         self.status: Json = {"name": spec["name"], "image": spec["image"], "imageID": "", "restartCount": 0}
         self._wait("ContainerCreating")
-        self._not_before, self._probed, self._message = 0.0, 0.0, Path()
+        self._not_before = 0.0
+        self._probed = 0.0
+        self._message = Path()
 
     @property
     def ended(self) -> bool:
@@ -76,7 +82,8 @@ class Container:
         if not probe:
             self.status["ready"] = True
         elif time.monotonic() > self._probed + (probe["periodSeconds"] if self.status["ready"] else 0.5):
-            self._probed, self.status["ready"] = time.monotonic(), False
+            self._probed = time.monotonic()
+            self.status["ready"] = False
             connection = http.client.HTTPConnection(self._ip, probe["httpGet"]["port"], timeout=probe["timeoutSeconds"])
             with suppress(OSError, http.client.HTTPException), closing(connection):
                 connection.request("GET", probe["httpGet"]["path"])
@@ -86,15 +93,21 @@ class Container:
 class LocalPod(threading.Thread):
     def __init__(self, plane: ControlPlane, body: Json, ip: str, inherited: Mapping[str, str]) -> None:
         super().__init__(daemon=True)
-        self.body, self.ip, self._plane, metadata = body, ip, plane, body["metadata"]
+        self.body = body
+        self.ip = ip
+        self._plane = plane
+        metadata = body["metadata"]
         self._path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
-        self._sandbox, restarts = Sandbox(plane, body, ip), body["spec"]["restartPolicy"] == "Always"
+        self._sandbox = Sandbox(plane, body, ip)
+        restarts = body["spec"]["restartPolicy"] == "Always"
         self.containers = [
             Container(each, self._sandbox, ip, inherited, restarts) for each in body["spec"]["containers"]
         ]
         self.vanished = threading.Event()
         self._kill_at: float | None = None
-        self._mounted_at, self._reported, self._complained = 0.0, dict[str, object](), False
+        self._mounted_at = 0.0
+        self._reported = dict[str, object]()
+        self._complained = False
 
     def run(self) -> None:
         try:
@@ -110,7 +123,8 @@ class LocalPod(threading.Thread):
                 process.kill()
 
     def _tick(self) -> None:
-        metadata, now = self.body["metadata"], time.monotonic()
+        metadata = self.body["metadata"]
+        now = time.monotonic()
         stopping = "deletionTimestamp" in metadata
         if stopping and self._kill_at is None:
             self._kill_at = now + metadata["deletionGracePeriodSeconds"]

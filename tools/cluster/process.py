@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from rljob_trainer.processes import die_with_parent
+from rljob_trainer.runtime.processes import die_with_parent
 
 T = TypeVar("T")
 
@@ -50,7 +50,8 @@ class Process:
 
 
 def wait_until(check: Callable[[], T | None], what: str, seconds: float = 120) -> T:
-    deadline, last = time.monotonic() + seconds, None
+    deadline = time.monotonic() + seconds
+    last = None
     while time.monotonic() < deadline:
         try:
             if result := check():

@@ -17,7 +17,10 @@ class Missing(Exception):
 
 class Sandbox:
     def __init__(self, plane: ControlPlane, pod: Json, ip: str) -> None:
-        self._plane, self._pod, self._ip, metadata = plane, pod, ip, pod["metadata"]
+        self._plane = plane
+        self._pod = pod
+        self._ip = ip
+        metadata = pod["metadata"]
         self._api = f"/api/v1/namespaces/{metadata['namespace']}"
         self.folder = plane.folder / "pods" / f"{metadata['namespace']}.{metadata['name']}.{metadata['uid'][:8]}"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,8 @@ class Sandbox:
 
     def prepare(self, container: Json) -> tuple[list[str], dict[str, str], Path]:
         """The command, the variables, and the file of the termination message."""
-        root, message = self.folder / container["name"], container["terminationMessagePath"]
+        root = self.folder / container["name"]
+        message = container["terminationMessagePath"]
         mounts = container.get("volumeMounts", [])
         for path in (*(mount["mountPath"] for mount in mounts), message):
             (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rljob_api import Advantage, Loss
-from rljob_trainer.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
+from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
 
 LOGPROB_ERROR_BOUNDS = [1e-5, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
 
@@ -29,7 +29,9 @@ def policy_loss(
     total_sequences: int,
     config: Loss,
 ) -> tuple[Tensor, Stats]:
-    cur, old, gen = logprobs, old_logprobs.detach(), generation_logprobs.detach()
+    cur = logprobs
+    old = old_logprobs.detach()
+    gen = generation_logprobs.detach()
     lengths = torch.as_tensor(lengths, device=cur.device, dtype=torch.long)
     owner = torch.repeat_interleave(lengths, output_size=len(cur))  # each token's sequence
     length = lengths[owner].to(cur.dtype)
@@ -38,7 +40,8 @@ def policy_loss(
         advantage = advantage[owner]
     share = 1 / (length * total_sequences) if config.normalize == "sequence" else 1 / max(total_tokens, 1)
 
-    log_ratio, log_weight = cur - old, old - gen
+    log_ratio = cur - old
+    log_weight = old - gen
     if config.ratio_level == "sequence":
         zeros = cur.new_zeros(len(lengths))
         log_ratio = zeros.index_add(0, owner, log_ratio)[owner] / length
@@ -72,7 +75,7 @@ def policy_loss(
         "tokens": Total(len(cur)),
         "sequences": Total(len(lengths)),
     }
-    tokens = (each.detach().double() for each in (cur, old, gen, ratio, clipped, weight))
+    tokens = (values.detach().double() for values in (cur, old, gen, ratio, clipped, weight))
     return loss, _token_stats(config.kl_estimator, *tokens) | totals
 
 
@@ -91,7 +94,8 @@ def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tu
 
 
 def group_baselines(rewards: Tensor, *, config: Advantage) -> Tensor:
-    size, total = rewards.shape[-1], rewards.sum(-1, keepdim=True)
+    size = rewards.shape[-1]
+    total = rewards.sum(-1, keepdim=True)
     return (total - rewards) / (size - 1) if config.leave_one_out else (total / size).expand_as(rewards)
 
 
@@ -136,7 +140,8 @@ def _token_stats(
 ) -> Stats:
     if not len(cur):
         return Stats()
-    error, middle = (gen - old).abs(), torch.logaddexp(old, gen) - math.log(2)
+    error = (gen - old).abs()
+    middle = torch.logaddexp(old, gen) - math.log(2)
     below = (error[:, None] <= _error_bounds(error.device)).sum(0)
     entries: dict[str, Statistic] = {
         "clip_fraction": _mean(ratio != clipped),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob_api.status import Metrics
-from rljob_trainer.stats import Stats
+from rljob_trainer.metrics.stats import Stats
 
 Messages = list[dict[str, Any]]
 
@@ -126,9 +126,9 @@ class MicroBatch:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The answers to one data row. Each list has one entry an answer."""
+    """The completions to one data row. Each list has one entry a completion."""
 
-    ticket: int  # its place in the stream of rows
+    prompt_index: int  # its place in the stream of rows
     version: int  # of the oldest weights that wrote any of it
     samples: list[TrainingSample]
     rewards: list[float]
@@ -136,7 +136,7 @@ class Group:
     stats: Stats
 
     @property
-    def flat(self) -> bool:
+    def zero_variance(self) -> bool:
         return not any(sample.advantages.any() for sample in self.samples)
 
 

@@ -279,13 +279,13 @@ spec:
                     type: integer
                   generationsPerPrompt:
                     default: 8
-                    description: Answers to each row. They are compared with each other, so there must be two or more.
+                    description: Completions of each row. They are compared with each other, so there must be two or more.
                     maximum: 1024
                     minimum: 2
                     type: integer
                   maxNewTokens:
                     default: 512
-                    description: The longest answer.
+                    description: The longest completion.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -304,7 +304,7 @@ spec:
                     minimum: 0
                   updatesPerStep:
                     default: 1
-                    description: A step's answers are split into this many optimizer updates.
+                    description: A step's completions are split into this many optimizer updates.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -325,7 +325,7 @@ spec:
                         type: integer
                     type: object
                   overlong:
-                    description: What happens to answers that come near maxNewTokens or are cut off there.
+                    description: What happens to completions that come near maxNewTokens or are cut off there.
                     properties:
                       bufferTokens:
                         default: 0
@@ -335,12 +335,12 @@ spec:
                         type: integer
                       penalty:
                         default: 1
-                        description: Taken from the reward of an answer of maxNewTokens, when bufferTokens is above 0.
+                        description: Taken from the reward of a completion of maxNewTokens, when bufferTokens is above 0.
                         minimum: 0
                         type: number
                       filter:
                         default: false
-                        description: Leave answers that were cut off out of the loss.
+                        description: Leave completions that were cut off out of the loss.
                         type: boolean
                     type: object
                     default:
@@ -375,7 +375,7 @@ spec:
                         maxLength: 5
                       ratioLevel:
                         default: token
-                        description: 'sequence is GSPO: one probability ratio for a whole answer.'
+                        description: 'sequence is GSPO: one probability ratio for a whole completion.'
                         enum:
                         - token
                         - sequence
@@ -431,7 +431,7 @@ spec:
                         maxLength: 2
                       normalize:
                         default: token
-                        description: Whether every token or every answer weighs the same.
+                        description: Whether every token or every completion weighs the same.
                         enum:
                         - token
                         - sequence
@@ -492,21 +492,21 @@ spec:
                       description: The term's factor in the sum. By default 1.
                       type: number
                     math:
-                      description: 1 when the reply's last answer is mathematically equal to the row's.
+                      description: 1 when the completion's last answer is mathematically equal to the row's.
                       properties:
                         timeoutSeconds:
-                          description: A reply that takes longer to check scores 0 and is counted. By default 5.
+                          description: A completion that takes longer to check scores 0 and is counted. By default 5.
                           exclusiveMinimum: true
                           maximum: 3600
                           type: number
                           minimum: 0
                       type: object
                     exactMatch:
-                      description: 1 when the reply is the answer, apart from letter case and the spaces and punctuation around it.
+                      description: 1 when the completion is the answer, apart from letter case and the spaces and punctuation around it.
                       properties: {}
                       type: object
                     regex:
-                      description: 1 when the pattern is found in the reply.
+                      description: 1 when the pattern is found in the completion.
                       properties:
                         pattern:
                           description: A Python regular expression, in which a dot also matches a line break.
@@ -616,7 +616,7 @@ spec:
                     type: boolean
                   samplesPerPrompt:
                     default: 1
-                    description: 'Answers to each row: the k of pass_at_k.'
+                    description: 'Completions of each row: the k of pass_at_k.'
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -701,7 +701,7 @@ spec:
                 properties:
                   samples:
                     default: 0
-                    description: Answers written to samples.jsonl each step.
+                    description: Completions written to samples.jsonl each step.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -791,7 +791,7 @@ spec:
                   compile: auto
                   stepTimeoutSeconds: 3600
               generation:
-                description: What writes the answers. A reward-model job has no use for it.
+                description: The inference engine that samples the rollouts. A reward-model job has no use for it.
                 properties:
                   engine:
                     default: vllm

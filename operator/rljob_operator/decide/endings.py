@@ -1,4 +1,4 @@
-"""How an attempt ends: with a result, with a loss, or by giving back pods that cannot work."""
+"""How an attempt ends: with a result, with a failure, or by releasing pods that cannot work."""
 
 import random
 from dataclasses import dataclass
@@ -7,14 +7,16 @@ from rljob_api import Report, RLJob
 from rljob_api.errors import FINAL_REASONS, Interrupted
 from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
 from rljob_operator.decide import kueue, names
-from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Pod, Problem, Settings, to_seconds
+from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Pod, Reason, Settings, to_seconds
 
-# The job is not at fault for these, so giving pods back does not count against backoffLimit.
+# The job is not at fault for these, so releasing pods does not count against backoffLimit.
 SHORTAGES = ("Unschedulable", "OverQuota")
 
 
 @dataclass(frozen=True)
-class Loss:
+class AttemptFailure:
+    """Why an attempt ended early, whether that counts against backoffLimit, and the seconds to wait."""
+
     message: str
     counts: bool
     wait: float = 1
@@ -35,10 +37,10 @@ def result(job: RLJob, observed: Observed) -> Report | None:
     return report if report and report.reason in (THRESHOLD_REACHED, MAX_STEPS_REACHED) else None
 
 
-def final_failure(job: RLJob, observed: Observed) -> Problem | None:
+def final_failure(job: RLJob, observed: Observed) -> Reason | None:
     for pod in trainers(job, observed):
         if pod.exit and (report := pod.exit.report) and report.reason in FINAL_REASONS:
-            return Problem(str(report.reason), report.message or "")
+            return Reason(str(report.reason), report.message or "")
     return observed.refusal if observed.refusal and observed.refusal.reason in FINAL_REASONS else None
 
 
@@ -46,35 +48,37 @@ def backoff(job: RLJob, settings: Settings) -> float:
     return float(min(settings.max_backoff_seconds, 5 * 2 ** min(job.status.failures or 0, 20)))
 
 
-def loss(job: RLJob, observed: Observed, settings: Settings) -> Loss | None:
-    pods, child = trainers(job, observed), observed.child("Job", names.trainer_job(job))
+def attempt_failure(job: RLJob, observed: Observed, settings: Settings) -> AttemptFailure | None:
+    pods = trainers(job, observed)
+    child = observed.child("Job", names.trainer_job(job))
     wait = backoff(job, settings)
     admission = kueue.admission_of(job, observed)
     if admission and admission.evicted:
-        return Loss(f"Kueue evicted the job: {admission.message}", counts=False)
+        return AttemptFailure(f"Kueue evicted the job: {admission.message}", counts=False)
     if child and kueue.queue_of(job) and not (admission and admission.admitted):
-        return Loss("The job is no longer admitted by Kueue.", counts=False)
+        return AttemptFailure("The job is no longer admitted by Kueue.", counts=False)
     if evicted := next((pod for pod in pods if pod.disrupted and (pod.deleting or pod.ended or pod.exit)), None):
-        return Loss(f"Pod {evicted.name} was evicted or preempted.", counts=False)
+        return AttemptFailure(f"Pod {evicted.name} was evicted or preempted.", counts=False)
     if child and child.outcome == "Disrupted":
-        return Loss("A trainer pod was evicted or preempted.", counts=False)
+        return AttemptFailure("A trainer pod was evicted or preempted.", counts=False)
     if deleted := next((pod for pod in pods if pod.deleting), None):
-        return Loss(f"Pod {deleted.name} was deleted.", counts=True, wait=wait)
+        return AttemptFailure(f"Pod {deleted.name} was deleted.", counts=True, wait=wait)
     # When one rank fails the others follow, so the most telling ending is looked for.
-    if failed := sorted((pod for pod in pods if (pod.exit.code if pod.exit else pod.ended)), key=_vagueness):
+    if failed := sorted((pod for pod in pods if (pod.exit.code if pod.exit else pod.ended)), key=_failure_priority):
         stopped = all(pod.exit and pod.exit.report and pod.exit.report.reason == Interrupted.reason for pod in failed)
-        return Loss(_why(failed[0]), counts=not stopped, wait=wait)
+        return AttemptFailure(_why(failed[0]), counts=not stopped, wait=wait)
     if child and (child.deleting or child.outcome == "Failed"):
-        return Loss("A trainer pod was lost.", counts=True, wait=wait)
+        return AttemptFailure("A trainer pod was lost.", counts=True, wait=wait)
     if child and child.outcome == "Succeeded" and all(pod.exit for pod in pods):
         # The result is in the run folder, from where the next attempt reports it.
-        return Loss("The trainer finished, but left no result with its pod.", counts=True)
+        return AttemptFailure("The trainer finished, but left no result with its pod.", counts=True)
     return None
 
 
-def give_back_at(job: RLJob, observed: Observed, settings: Settings) -> float | None:
+def release_pods_at(job: RLJob, observed: Observed, settings: Settings) -> float | None:
     """When a stalled job must let go of the pods that it has. One that is training keeps them."""
-    stalled, held = job.status.condition("Stalled"), [pod for pod in observed.live_pods if pod.scheduled_at is not None]
+    stalled = job.status.condition("Stalled")
+    held = [pod for pod in observed.live_pods if pod.scheduled_at is not None]
     generating = not job.spec.vllm_replicas or any(pod.role == GENERATION and pod.ready for pod in held)
     training = sum(pod.role == TRAINER and pod.started for pod in held) == job.spec.trainer.replicas
     if not stalled or stalled.status != "True" or not held or (training and generating):
@@ -83,16 +87,16 @@ def give_back_at(job: RLJob, observed: Observed, settings: Settings) -> float | 
     return since + settings.stall_timeout_seconds
 
 
-def give_back(job: RLJob, problem: Problem, settings: Settings) -> Loss:
+def release_pods(job: RLJob, problem: Reason, settings: Settings) -> AttemptFailure:
     message = f"Pods were given back after {settings.stall_timeout_seconds} s. {problem.reason}: {problem.message}"
     if problem.reason not in SHORTAGES:
-        return Loss(message, counts=True, wait=backoff(job, settings))
+        return AttemptFailure(message, counts=True, wait=backoff(job, settings))
     # Each job waits for a time of its own, or two would take half of the GPUs each for ever.
     share = random.Random(f"{job.metadata.uid}/{job.status.attempts}").uniform(0.1, 1)
-    return Loss(message, counts=False, wait=1 + share * settings.stall_timeout_seconds)
+    return AttemptFailure(message, counts=False, wait=1 + share * settings.stall_timeout_seconds)
 
 
-def _vagueness(pod: Pod) -> int:
+def _failure_priority(pod: Pod) -> int:
     if pod.exit and pod.exit.reason == "OOMKilled":
         return 0
     report = pod.exit.report if pod.exit else None

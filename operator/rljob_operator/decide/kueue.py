@@ -7,7 +7,8 @@ from rljob_operator.decide.children import owned, roles
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import Admission, Observed
 
-API_VERSION, QUEUE_LABEL = "kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/queue-name"
+API_VERSION = "kueue.x-k8s.io/v1beta2"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def queue_of(job: RLJob) -> str | None:

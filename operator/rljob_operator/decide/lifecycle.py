@@ -8,11 +8,12 @@ from rljob_api.status import Location, Progress
 from rljob_api.stop_rule import THRESHOLD_REACHED
 from rljob_operator.decide import children, endings, kueue, names
 from rljob_operator.decide.conditions import in_phase, with_condition
-from rljob_operator.decide.observed import Observed, Problem, Settings, to_seconds, to_time
+from rljob_operator.decide.observed import Observed, Reason, Settings, to_seconds, to_time
 
 
 def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
-    now, status = observed.now, job.status.but(observed_generation=job.metadata.generation)
+    now = observed.now
+    status = job.status.replace(observed_generation=job.metadata.generation)
     status = _with_progress(job, status, observed)
     if status.finished:
         return status
@@ -21,15 +22,15 @@ def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
     if failure := endings.final_failure(job, observed) or _upstream_failure(job, observed):
         return in_phase(status, "Failed", failure, now)
     if job.spec.suspend:
-        status = status.but(start_time=None, retry_time=status.retry_time or to_time(now))
+        status = status.replace(start_time=None, retry_time=status.retry_time or to_time(now))
         if observed.live_pods:
-            return in_phase(status, "Suspended", Problem("Suspending", "The trainer is saving its work."), now)
-        return in_phase(status, "Suspended", Problem("Suspended", "The job holds no pod."), now)
-    job = job.but(status=status.but(start_time=status.start_time or to_time(now)))
+            return in_phase(status, "Suspended", Reason("Suspending", "The trainer is saving its work."), now)
+        return in_phase(status, "Suspended", Reason("Suspended", "The job holds no pod."), now)
+    job = job.replace(status=status.replace(start_time=status.start_time or to_time(now)))
     if now >= deadline(job):
         why = f"The job did not finish within activeDeadlineSeconds ({job.spec.active_deadline_seconds})."
-        return in_phase(job.status, "Failed", Problem("DeadlineExceeded", why), now)
-    job = job.but(status=_with_storage(job, observed))
+        return in_phase(job.status, "Failed", Reason("DeadlineExceeded", why), now)
+    job = job.replace(status=_with_storage(job, observed))
     return _attempting(job, observed, settings) if in_attempt(job.status) else _waiting(job, observed, settings)
 
 
@@ -38,7 +39,8 @@ def in_attempt(status: Status) -> bool:
 
 
 def deadline(job: RLJob) -> float:
-    start, seconds = job.status.start_time, job.spec.active_deadline_seconds
+    start = job.status.start_time
+    seconds = job.spec.active_deadline_seconds
     return to_seconds(start) + seconds if start and seconds else math.inf
 
 
@@ -52,41 +54,46 @@ def _with_progress(job: RLJob, status: Status, observed: Observed) -> Status:
     report = None if not pod else pod.exit.report if pod.exit else None if status.finished else observed.progress
     if not report or report.step is None:
         return status
-    return status.but(**{name: getattr(report, name) for name in Progress.model_fields})
+    return status.replace(**{name: getattr(report, name) for name in Progress.model_fields})
 
 
-def _success(job: RLJob, report: Report) -> Problem:
+def _success(job: RLJob, report: Report) -> Reason:
     if report.reason == THRESHOLD_REACHED and report.validation and report.validation.value is not None:
-        return Problem(
+        return Reason(
             THRESHOLD_REACHED, f"{job.spec.stop_metric} was {report.validation.value:g} at step {report.step}."
         )
-    return Problem(str(report.reason), f"The job ended at step {report.step}.")
+    return Reason(str(report.reason), f"The job ended at step {report.step}.")
 
 
-def _upstream_failure(job: RLJob, observed: Observed) -> Problem | None:
+def _upstream_failure(job: RLJob, observed: Observed) -> Reason | None:
     for name, other in observed.upstream.items():
         if other and not job.status.attempts and (other.status.phase == "Failed" or not other.spec.reward_model):
             what = "has failed" if other.spec.reward_model else "does not train a reward model"
-            return Problem(InputError.reason, f"fromJob: the RLJob {name} {what}.")
+            return Reason(InputError.reason, f"fromJob: the RLJob {name} {what}.")
     return None
 
 
 def _with_storage(job: RLJob, observed: Observed) -> Status:
-    status = job.status.but(run_folder=Location(claim_name=names.claim(job), path=names.instance(job)))
-    pods, modes = sum(children.roles(job).values()), list(observed.claim.modes if observed.claim else ())
+    status = job.status.replace(run_folder=Location(claim_name=names.claim(job), path=names.instance(job)))
+    pods = sum(children.roles(job).values())
+    modes = list(observed.claim.modes if observed.claim else ())
     if on_one_node(job, observed) and (
         children.access_mode(job) == "ReadWriteMany" or (pods > 1 and "ReadWriteOncePod" in modes)
     ):
         why = f"The claim {names.claim(job)} is {', '.join(modes)}. To spread {pods} pods, it must be ReadWriteMany."
-        return with_condition(status, "SharedStorage", False, Problem("NeedsReadWriteMany", why), observed.now)
-    return status.but(conditions=[each for each in status.conditions or [] if each.type != "SharedStorage"])
+        return with_condition(status, "SharedStorage", False, Reason("NeedsReadWriteMany", why), observed.now)
+    return status.replace(
+        conditions=[condition for condition in status.conditions or [] if condition.type != "SharedStorage"]
+    )
 
 
 def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
-    status, now, claim = job.status, observed.now, names.claim(job)
+    status = job.status
+    now = observed.now
+    claim = names.claim(job)
 
     def pending(reason: str, message: str, *, stalled: bool = False) -> Status:
-        return in_phase(status, "Pending", Problem(reason, message), now, Problem(reason, message) if stalled else None)
+        return in_phase(status, "Pending", Reason(reason, message), now, Reason(reason, message) if stalled else None)
 
     if status.retry_time and now < to_seconds(status.retry_time):
         return pending(
@@ -111,17 +118,20 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
             if not other or other.status.phase != "Complete" or not other.status.run_folder:
                 state = "is not Complete yet" if other else "does not exist"
                 return pending("WaitingForRewardModel", f"fromJob: the RLJob {name} {state}.", stalled=not other)
-            folder, best = other.status.run_folder, other.status.best
-            models[name] = folder.but(
+            folder = other.status.run_folder
+            best = other.status.best
+            models[name] = folder.replace(
                 path=f"{folder.path}/{best.checkpoint if best else other.status.checkpoint}/model"
             )
-        status = status.but(reward_models=models or None)
-    status = status.but(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
-    return _attempting(job.but(status=status), observed, settings)
+        status = status.replace(reward_models=models or None)
+    status = status.replace(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
+    return _attempting(job.replace(status=status), observed, settings)
 
 
 def _attempting(job: RLJob, observed: Observed, settings: Settings) -> Status:
-    status, now, attempt = job.status, observed.now, f"Attempt {job.status.attempts}"
+    status = job.status
+    now = observed.now
+    attempt = f"Attempt {job.status.attempts}"
     of_pods = (
         pod.problem for pod in observed.live_pods if pod.problem and not pod.deleting and now >= pod.patient_until
     )
@@ -129,22 +139,28 @@ def _attempting(job: RLJob, observed: Observed, settings: Settings) -> Status:
     admission = kueue.admission_of(job, observed)
     if kueue.queue_of(job) and not (admission and admission.admitted):
         waiting = f"Waiting in the queue {kueue.queue_of(job)}. {admission.message if admission else ''}".strip()
-        status = in_phase(status, "Pending", Problem("Queued", waiting), now, observed.refusal)
+        status = in_phase(status, "Pending", Reason("Queued", waiting), now, observed.refusal)
     elif (
         sum(pod.ready for pod in endings.trainers(job, observed)) == job.spec.trainer.replicas
         or status.phase == "Running"
     ):
-        status = in_phase(status, "Running", Problem("Training", f"{attempt} is training."), now, stall)
+        status = in_phase(status, "Running", Reason("Training", f"{attempt} is training."), now, stall)
     else:
-        status = in_phase(status, "Starting", Problem("Starting", f"{attempt} is starting its pods."), now, stall)
+        status = in_phase(status, "Starting", Reason("Starting", f"{attempt} is starting its pods."), now, stall)
 
-    loss = endings.loss(job, observed, settings)
-    if stall and not loss and now >= (endings.give_back_at(job.but(status=status), observed, settings) or math.inf):
-        loss = endings.give_back(job, stall, settings)
-    if not loss:
+    failure = endings.attempt_failure(job, observed, settings)
+    if (
+        stall
+        and not failure
+        and now >= (endings.release_pods_at(job.replace(status=status), observed, settings) or math.inf)
+    ):
+        failure = endings.release_pods(job, stall, settings)
+    if not failure:
         return status
-    status = job.status.but(failures=(status.failures or 0) + loss.counts, last_failure=loss.message)
-    if loss.counts and (status.failures or 0) > job.spec.backoff_limit:
-        why = f"{status.failures} attempts failed. The last: {loss.message}"
-        return in_phase(status, "Failed", Problem("BackoffLimitExceeded", why), now)
-    return _waiting(job.but(status=status.but(retry_time=to_time(math.ceil(now + loss.wait)))), observed, settings)
+    status = job.status.replace(failures=(status.failures or 0) + failure.counts, last_failure=failure.message)
+    if failure.counts and (status.failures or 0) > job.spec.backoff_limit:
+        why = f"{status.failures} attempts failed. The last: {failure.message}"
+        return in_phase(status, "Failed", Reason("BackoffLimitExceeded", why), now)
+    return _waiting(
+        job.replace(status=status.replace(retry_time=to_time(math.ceil(now + failure.wait)))), observed, settings
+    )

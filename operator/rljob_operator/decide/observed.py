@@ -10,8 +10,12 @@ from rljob_api import Report, RLJob
 from rljob_api.base import Json, Model
 
 # Labels. The first has no prefix, so that Prometheus's usual pod discovery turns it into the label `rljob`.
-JOB, UID, ROLE, ATTEMPT = "rljob", "rljob.dev/uid", "rljob.dev/role", "rljob.dev/attempt"
-TRAINER, GENERATION = "trainer", "generation"
+JOB = "rljob"
+UID = "rljob.dev/uid"
+ROLE = "rljob.dev/role"
+ATTEMPT = "rljob.dev/attempt"
+TRAINER = "trainer"
+GENERATION = "generation"
 
 
 class Settings(Model):
@@ -32,13 +36,17 @@ class Settings(Model):
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class Reason:
+    """A cause as conditions and Events give it: in one word, and in a sentence."""
+
     reason: str
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class Exit:
+    """How a container ended, with the report that it left."""
+
     code: int
     reason: str
     report: Report | None
@@ -46,6 +54,8 @@ class Exit:
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """One of a job's pods."""
+
     name: str
     role: str
     attempt: int
@@ -60,7 +70,7 @@ class Pod:
     ended: bool = False  # no container runs or ever will, so it holds no GPU
     disrupted: bool = False  # evicted or preempted
     exit: Exit | None = None  # of a trainer's main container, whatever its sidecars do
-    problem: Problem | None = None
+    problem: Reason | None = None
     patient_until: float = 0  # before this, its problem is only what every start goes through
 
 
@@ -79,6 +89,8 @@ class Admission:
 
 @dataclass(frozen=True, slots=True)
 class Child:
+    """An object that the job owns."""
+
     kind: str
     name: str
     uid: str = ""
@@ -90,20 +102,24 @@ class Child:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """The volume's access modes, and the job that the operator made it for."""
+
     modes: Sequence[str]
     made_for: str | None = None
 
 
 @dataclass(frozen=True)
 class Observed:
+    """All that `decide` may know of the cluster, at the time `now`."""
+
     now: float
     pods: Sequence[Pod] = ()
     children: Sequence[Child] = ()
     claim: Claim | None = None
     upstream: Mapping[str, RLJob | None] = field(default_factory=dict)
     progress: Report | None = None  # polled from the leader
-    warning: Problem | None = None  # from the Events of children and pods
-    refusal: Problem | None = None  # the API server's answer to the last write
+    warning: Reason | None = None  # from the Events of children and pods
+    refusal: Reason | None = None  # the API server's answer to the last write
     flavors: Mapping[str, Json] = field(default_factory=dict)
 
     def child(self, kind: str, name: str) -> Child | None:

@@ -14,6 +14,8 @@ from rljob_operator.decide.templates import pod_template
 
 @dataclass(frozen=True)
 class Plan:
+    """What should be true of a job. Carrying it out twice does no harm."""
+
     status: Status
     wanted: Sequence[Json] = ()  # in the order in which to make them
     unwanted: Sequence[Child] = ()  # likewise: owners come before their pods
@@ -24,9 +26,10 @@ class Plan:
 def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(job.status)  # the garbage collector has it
-    job = job.but(status=next_status(job, observed, settings))
-    status, wanted = job.status, _wanted(job, observed, settings)
-    kept = {(each["kind"], each["metadata"]["name"]) for each in wanted}
+    job = job.replace(status=next_status(job, observed, settings))
+    status = job.status
+    wanted = _wanted(job, observed, settings)
+    kept = {(body["kind"], body["metadata"]["name"]) for body in wanted}
     if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
         kept |= {("Job", names.trainer_job(job)), ("StatefulSet", names.service(job, GENERATION))}
     if in_attempt(status) or observed.live_pods:  # quota goes back only after the pods
@@ -46,7 +49,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
         return Plan(status, wanted, ordered, expired=observed.now >= expiry, wake_at=expiry)
     times = [
         deadline(job),
-        endings.give_back_at(job, observed, settings),
+        endings.release_pods_at(job, observed, settings),
         status.retry_time and to_seconds(status.retry_time),
     ]
     times += [pod.patient_until for pod in observed.pods]
@@ -70,10 +73,12 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
         if not admission or not admission.admitted:
             return wanted
         templates = {
-            role: kueue.placed(each, role, admission, dict(observed.flavors)) for role, each in templates.items()
+            role: kueue.placed(unplaced, role, admission, dict(observed.flavors))
+            for role, unplaced in templates.items()
         }
         counts = {role: min(count, admission.counts.get(role, count)) for role, count in counts.items()}
-    started, pods = observed.child("Job", names.trainer_job(job)), endings.trainers(job, observed)
+    started = observed.child("Job", names.trainer_job(job))
+    pods = endings.trainers(job, observed)
     # Secrets cannot be watched without the right to read them, so the token is made when it may be missing.
     if not started or any(pod.problem and names.instance(job) in pod.problem.message for pod in observed.pods):
         wanted.append(children.token(job))

@@ -11,8 +11,12 @@ from rljob_operator.decide.observed import ATTEMPT, GENERATION, ROLE, TRAINER, S
 
 NVIDIA_GPU = "nvidia.com/gpu"
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
-STORAGE, CONFIG, CONFIG_MAPS, REWARD_MODELS = "/rljob/storage", "/rljob/job", "/rljob/maps", "/rljob/rewards"
-JOB_KEY, TOKEN_KEY = "job.json", "token"
+STORAGE = "/rljob/storage"
+CONFIG = "/rljob/job"
+CONFIG_MAPS = "/rljob/maps"
+REWARD_MODELS = "/rljob/rewards"
+JOB_KEY = "job.json"
+TOKEN_KEY = "token"
 
 
 def is_gpu(resource: str) -> bool:
@@ -39,7 +43,7 @@ def _gpus(template: Json, role: str, count: int) -> Json:
         return {}
     if count:
         return _container(role, resources={"limits": {NVIDIA_GPU: str(count)}})
-    variables = [each.get("name") for each in _main(template, "env") if isinstance(each, dict)]
+    variables = [variable.get("name") for variable in _main(template, "env") if isinstance(variable, dict)]
     if VISIBLE_GPUS in variables or _main(template, "resources", "claims"):
         return {}
     # Under NVIDIA's runtime, a container of a CUDA image that asks for no GPU sees all of its node's.

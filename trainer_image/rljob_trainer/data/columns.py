@@ -39,7 +39,10 @@ class Cells:
     """One record's values."""
 
     def __init__(self, where: str, values: dict[str, Any], columns: Columns) -> None:
-        self.where, self.values, self._columns, self._present = where, values, columns, tuple(values)
+        self.where = where
+        self.values = values
+        self._columns = columns
+        self._present = tuple(values)
 
     def error(self, what: str) -> InputError:
         return InputError(f"{self.where}: {what}")
@@ -97,7 +100,8 @@ class Cells:
         messages = []
         for message in value if isinstance(value, list) else [value]:
             fields = message if isinstance(message, dict) else {}
-            role, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+            role = fields.get("role", fields.get("from"))
+            content = fields.get("content", fields.get("value"))
             if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
                 content = "".join(str(part.get("text", "")) for part in content)
             if not isinstance(role, str) or not isinstance(content, str):

@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 
 from rljob_api import InputError, Spec
 from rljob_api.inputs import Source
-from rljob_trainer.chat import Chat
+from rljob_trainer.data.order import Store
 from rljob_trainer.data.rows import read_cells, to_preferences, to_row
-from rljob_trainer.data.store import Store
+from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.types import Pair, Prompt
 
 log = logging.getLogger(__name__)
@@ -28,14 +28,15 @@ class Datasets(Generic[T]):
     notes: list[str]  # what the user should know: rows skipped, cut or leaked
 
 
-def load_prompts(spec: Spec, chat: Chat) -> Datasets[Prompt]:
+def load_prompts(spec: Spec, renderer: Renderer) -> Datasets[Prompt]:
     assert spec.grpo
-    limit, answer_tokens = spec.data.max_prompt_tokens, spec.grpo.max_new_tokens
-    room = chat.max_length - answer_tokens
+    limit = spec.data.max_prompt_tokens
+    answer_tokens = spec.grpo.max_new_tokens
+    room = renderer.max_length - answer_tokens
     if room < (limit or 1):
         raise InputError(
             f"data.maxPromptTokens ({limit or 'unset'}) and grpo.maxNewTokens ({answer_tokens}) do not fit in the"
-            f" {chat.max_length} tokens of {spec.model.name}. Lower them."
+            f" {renderer.max_length} tokens of {spec.model.name}. Lower them."
         )
     needs_answer = any(reward.needs_answer for reward in spec.rewards)
 
@@ -43,14 +44,14 @@ def load_prompts(spec: Spec, chat: Chat) -> Datasets[Prompt]:
         for rows in _batches(
             to_row(each, spec.data, needs_answer=needs_answer) for each in read_cells(source, spec.data)
         ):
-            texts = [chat.render(row.prompt, row.where, for_reply=True) for row in rows]
-            for row, ids in zip(rows, chat.encode(texts), strict=True):
+            texts = [renderer.render(row.prompt, row.where, for_reply=True) for row in rows]
+            for row, ids in zip(rows, renderer.encode(texts), strict=True):
                 if limit and len(ids) > limit:
                     counts[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
                 elif len(ids) > room:
                     raise InputError(
                         f"{row.where}: the prompt's {len(ids)} tokens and grpo.maxNewTokens ({answer_tokens}) exceed"
-                        f" the model's {chat.max_length}. Set data.maxPromptTokens to skip such rows."
+                        f" the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
                     )
                 else:
                     yield Prompt(row, ids)
@@ -58,16 +59,17 @@ def load_prompts(spec: Spec, chat: Chat) -> Datasets[Prompt]:
     return _load(spec, read, lambda prompt: prompt.ids)
 
 
-def load_pairs(spec: Spec, chat: Chat) -> Datasets[Pair]:
+def load_pairs(spec: Spec, renderer: Renderer) -> Datasets[Pair]:
     assert spec.reward_model
-    limit, prompt_limit = min(spec.reward_model.max_tokens, chat.max_length), spec.data.max_prompt_tokens
+    limit = min(spec.reward_model.max_tokens, renderer.max_length)
+    prompt_limit = spec.data.max_prompt_tokens
 
     def read(source: Source, counts: Counter[str]) -> Iterator[Pair]:
         for rows in _batches(row for each in read_cells(source, spec.data) for row in to_preferences(each, spec.data)):
-            chosen = chat.encode([chat.render(row.prompt + row.chosen, row.where) for row in rows])
-            rejected = chat.encode([chat.render(row.prompt + row.rejected, row.where) for row in rows])
+            chosen = renderer.encode([renderer.render(row.prompt + row.chosen, row.where) for row in rows])
+            rejected = renderer.encode([renderer.render(row.prompt + row.rejected, row.where) for row in rows])
             for row, a, b in zip(rows, chosen, rejected, strict=True):
-                if prompt_limit and len(chat.encode([chat.render(row.prompt, row.where)])[0]) > prompt_limit:
+                if prompt_limit and len(renderer.encode([renderer.render(row.prompt, row.where)])[0]) > prompt_limit:
                     counts[f"pairs were skipped, being over data.maxPromptTokens ({prompt_limit})"] += 1
                 elif a[:limit] == b[:limit]:
                     counts[f"pairs were skipped, their sides being equal within {limit} tokens"] += 1
@@ -96,16 +98,20 @@ def _load(
 
     train = store("data.train", spec.data.train)
     validation = {source.name: store(f"validation set {source.name}", source) for source in spec.data.validation}
-    seen, checksum, longest = set(), 0, 0
+    seen = set()
+    checksum = 0
+    longest = 0
     for item in train:
         ids = tokens(item)
-        key, longest = repr(ids), max(longest, len(ids))
+        key = repr(ids)
+        longest = max(longest, len(ids))
         seen.add(hash(key))
         checksum = zlib.crc32(f"{key} {item.row.answer if isinstance(item, Prompt) else ''}".encode(), checksum)
     for name, items in validation.items():
         leaked = 0
         for ids in map(tokens, items):
-            leaked, longest = leaked + (hash(repr(ids)) in seen), max(longest, len(ids))
+            leaked = leaked + (hash(repr(ids)) in seen)
+            longest = max(longest, len(ids))
         if leaked:
             notes.append(
                 f"validation set {name}: {leaked} of {len(items)} rows also occur in the training set,"

@@ -18,7 +18,8 @@ SCHEMES = ("https", "http", "s3", "hf", "file")
 def local_files(uri: str) -> Iterator[tuple[Path, str]]:
     """Each file that `uri` names, in order, fetched and unzipped, with the name to show for it."""
     with tempfile.TemporaryDirectory(prefix="rljob-data-") as scratch:
-        fetched, unzipped = Path(scratch, "fetched"), Path(scratch, "unzipped")
+        fetched = Path(scratch, "fetched")
+        unzipped = Path(scratch, "unzipped")
         try:
             for path, name in _fetch(uri, fetched):
                 with path.open("rb") as file:
@@ -52,9 +53,9 @@ def _fetch(uri: str, scratch: Path) -> Iterator[tuple[Path, str]]:
         paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
         if not paths:
             raise FileNotFoundError(uri)
-        for each in paths:
-            system.get_file(each, str(scratch))
-            yield scratch, each if web else f"{scheme}://{each}"
+        for remote_path in paths:
+            system.get_file(remote_path, str(scratch))
+            yield scratch, remote_path if web else f"{scheme}://{remote_path}"
     except (FileNotFoundError, PermissionError, ImportError):
         raise
     except Exception as error:  # each library has its own; all but a refusal may pass, and are worth another attempt

@@ -16,7 +16,8 @@ from rljob_api import InputError
 from rljob_api.text import open_text
 from rljob_trainer.data.files import local_files
 
-MAX_ROW_CHARACTERS, MAX_DEPTH = 16 * 2**20, 64
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_DEPTH = 64
 Record = tuple[str, dict[str, Any]]
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items)"\s*:\s*\[')
 
@@ -43,7 +44,8 @@ def _text(text: TextIO, name: str, wanted: Set[str]) -> Iterator[Record]:
     text.seek(0)
     if "\0" in head:
         raise UnicodeError
-    suffix, start = Path(name.lower().removesuffix(".gz")).suffix, head.lstrip()
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    start = head.lstrip()
     if suffix == ".json" and (wrapper := _WRAPPER.match(head)):
         return _json(text, name, f"{wrapper[1]}.item")
     if re.match(r"\[\s*[{\]]", start) or (suffix == ".json" and start.startswith("[")):
@@ -117,7 +119,11 @@ def _record(where: str, value: Any) -> Record:
         raise InputError(f"{where}: a row must be an object with named columns.")
     level = [value]
     for _ in range(MAX_DEPTH):
-        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        items = (
+            item
+            for parent_value in level
+            for item in (parent_value.values() if isinstance(parent_value, dict) else parent_value)
+        )
         if not (level := [item for item in items if isinstance(item, dict | list)]):  # type: ignore[misc]
             return where, {key.strip(): item for key, item in value.items()}
     raise InputError(f"{where}: a row may be nested at most {MAX_DEPTH} deep.")
@@ -125,13 +131,15 @@ def _record(where: str, value: Any) -> Record:
 
 def _find_header(head: str, delimiters: str, wanted: Set[str]) -> tuple[str, int]:
     """The delimiter, and how many rows of title or blank come before the header."""
-    best, found = (False, False), (delimiters[0], 0)
+    best = (False, False)
+    found = (delimiters[0], 0)
     for delimiter in delimiters:
         for index, cells in enumerate(islice(csv.reader(StringIO(head), delimiter=delimiter), 30)):
             names = {cell.strip().strip('"').casefold() for cell in cells} - {""}
             fit = (bool(names & wanted), len(names) > 1)
             if fit > best:
-                best, found = fit, (delimiter, index)
+                best = fit
+                found = (delimiter, index)
     return found
 
 
@@ -143,15 +151,16 @@ def _table(text: TextIO, name: str, head: str, delimiters: str, wanted: Set[str]
     line = 1
     try:
         for index, raw in enumerate(reader):
-            where, line = f"{name}, line {line}", reader.line_num + 1
+            where = f"{name}, line {line}"
+            line = reader.line_num + 1
             cells = [cell.strip() for cell in raw]
             if index < skip or not any(cells) or cells == header:
                 continue
             if not header:
                 header = cells
-                if twice := next((each for each in header if each and header.count(each) > 1), None):
+                if twice := next((heading for heading in header if heading and header.count(heading) > 1), None):
                     raise InputError(f'{where}: two columns are named "{twice}".')
-            elif any(cells[max(place for place, each in enumerate(header) if each) + 1 :]):
+            elif any(cells[max(place for place, heading in enumerate(header) if heading) + 1 :]):
                 raise InputError(
                     f"{where}: the row has more cells than the header. Put quotes around text that has {delimiter!r}."
                 )

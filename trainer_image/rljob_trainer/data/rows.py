@@ -49,13 +49,16 @@ def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
     elif chosen[0] != rejected[0]:
         raise cells.error("chosen and rejected are conversations that do not start with the same message.")
     while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
-        prompt, chosen, rejected = [*prompt, chosen[0]], chosen[1:], rejected[1:]
+        prompt = [*prompt, chosen[0]]
+        chosen = chosen[1:]
+        rejected = rejected[1:]
     return [Preference(cells.where, _with_system(prompt, data), chosen, rejected)]
 
 
 def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
     """NeMo-RL's layout: the lower rank wins, and a tie makes no pair."""
-    prompt, ranked = _with_system(_prompt(cells, data)[0], data), []
+    prompt = _with_system(_prompt(cells, data)[0], data)
+    ranked = []
     for entry in cells["completions"]:
         if not isinstance(entry, dict) or type(entry.get("rank")) not in (int, float):
             raise cells.error('each of "completions" needs a number as its "rank", and a "completion".')

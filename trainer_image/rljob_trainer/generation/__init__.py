@@ -1,1 +1,1 @@
-"""The engines that write answers."""
+"""Inference engines and their clients."""

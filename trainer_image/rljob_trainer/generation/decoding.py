@@ -1,4 +1,4 @@
-"""Sampling from a Network. Answers that are equal so far are one row, and finished rows leave the batch."""
+"""Sampling from a Network. Sequences that are equal so far are one row, and finished rows leave the batch."""
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
@@ -21,50 +21,56 @@ from rljob_trainer.types import Completion
 Finished = list[tuple[int, list[Completion]]]  # requests, by index, that the last token completed
 
 
-class Answers:
-    """The answers to requests that differ only in prompt and seed, as they grow."""
+class DecodeState:
+    """The completions of requests that differ only in prompt and seed, as they grow."""
 
     def __init__(self, requests: Sequence[Request], stop_ids: Set[int], of_model: Distribution) -> None:
         """`of_model` has the factor and the cap that the logits given to `extend` still lack."""
-        self._like, self._stop_ids = requests[0], stop_ids
-        self._distribution = replace(of_model, temperature=self._like.temperature or 1, top_p=self._like.top_p)
-        count = self._like.count
-        # Each answer has its own random numbers, so it does not depend on what else is in the batch.
+        self._settings = requests[0]
+        self._stop_ids = stop_ids
+        self._distribution = replace(of_model, temperature=self._settings.temperature or 1, top_p=self._settings.top_p)
+        count = self._settings.count
+        # Each sequence has its own random numbers, so it does not depend on what else is in the batch.
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
-        self._noise = torch.cat([torch.rand(count, self._like.max_tokens, generator=each) for each in generators])
+        self._noise = torch.cat(
+            [torch.rand(count, self._settings.max_tokens, generator=generator) for generator in generators]
+        )
         self.ids: list[list[int]] = [[] for _ in self._noise]
         self._logprobs: list[list[float]] = [[] for _ in self._noise]
         self._unfinished = [count] * len(requests)
-        self.row_of = {answer: answer // count for answer in range(len(self.ids))}  # for answers still being written
+        self.row_of = {
+            sequence: sequence // count for sequence in range(len(self.ids))
+        }  # for sequences still being written
 
     def extend(self, logits: Tensor) -> Finished:
-        like, answers = self._like, list(self.row_of)
+        settings = self._settings
+        active = list(self.row_of)
         rows = torch.tensor(list(self.row_of.values()), device=logits.device)
         logprobs = self._distribution.logprobs(logits)
-        if like.temperature:
+        if settings.temperature:
             cumulative = logprobs.exp().nan_to_num_(1.0).cumsum_(-1)[rows]
-            noise = 1 - self._noise[answers, len(self.ids[answers[0]])].to(logits.device)
+            noise = 1 - self._noise[active, len(self.ids[active[0]])].to(logits.device)
             tokens = torch.searchsorted(cumulative, noise[:, None] * cumulative[:, -1:])[:, 0]
         else:
             tokens = logprobs.argmax(-1)[rows]
         finished = []
-        for answer, token, logprob in zip(answers, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
-            self.ids[answer].append(token)
-            self._logprobs[answer].append(logprob)
-            if token in self._stop_ids or len(self.ids[answer]) == like.max_tokens:
-                del self.row_of[answer]
-                request = answer // like.count
+        for sequence, token, logprob in zip(active, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
+            self.ids[sequence].append(token)
+            self._logprobs[sequence].append(logprob)
+            if token in self._stop_ids or len(self.ids[sequence]) == settings.max_tokens:
+                del self.row_of[sequence]
+                request = sequence // settings.count
                 self._unfinished[request] -= 1
                 if not self._unfinished[request]:
-                    own = range(request * like.count, (request + 1) * like.count)
-                    finished.append((request, [self._completion(each) for each in own]))
+                    own = range(request * settings.count, (request + 1) * settings.count)
+                    finished.append((request, [self._completion(index) for index in own]))
         return finished
 
-    def _completion(self, answer: int) -> Completion:
-        return Completion(self.ids[answer], self._logprobs[answer], self.ids[answer][-1] not in self._stop_ids)
+    def _completion(self, sequence: int) -> Completion:
+        return Completion(self.ids[sequence], self._logprobs[sequence], self.ids[sequence][-1] not in self._stop_ids)
 
 
-class Cache:
+class KvCache:
     """Keys and values, one slot a row. Prompts are aligned at their ends, so all rows write the same column."""
 
     def __init__(self, slots: int, columns: int) -> None:
@@ -76,7 +82,9 @@ class Cache:
 
         def fill(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             slots, columns = self._shape
-            keys, values = (each.new_empty(slots, each.shape[1], columns, each.shape[3]) for each in (key, value))
+            keys, values = (
+                tensor.new_empty(slots, tensor.shape[1], columns, tensor.shape[3]) for tensor in (key, value)
+            )
             for store, source in ((keys, key), (values, value)):
                 store[: len(nodes), :, : nodes.shape[1]] = source[0][:, nodes].transpose(0, 1)
             self._layers[layer] = keys, values
@@ -95,7 +103,8 @@ class Cache:
 
         def step(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             keys, values = (store[:rows, :, :columns] for store in self._layers[layer])
-            keys[:, :, -1:], values[:, :, -1:] = key, value
+            keys[:, :, -1:] = key
+            values[:, :, -1:] = value
             grouped = query.reshape(rows, keys.shape[1], -1, query.shape[-1])  # heads that share keys read them once
             output = scaled_dot_product_attention(grouped, keys, values, mask[:, None, None], scale=scale)
             return output.reshape(rows, query.shape[1], 1, -1)
@@ -117,31 +126,33 @@ def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) ->
     def tensor(values: Sequence[Any]) -> Tensor:
         return network.tensor(np.array(values))
 
-    answers, head = Answers(requests, stop_ids, network.distribution), network.model.get_output_embeddings()
+    state = DecodeState(requests, stop_ids, network.distribution)
+    head = network.model.get_output_embeddings()
     tree = build_tree([np.array(request.prompt, np.int32) for request in requests])
     block = block_size(network.device)
     tree = tree.padded(max(round_up(len(tree), block), 2 * block))
     lengths = [len(path) for path in tree.paths]
     width = max(lengths)
-    cache = Cache(len(answers.ids), width + requests[0].max_tokens)
+    cache = KvCache(len(state.ids), width + requests[0].max_tokens)
     nodes = tensor([np.pad(path, (width - len(path), 0)) for path in tree.paths])
     filling = cache.filling(tree_attention(tree.subtree_ends, network.device), nodes)
     states = network.states(tensor([tree.token_ids]), tensor([tree.positions]), filling)[0, nodes[:, -1]]
     for written in range(requests[0].max_tokens):
-        yield answers.extend(head(states))
-        branch_of = {answer: (row, answers.ids[answer][-1]) for answer, row in answers.row_of.items()}
+        yield state.extend(head(states))
+        branch_of = {sequence: (row, state.ids[sequence][-1]) for sequence, row in state.row_of.items()}
         branches = list(dict.fromkeys(branch_of.values()))
         if not branches:
             return
         slot_of = dict(zip(branches, assign_slots([parent for parent, _ in branches]), strict=True))
-        answers.row_of = {answer: slot_of[branch] for answer, branch in branch_of.items()}
+        state.row_of = {sequence: slot_of[branch] for sequence, branch in branch_of.items()}
         branches.sort(key=slot_of.__getitem__)
         if moves := [(parent, slot) for slot, (parent, _) in enumerate(branches) if parent != slot]:
             sources, targets = tensor(moves).T
             cache.copy(sources, targets, width + written)
         lengths = [lengths[parent] for parent, _ in branches]
         mask = torch.arange(width + written + 1, device=network.device) >= width - tensor(lengths)[:, None]
-        tokens, positions = [[token] for _, token in branches], [[length + written] for length in lengths]
+        tokens = [[token] for _, token in branches]
+        positions = [[length + written] for length in lengths]
         states = network.states(tensor(tokens), tensor(positions), cache.stepping(mask))[:, 0]
 
 
@@ -149,13 +160,14 @@ def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[
     """For a model that trees do not fit: transformers runs it, a prompt at a time, and we still draw the tokens."""
     network.model.generation_config = GenerationConfig()  # or its own top_k and penalties would apply
     for at, request in enumerate(requests):
-        answers, finished = Answers([request], stop_ids, Distribution()), Finished()
+        state = DecodeState([request], stop_ids, Distribution())
+        finished = Finished()
 
-        def draw(_: Tensor, logits: Tensor, answers: Answers = answers, finished: Any = finished) -> Tensor:
-            if answers.row_of:
-                answers.row_of = {answer: answer for answer in answers.row_of}
-                finished += answers.extend(logits)
-            drawn = network.tensor(np.array([ids[-1:] for ids in answers.ids]))
+        def draw(_: Tensor, logits: Tensor, state: DecodeState = state, finished: Any = finished) -> Tensor:
+            if state.row_of:
+                state.row_of = {sequence: sequence for sequence in state.row_of}
+                finished += state.extend(logits)
+            drawn = network.tensor(np.array([ids[-1:] for ids in state.ids]))
             return torch.full_like(logits, -torch.inf).scatter(1, drawn, 0)
 
         prompts = network.tensor(np.array([request.prompt] * request.count))

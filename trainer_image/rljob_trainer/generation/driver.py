@@ -9,6 +9,7 @@ import torch
 
 from rljob_api import pod
 from rljob_api.errors import EngineLost
+from rljob_trainer.algorithms.task import Context
 from rljob_trainer.generation.embedded import EmbeddedEngine
 from rljob_trainer.generation.engine import Engine
 from rljob_trainer.generation.fleet import VllmEngine
@@ -23,8 +24,7 @@ from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.plan import Plan, shares_model
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rollout.background import Background
-from rljob_trainer.tasks.task import Context
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 T = TypeVar("T")
 
@@ -47,17 +47,17 @@ class Driver(ABC):
 
     def wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs `work` on the leader's event loop, and gives every rank its result."""
-        started = [self._background.start(work())] if self._world.leads else []
-        while not self._world.lead(lambda: self._background.finishes_soon(started[0])):
+        started = [self._background.start(work())] if self._world.is_leader else []
+        while not self._world.on_leader(lambda: self._background.finishes_soon(started[0])):
             self._attend()
-        return self._world.lead(lambda: started[0].result())
+        return self._world.on_leader(lambda: started[0].result())
 
     def before_training(self) -> None:  # noqa: B027
         """Frees what the engine holds of the trainer's GPUs, until the next `publish`."""
 
     def close(self) -> None:
         """Other ranks may have gone."""
-        if self._world.leads:
+        if self._world.is_leader:
             self._background.call(self.engine.close())
 
     def _attend(self) -> None:  # noqa: B027
@@ -71,16 +71,16 @@ def start_generation(context: Context, network: Network, plan: Plan, background:
     sync = choose_sync(context, Weights(network), background)
     if spec.colocated:
         return ColocatedDriver(context, sync, plan, background)
-    return VllmDriver(context, sync, context.environment[pod.GENERATION].split(","), background)
+    return VllmDriver(context, sync, context.pod_context[pod.GENERATION].split(","), background)
 
 
 def choose_sync(context: Context, weights: Weights, background: Background) -> WeightSync:
     spec = context.spec
-    folder = context.environment.output / "weights"
+    folder = context.pod_context.output / "weights"
     if spec.model.lora:
         return AdapterSync(weights, context.world, folder)
     if spec.generation.weight_transfer == "nccl":
-        return BroadcastSync(weights, context.world, background, context.environment.address, spec.vllm_gpus)
+        return BroadcastSync(weights, context.world, background, context.pod_context.address, spec.vllm_gpus)
     if spec.colocated and spec.vllm_gpus:
         return IpcSync(weights, context.world, background)
     return FileSync(weights, context.world, folder)
@@ -93,12 +93,12 @@ class EmbeddedDriver(Driver):
         super().__init__(context.world, background)
         world = context.world
         self._weights = None if shares_model(context.spec, world.size) else Weights(network)
-        if self._weights and world.leads:
+        if self._weights and world.is_leader:
             alone = World(device=world.device)
             network = load_network(
                 context.spec.model, alone, Layout(), sampling=network.distribution, trained=False, longest=plan.longest
             )
-        stop_ids = context.chat.stop_ids
+        stop_ids = context.renderer.stop_ids
         self._engine = EmbeddedEngine(network, stop_ids, plan.cache_bytes, ThreadPoolExecutor(1), context.stopping)
 
     @property
@@ -110,7 +110,7 @@ class EmbeddedDriver(Driver):
         copy: dict[str, torch.Tensor] = {}
         if weights := self._weights:
             for tensors in map(weights.read, weights.buckets()):
-                if self._world.leads:
+                if self._world.is_leader:
                     copy |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
         self._background.call(self._engine.publish(copy, version))
 
@@ -121,7 +121,7 @@ class VllmDriver(Driver):
     def __init__(self, context: Context, sync: WeightSync, addresses: list[str], background: Background) -> None:
         super().__init__(context.world, background)
         self._sync = sync
-        self._engine = VllmEngine(addresses, context.environment[pod.TOKEN], sync, context.chat.stop_ids)
+        self._engine = VllmEngine(addresses, context.pod_context[pod.TOKEN], sync, context.renderer.stop_ids)
 
     @property
     def engine(self) -> Engine:
@@ -129,7 +129,7 @@ class VllmDriver(Driver):
 
     def publish(self, version: int) -> None:
         staged = self._sync.stage(version)
-        in_service = self._world.lead(lambda: self._background.call(self._engine.publish(version, staged)))
+        in_service = self._world.on_leader(lambda: self._background.call(self._engine.publish(version, staged)))
         self._sync.serve(expected=in_service)
 
     def close(self) -> None:
@@ -182,7 +182,7 @@ def _start_server(context: Context, plan: Plan) -> ServerProcess | None:
     local_rank = world.rank % world.ranks_per_pod
     if local_rank % (gpus or world.ranks_per_pod):
         return None
-    variables = dict(context.environment.variables)
+    variables = dict(context.pod_context.variables)
     if world.size == world.ranks_per_pod:  # no other pod needs to reach it
         variables[pod.ADDRESS] = "127.0.0.1"
     arguments = [f"--max-model-len={plan.longest}"]

@@ -38,11 +38,11 @@ class EmbeddedEngine:
         self._newest = weights, version
 
     async def generate(self, request: Request) -> Response:
-        answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, answer))
+        future: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, future))
         if not self._draining or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
-        return await answer
+        return await future
 
     async def close(self) -> None:
         self._closed = True
@@ -52,27 +52,30 @@ class EmbeddedEngine:
         loop = asyncio.get_running_loop()
         while self._waiting:
             size = self._batch_size([request for request, _ in self._waiting[:MAX_ROWS]])
-            requests, answers = zip(*self._waiting[:size], strict=True)
+            requests, futures = zip(*self._waiting[:size], strict=True)
             del self._waiting[:size]
             weights, version = self._newest
             self._newest = {}, version
 
-            def deliver(at: int, response: Response, answers: Sequence[asyncio.Future[Response]] = answers) -> None:
-                loop.call_soon_threadsafe(_settle, answers[at], response)
+            def deliver(at: int, response: Response, futures: Sequence[asyncio.Future[Response]] = futures) -> None:
+                loop.call_soon_threadsafe(_settle, futures[at], response)
 
             try:
                 await loop.run_in_executor(self._worker, self._run, requests, weights, version, deliver)
             except Exception as error:
-                for answer in answers:
-                    if not answer.done():
-                        answer.set_exception(error)
+                for future in futures:
+                    if not future.done():
+                        future.set_exception(error)
 
     def _batch_size(self, requests: list[Request]) -> int:
-        network, first, longest = self._network, requests[0], 0
+        network = self._network
+        first = requests[0]
+        longest = 0
         if not network.takes_trees:
             return 1
         for at, request in enumerate(requests):
-            longest, rows = max(longest, len(request.prompt)), (at + 1) * first.count
+            longest = max(longest, len(request.prompt))
+            rows = (at + 1) * first.count
             alike = replace(request, prompt=first.prompt, seed=first.seed) == first
             if at and (
                 not alike
@@ -102,6 +105,6 @@ class EmbeddedEngine:
                     deliver(at, Response(completions, version, "embedded"))
 
 
-def _settle(answer: asyncio.Future[Response], response: Response) -> None:
-    if not answer.done():  # it is cancelled when the trainer is asked to stop
-        answer.set_result(response)
+def _settle(future: asyncio.Future[Response], response: Response) -> None:
+    if not future.done():  # it is cancelled when the trainer is asked to stop
+        future.set_result(response)

@@ -8,6 +8,8 @@ from rljob_trainer.types import Completion
 
 @dataclass(frozen=True)
 class Request:
+    """`count` completions of one prompt."""
+
     prompt: list[int]
     count: int
     max_tokens: int
@@ -18,6 +20,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
+    """The completions of one Request, and the engine process that sampled them."""
+
     completions: list[Completion]
     version: int  # of the oldest weights that wrote any of it
     worker: str

@@ -16,7 +16,8 @@ from rljob_trainer.types import Completion
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
-MAX_REQUEST_FAILURES, MAX_LOAD_FAILURES = 20, 5
+MAX_REQUEST_FAILURES = 20
+MAX_LOAD_FAILURES = 5
 
 
 class VllmEngine:
@@ -43,10 +44,10 @@ class VllmEngine:
 
     async def until_loaded(self, count: int) -> None:
         """Waits for this many replicas to hold the newest weights."""
-        await self._until(lambda: sum(each.version == self._wanted for each in self._in_service()) >= count)
+        await self._until(lambda: sum(replica.version == self._wanted for replica in self._in_service()) >= count)
 
     async def sleep(self) -> None:
-        """Weights go to host memory, and the cache is dropped. Answers under way are taken up again on waking."""
+        """Weights go to host memory, and the cache is dropped. Completions under way are taken up again on waking."""
         self._asleep = True
         self._has_weights = False
         await self._tell_all("/sleep", level="1", mode="keep")
@@ -63,7 +64,8 @@ class VllmEngine:
             self._asleep = False
 
     async def generate(self, request: Request) -> Response:
-        oldest, failed_on = self._wanted, None
+        oldest = self._wanted
+        failed_on = None
         for _ in range(MAX_REQUEST_FAILURES):
             replica, version = await self._least_busy(oldest, avoid=failed_on)
             replica.busy += 1
@@ -73,7 +75,8 @@ class VllmEngine:
                 return Response([_completion(choice, request) for choice in reply["choices"]], version, replica.name)
             except (Unreachable, Refused) as error:
                 log.warning("A request to %s failed, and is sent again: %s", replica.name, error)
-                failed_on, cause = replica, error
+                failed_on = replica
+                cause = error
             finally:
                 replica.busy -= 1
             await asyncio.sleep(POLL_SECONDS)
@@ -85,7 +88,7 @@ class VllmEngine:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _in_service(self) -> list[Replica]:
-        return [each for each in self._replicas.values() if each.version is not None]
+        return [replica for replica in self._replicas.values() if replica.version is not None]
 
     async def _until(self, holds: Callable[[], bool]) -> None:
         async with self._changed:
@@ -158,16 +161,16 @@ class VllmEngine:
         await self._sync.prune(version)
 
     async def _discover(self) -> None:
-        tended: dict[str, asyncio.Task[None]] = {}
+        syncing: dict[str, asyncio.Task[None]] = {}
         while True:
             with suppress(socket.gaierror):  # no pod has an address yet, or DNS is down: keep what is known
                 urls = {url for address in self._addresses for url in await _resolve(address)}
-                for url in tended.keys() - urls:
-                    tended.pop(url).cancel()
-                tended |= {url: self._spawn(self._tend(url)) for url in urls - tended.keys()}
+                for url in syncing.keys() - urls:
+                    syncing.pop(url).cancel()
+                syncing |= {url: self._spawn(self._sync_replica(url)) for url in urls - syncing.keys()}
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _tend(self, url: str) -> None:
+    async def _sync_replica(self, url: str) -> None:
         """Keeps whatever process is at `url` on the newest weights."""
         failures = 0
         while True:
@@ -176,7 +179,7 @@ class VllmEngine:
                 await replica.check()
                 while True:
                     if (version := self._staged) <= (-1 if replica.version is None else replica.version):
-                        await self._rest(version)
+                        await self._wait_for_new_weights(version)
                         if self._staged == version:
                             await replica.check()
                     else:
@@ -195,7 +198,7 @@ class VllmEngine:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _load(self, replica: Replica) -> None:
-        """Answers under way go on afterwards, from the keys and values that they have."""
+        """Completions under way go on afterwards, from the keys and values that they have."""
         await self._until(lambda: self._has_weights)
         pauses = self._sync.pauses and not self._asleep
         if pauses:
@@ -208,7 +211,7 @@ class VllmEngine:
         replica.version = version
         await self._announce()
 
-    async def _rest(self, version: int) -> None:
+    async def _wait_for_new_weights(self, version: int) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS), self._changed:
                 await self._changed.wait_for(lambda: self._staged != version)
@@ -221,12 +224,13 @@ async def _resolve(address: str) -> set[str]:
 
 
 def _completion(choice: dict[str, Any], request: Request) -> Completion:
-    ids, reason = choice["token_ids"], choice["finish_reason"]
+    ids = choice["token_ids"]
+    reason = choice["finish_reason"]
     if reason not in ("stop", "length") or not ids:
-        raise Refused(f"an answer ended with {reason!r}")
+        raise Refused(f"a completion ended with {reason!r}")
     if reason == "length" and len(ids) < request.max_tokens:
         raise InputError(
-            f"vLLM cut an answer at {len(ids)} tokens, short of grpo.maxNewTokens: its --max-model-len is too small"
+            f"vLLM cut a completion at {len(ids)} tokens, short of grpo.maxNewTokens: its --max-model-len is too small"
             f" for a prompt of {len(request.prompt)}."
         )
     return Completion(ids, choice["logprobs"]["token_logprobs"], reason == "length")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rljob_api import pod
 from rljob_api.redact import error_lines
-from rljob_trainer.processes import die_with_parent, free_port
+from rljob_trainer.runtime.processes import die_with_parent, free_port
 
 # What torchrun tells a rank. vLLM would take them to be about its own workers.
 _OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")

@@ -19,6 +19,8 @@ class Refused(Exception):
 
 
 class Replica:
+    """Good for one life of one process: after a restart, or `close`, every call raises Unreachable."""
+
     def __init__(self, url: str, token: str) -> None:
         self.url = self.name = url
         self.version: int | None = None  # of the weights that it is known to hold
@@ -39,7 +41,8 @@ class Replica:
                 reply.raise_for_status()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unreachable(repr(error)) from None
-        self._headers["x-rljob-boot"], self.name = reply.headers["x-rljob-boot"], reply.headers["x-rljob-worker"]
+        self._headers["x-rljob-boot"] = reply.headers["x-rljob-boot"]
+        self.name = reply.headers["x-rljob-worker"]
 
     async def get(self, route: str) -> Any:
         return await self._request("GET", route, None, {})
@@ -54,7 +57,8 @@ class Replica:
     async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
         try:
             async with self._session.request(verb, route, json=body, params=query, headers=self._headers) as reply:
-                status, text = reply.status, await reply.text()
+                status = reply.status
+                text = await reply.text()
         except (aiohttp.ClientError, TimeoutError, RuntimeError) as error:  # the last: the session was closed
             raise Unreachable(repr(error)) from None
         if status == 401:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
-from rljob_trainer.environment import Environment
+from rljob_trainer.runtime.pod_context import PodContext
 
 SERVED_NAME = "policy"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
@@ -71,7 +71,7 @@ def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
 
 
 def main() -> None:
-    spec = Environment(os.environ).job().spec
+    spec = PodContext(os.environ).job().spec
     dtype: str = spec.model.dtype
     if dtype == "auto":
         import torch

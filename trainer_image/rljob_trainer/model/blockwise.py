@@ -72,4 +72,4 @@ def _backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
 
 blockwise_attention.register_autograd(_backward, setup_context=_remember)
 blockwise_attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:-1], value.shape[-1]))
-_gradients.register_fake(lambda of_output, *inputs: tuple(each.new_empty(each.shape) for each in inputs[:3]))
+_gradients.register_fake(lambda of_output, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3]))

@@ -36,6 +36,8 @@ class Collectives:
 
 
 class _Counted:
+    """A collective that runs only when the counter says that it is due."""
+
     def __init__(self, collectives: Collectives) -> None:
         self._collectives = collectives
 

@@ -13,10 +13,10 @@ from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
 from rljob_api.errors import JobError
-from rljob_trainer.chat import Chat
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.run.disk import out_of_space, sync
-from rljob_trainer.world import World
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.disk import out_of_space, sync
+from rljob_trainer.runtime.world import World
 
 
 class Export:
@@ -46,20 +46,20 @@ class Export:
             size += sum(tensor.nbytes for tensor in tensors.values())
             if at % self._world.size == self._world.rank:
                 self._write_tensors(tensors, folder / name)
-        if self._world.leads and len(buckets) > 1:
+        if self._world.is_leader and len(buckets) > 1:
             index = json.dumps({"metadata": {"total_size": size}, "weight_map": files})
             self._submit(lambda: (folder / "model.safetensors.index.json").write_text(index))
 
     def write_adapter(self, weights: Weights, folder: Path) -> None:
         tensors = weights.read_adapter()
-        if self._world.leads:
+        if self._world.is_leader:
             self._write_tensors(tensors, folder / "adapter_model.safetensors")
             self._submit(lambda: weights.adapter_config.save_pretrained(str(folder)))
 
-    def write_description(self, weights: Weights, chat: Chat, folder: Path) -> None:
+    def write_description(self, weights: Weights, renderer: Renderer, folder: Path) -> None:
         """What from_pretrained and vllm serve need beside the weights."""
-        if self._world.leads:
-            self._submit(lambda: _describe(weights, chat, folder))
+        if self._world.is_leader:
+            self._submit(lambda: _describe(weights, renderer, folder))
 
     def finish(self, folder: Path, then: Callable[[], None] = lambda: None) -> Future[None]:
         """Done once all ranks have written their files under `folder`, and `then` has run on this one's thread."""
@@ -93,16 +93,18 @@ class Export:
         self._writes.append(self._thread.submit(work))
 
 
-def _describe(weights: Weights, chat: Chat, folder: Path) -> None:
+def _describe(weights: Weights, renderer: Renderer, folder: Path) -> None:
     model = weights.model
     config = copy.deepcopy(model.config)
     config.dtype = weights.dtype
     config.architectures = [type(model).__name__]
     if model.can_generate():
-        GenerationConfig(eos_token_id=chat.stop_ids, pad_token_id=chat.tokenizer.pad_token_id).save_pretrained(folder)
+        GenerationConfig(eos_token_id=renderer.stop_ids, pad_token_id=renderer.tokenizer.pad_token_id).save_pretrained(
+            folder
+        )
     else:
-        config.get_text_config().pad_token_id = chat.tokenizer.pad_token_id
+        config.get_text_config().pad_token_id = renderer.tokenizer.pad_token_id
     if model._auto_class:  # it came with its own code
         custom_object_save(model, folder, config)
     config.save_pretrained(folder)
-    chat.tokenizer.save_pretrained(folder)
+    renderer.tokenizer.save_pretrained(folder)

@@ -14,7 +14,7 @@ CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**28}  # logits held at once
 
 @dataclass(frozen=True)
 class Distribution:
-    """How the output layer's raw logits become the distribution that answers are sampled from."""
+    """How the output layer's raw logits become the distribution that completions are sampled from."""
 
     temperature: float = 1.0
     top_p: float = 1.0

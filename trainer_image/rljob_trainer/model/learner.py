@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import Diverged
 from rljob_api.training import Optimizer
+from rljob_trainer.metrics.stats import Mean, Stats, Total
 from rljob_trainer.model.meter import Meter
 from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.passes import LossFunction, Passes
 from rljob_trainer.model.size import ModelSize
-from rljob_trainer.stats import Mean, Stats, Total
+from rljob_trainer.runtime.world import World
 from rljob_trainer.types import Example, MicroBatch
-from rljob_trainer.world import World
 
 log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
@@ -43,7 +43,9 @@ class Learner:
         self.world = world
         self.meter = Meter(ModelSize.of(network.model), network.dtype, world)
         self.passes = Passes(world, micro_batch_tokens, self.meter)
-        self.trained = {name: each for name, each in network.model.named_parameters() if each.requires_grad}
+        self.trained = {
+            name: parameter for name, parameter in network.model.named_parameters() if parameter.requires_grad
+        }
         groups = [
             {"params": [p for p in self.trained.values() if (p.dim() > 1) == matrices], "weight_decay": decay}
             for matrices, decay in ((True, config.weight_decay), (False, 0.0))

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
-from rljob_trainer.chat import load_config, loading
 from rljob_trainer.model import lora
 from rljob_trainer.model.hardware import compute_dtype
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
-from rljob_trainer.world import World
+from rljob_trainer.rendering.renderer import load_config, loading
+from rljob_trainer.runtime.world import World
 
 
 def load_network(
@@ -39,10 +39,12 @@ def load_network(
     transformers maps the files into memory without reading them. The model is then sharded on the meta device,
     and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
     """
-    scorer = sampling is None
+    reward_model = sampling is None
     with loading(source) as options, _experts_by_shard(layout.shards) if layout.shards else nullcontext():
-        model = _auto_class(scorer).from_pretrained(source.name, **options, **({"num_labels": 1} if scorer else {}))
-    _prepare(model, source, scorer=scorer, trained=trained)
+        model = _auto_class(reward_model).from_pretrained(
+            source.name, **options, **({"num_labels": 1} if reward_model else {})
+        )
+    _prepare(model, source, reward_model=reward_model, trained=trained)
     distribution = sampling and distribution_of(model, sampling)
     network = Network(model, compute_dtype(source.dtype, world.device), world.device, distribution)
     stored = {name: parameter.detach() for name, parameter in network.named_parameters()}
@@ -53,18 +55,18 @@ def load_network(
     return network
 
 
-def model_outline(source: Pretrained, *, scorer: bool, trained: bool) -> Any:
+def model_outline(source: Pretrained, *, reward_model: bool, trained: bool) -> Any:
     """The model on the meta device, from its configuration alone."""
     config = load_config(source)
-    if scorer:
+    if reward_model:
         config.num_labels = 1
     options: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
-    own_class = getattr(config, "auto_map", {}).get(_auto_class(scorer).__name__)
+    own_class = getattr(config, "auto_map", {}).get(_auto_class(reward_model).__name__)
     if source.trust_remote_code and own_class and "--" not in own_class:  # it is in the model's own repository
         options["code_revision"] = source.revision
     with loading(source), torch.device("meta"):
-        model = _auto_class(scorer).from_config(config, **options)
-        _prepare(model, source, scorer=scorer, trained=trained)
+        model = _auto_class(reward_model).from_config(config, **options)
+        _prepare(model, source, reward_model=reward_model, trained=trained)
     return model
 
 
@@ -87,16 +89,16 @@ def replace_parameters(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     module.load_state_dict(by_name, strict=False, assign=True)
 
 
-def _auto_class(scorer: bool) -> Any:
-    return AutoModelForSequenceClassification if scorer else AutoModelForCausalLM
+def _auto_class(reward_model: bool) -> Any:
+    return AutoModelForSequenceClassification if reward_model else AutoModelForCausalLM
 
 
-def _prepare(model: Any, source: Pretrained, *, scorer: bool, trained: bool) -> None:
-    if scorer and not isinstance(getattr(model, "score", None), nn.Linear):
+def _prepare(model: Any, source: Pretrained, *, reward_model: bool, trained: bool) -> None:
+    if reward_model and not isinstance(getattr(model, "score", None), nn.Linear):
         raise InputError(f"{source.name} is not a decoder with a linear head named score, as a reward model must be.")
     model.requires_grad_(trained)
     if trained and source.lora:
-        lora.attach(model, source.lora, scorer=scorer)
+        lora.attach(model, source.lora, reward_model=reward_model)
     model.eval()  # for good: under dropout the trainer would not score what the engine sampled
 
 

@@ -8,16 +8,18 @@ from rljob_api import InputError
 from rljob_api.inputs import Lora
 
 
-def attach(model: Any, config: Lora, *, scorer: bool) -> None:
+def attach(model: Any, config: Lora, *, reward_model: bool) -> None:
     from peft import LoraConfig, inject_adapter_in_model
     from torch.nn import Linear
     from transformers.pytorch_utils import Conv1D
 
-    linear = {name: each for name, each in model.base_model.named_modules() if isinstance(each, Linear | Conv1D)}
+    linear = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, Linear | Conv1D)}
     known = sorted({name.rpartition(".")[2] for name in linear})
-    if unknown := [each for each in config.targets or [] if not any(f".{n}".endswith(f".{each}") for n in linear)]:
+    if unknown := [
+        target for target in config.targets or [] if not any(f".{n}".endswith(f".{target}") for n in linear)
+    ]:
         raise InputError(f"model.lora.targets: no linear layer is named {unknown[0]}. There are {', '.join(known)}.")
-    transposed = any(isinstance(each, Conv1D) for each in linear.values())
+    transposed = any(isinstance(layer, Conv1D) for layer in linear.values())
     adapter = LoraConfig(
         r=config.rank, lora_alpha=config.alpha, target_modules=config.targets or known, fan_in_fan_out=transposed
     )
@@ -28,7 +30,7 @@ def attach(model: Any, config: Lora, *, scorer: bool) -> None:
             parameter.data = parameter.data.float()
     for module in _adapted(model):
         module.cast_input_dtype_enabled = False  # autocast sees to that, without a copy of the input in float32
-    if scorer:
+    if reward_model:
         model.score.requires_grad_(True)
 
 

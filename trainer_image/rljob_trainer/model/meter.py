@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import torch
 
+from rljob_trainer.metrics.stats import Max, Stats, Total
 from rljob_trainer.model import hardware
 from rljob_trainer.model.compilation import compilations
 from rljob_trainer.model.size import ModelSize
-from rljob_trainer.stats import Max, Stats, Total
+from rljob_trainer.runtime.world import World
 from rljob_trainer.types import MicroBatch
-from rljob_trainer.world import World
 
 
 class Meter:

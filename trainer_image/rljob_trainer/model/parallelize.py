@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from rljob_trainer.model.collectives import CountedAllGather, CountedReduceScatter
 from rljob_trainer.model.compilation import compiled, leave_open
 from rljob_trainer.model.network import Execution, Network
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 
 @dataclass(frozen=True)

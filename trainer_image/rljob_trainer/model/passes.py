@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from rljob_api.errors import OutOfMemory
+from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.model.meter import Meter
 from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.rollout.tree import build_tree
-from rljob_trainer.stats import Stats, Total
+from rljob_trainer.runtime.world import World
 from rljob_trainer.types import Example, MicroBatch
-from rljob_trainer.world import World
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -24,6 +24,8 @@ TOKEN_STEP = 1024
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a job's ranks run on."""
+
     memory_bytes: int  # of one rank's device
     device_type: str
     value_bytes: int  # of the arithmetic: 2 or 4
@@ -33,6 +35,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings that a job starts with, and the memory that it then needs."""
+
     fits: bool
     peak_bytes: int  # of tensors, on the fullest rank, while it trains
     micro_batch_tokens: int
@@ -65,6 +69,8 @@ def shares_model(spec: Spec, ranks: int) -> bool:
 
 @dataclass(frozen=True)
 class Planner:
+    """Works a plan out from sizes alone. It touches no device."""
+
     spec: Spec
     size: ModelSize
     reward_models: Sequence[ModelSize]  # which the leader holds whole
@@ -91,7 +97,7 @@ class Planner:
         return self.hardware.device_type == "cuda"
 
     def _wishes(self) -> list[int]:
-        """Sizes of micro-batch to look for room for: one in which two answers share a prompt, and else the least."""
+        """Micro-batch sizes to try: one in which two completions share a prompt, and else the least."""
         if fixed := self.spec.trainer.micro_batch_tokens or (0 if self._on_gpu else CPU_TOKENS):
             return [fixed]
         grpo = self.spec.grpo
@@ -109,7 +115,7 @@ class Planner:
         if self.spec.trainer.micro_batch_tokens or not self._on_gpu:
             return tokens
         larger = range(tokens - tokens % TOKEN_STEP + TOKEN_STEP, self._update_tokens() + TOKEN_STEP, TOKEN_STEP)
-        count = bisect_right(larger, False, key=lambda each: not self._sized(each, shards, recompute).fits)
+        count = bisect_right(larger, False, key=lambda size: not self._sized(size, shards, recompute).fits)
         return larger[count - 1] if count else tokens
 
     def _update_tokens(self) -> int:
@@ -126,7 +132,7 @@ class Planner:
         model_bytes = self.hardware.value_bytes * self.size.parameters
         embedded = spec.grpo is not None and not spec.uses_vllm
         copy_bytes = model_bytes if embedded and not shares_model(spec, self.hardware.ranks) else 0
-        beside = copy_bytes + sum(self.hardware.value_bytes * each.parameters for each in self.reward_models)
+        beside = copy_bytes + sum(self.hardware.value_bytes * model.parameters for model in self.reward_models)
         peak = footprint.peak_bytes(max(tokens, self.longest), recompute=recompute) + beside
 
         # What is free while the trainer rests. A checkpoint's buckets pass through it too.

@@ -8,16 +8,18 @@ from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.loading import model_outline
 from rljob_trainer.model.plan import GIB, Hardware, Plan, Planner
 from rljob_trainer.model.size import ModelSize
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 
 def planner_for(spec: Spec, longest: int, hardware: Hardware) -> Planner:
     """A reward model that another job has yet to train is taken to be as large as this job's model."""
-    size = ModelSize.of(model_outline(spec.model, scorer=spec.grpo is None, trained=True))
+    size = ModelSize.of(model_outline(spec.model, reward_model=spec.grpo is None, trained=True))
     reward_models = [
-        ModelSize.of(model_outline(Pretrained(name=model.name), scorer=True, trained=False)) if model.name else size
+        ModelSize.of(model_outline(Pretrained(name=model.name), reward_model=True, trained=False))
+        if model.name
+        else size
         for model in (reward.model for reward in spec.rewards)
         if model
     ]
@@ -29,7 +31,7 @@ def plan_here(spec: Spec, longest: int, world: World) -> Plan:
     memory = min(world.gather(device_memory(world.device)))
     value_bytes = compute_dtype(spec.model.dtype, world.device).itemsize
     hardware = Hardware(memory, world.device.type, value_bytes, world.size, world.ranks_per_pod)
-    plan = world.lead(lambda: planner_for(spec, longest, hardware).plan())
+    plan = world.on_leader(lambda: planner_for(spec, longest, hardware).plan())
     log.info(
         "Micro-batches of %d tokens, %s activation checkpointing: about %.1f GiB of %.0f on each rank.",
         plan.micro_batch_tokens,

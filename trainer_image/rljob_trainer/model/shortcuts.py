@@ -11,8 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 from rljob_trainer.model import attention
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network, uncompiled
+from rljob_trainer.runtime.world import World
 from rljob_trainer.types import TrainingSample
-from rljob_trainer.world import World
 
 log = logging.getLogger(__name__)
 _TRIAL = ([5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13], [9] * 7)

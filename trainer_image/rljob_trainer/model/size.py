@@ -89,5 +89,5 @@ def _count(parameters: Iterable[nn.Parameter]) -> int:
 def _largest(config: Any, name: str) -> int:
     """A setting that may differ by layer, as a list or through the layers' own configurations. 0 if there is none."""
     configs = config.per_layer_config if config.is_heterogeneous else [config]
-    values = [getattr(each, name, None) or 0 for each in configs]
+    values = [getattr(part, name, None) or 0 for part in configs]
     return int(max(max(value) if isinstance(value, list | tuple) else value for value in values))

@@ -26,9 +26,9 @@ class Weights:
         self.dtype = network.dtype
         self._state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         self._renamings = [
-            each.reverse_transform()
-            for each in reversed(getattr(self.model, "_weight_conversions", None) or [])
-            if isinstance(each, WeightRenaming)
+            conversion.reverse_transform()
+            for conversion in reversed(getattr(self.model, "_weight_conversions", None) or [])
+            if isinstance(conversion, WeightRenaming)
         ]
         first_names: dict[int, str] = {}
         self.tied: dict[str, str] = {}  # the stored name of a weight, and that of the head that shares it

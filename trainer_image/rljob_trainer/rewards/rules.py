@@ -20,7 +20,8 @@ def _bare(text: str) -> str:
     def trimmed(at: int) -> bool:
         return text[at] in " `" or unicodedata.category(text[at]).startswith("P")
 
-    start, end = 0, len(text)
+    start = 0
+    end = len(text)
     while start < end and trimmed(start) and not _NUMBER_START.match(text, start):
         start += 1
     while end > start and trimmed(end - 1):

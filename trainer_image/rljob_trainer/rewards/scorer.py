@@ -9,11 +9,11 @@ import torch
 
 from rljob_api import InputError, Spec
 from rljob_api.inputs import Pretrained, Reward, reward_names
-from rljob_trainer.rewards import terms
-from rljob_trainer.rewards.learned import ModelTerm
+from rljob_trainer.metrics.stats import Mean, Stats, Total
+from rljob_trainer.rewards import functions
+from rljob_trainer.rewards.functions import RewardFn, RewardInput, TermScores
+from rljob_trainer.rewards.learned import ModelReward
 from rljob_trainer.rewards.pool import WorkerFailed
-from rljob_trainer.rewards.terms import Marks, Replies, Term
-from rljob_trainer.stats import Mean, Stats, Total
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,10 @@ class Scores:
     stats: Stats
 
 
-class Scorer:
+class RewardScorer:
     def __init__(self, spec: Spec, config_maps: Path, device: torch.device) -> None:
-        self._spec, self._names = spec, reward_names(spec.rewards)
+        self._spec = spec
+        self._names = reward_names(spec.rewards)
         self._terms = [_term(reward, spec, config_maps, device) for reward in spec.rewards]
 
     async def start(self) -> None:
@@ -39,9 +40,12 @@ class Scorer:
         for term in self._terms:
             await term.close()
 
-    async def score(self, replies: Replies) -> Scores:
+    async def score(self, replies: RewardInput) -> Scores:
         marks = await asyncio.gather(*(self._mark(at, replies) for at in range(len(self._terms))))
-        weights, judges, rewards, correct = [r.weight for r in self._spec.rewards], self._spec.verifiable, [], []
+        weights = [r.weight for r in self._spec.rewards]
+        judges = self._spec.verifiable
+        rewards = []
+        correct = []
         for values in zip(*(each.values for each in marks), strict=True):
             if all(value is None for value in values):
                 raise InputError(f"{replies.row.where}: every reward returned None ({', '.join(self._names)}).")
@@ -53,24 +57,24 @@ class Scorer:
         }
         return Scores(rewards, correct, Stats(by_name) | {"reward_timeouts": Total(sum(m.timeouts for m in marks))})
 
-    async def _mark(self, at: int, replies: Replies) -> Marks:
+    async def _mark(self, at: int, replies: RewardInput) -> TermScores:
         try:
-            return terms.require_finite(await self._terms[at].score(replies))
+            return functions.require_finite(await self._terms[at].score(replies))
         except WorkerFailed as error:
             code = self._spec.rewards[at].python
             name = f'"{self._names[at]}"' + (f" ({code.function})" if code else "")
             raise InputError(f"{replies.row.where}: reward {name} failed: {error}") from None
 
 
-def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device) -> Term:
+def _term(reward: Reward, spec: Spec, config_maps: Path, device: torch.device) -> RewardFn:
     if reward.math:
-        return terms.MathTerm(reward.math.timeout_seconds)
+        return functions.MathReward(reward.math.timeout_seconds)
     if reward.regex:
-        return terms.RegexTerm(reward.regex.pattern)
+        return functions.RegexReward(reward.regex.pattern)
     if reward.python:
-        return terms.PythonTerm(reward.python, config_maps)
+        return functions.PythonReward(reward.python, config_maps)
     if reward.model:
         assert reward.model.name, "fromJob is given as a folder by now"
         model = Pretrained(name=reward.model.name, dtype=spec.model.dtype)
-        return ModelTerm(model, device, spec.trainer.micro_batch_tokens)
-    return terms.ExactMatchTerm()
+        return ModelReward(model, device, spec.trainer.micro_batch_tokens)
+    return functions.ExactMatchReward()

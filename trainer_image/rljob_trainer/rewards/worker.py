@@ -13,8 +13,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from rljob_trainer.processes import die_with_parent
 from rljob_trainer.rewards.rules import math_match, regex_match
+from rljob_trainer.runtime.processes import die_with_parent
 
 
 def _prepare(kind: str, target: str = "", folder: str = "") -> Callable[[Any], Any]:
@@ -28,7 +28,8 @@ def _prepare(kind: str, target: str = "", folder: str = "") -> Callable[[Any], A
         sys.path.insert(0, folder)
     module, name = re.split(r"[.:](?=\w+$)", target)
     function = getattr(importlib.import_module(module), name)
-    parameters, loop = inspect.signature(function).parameters, asyncio.new_event_loop()
+    parameters = inspect.signature(function).parameters
+    loop = asyncio.new_event_loop()
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
     def call(keywords: dict[str, Any]) -> Any:
@@ -50,7 +51,8 @@ def main() -> None:
     for line in sys.stdin:
         try:
             if handle is None:
-                handle, reply = _prepare(*json.loads(line)), {"value": None}
+                handle = _prepare(*json.loads(line))
+                reply = {"value": None}
             else:
                 reply = {"value": handle(json.loads(line))}
         except Exception as error:

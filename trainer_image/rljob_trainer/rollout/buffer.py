@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rljob_trainer.stats import Stats
+from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.types import Group, TrainingSample
 
 # A stored sample has each of these arrays as base64 of its deflated bytes.
@@ -22,7 +22,7 @@ def select(
     Oldest first, and only if every group left behind can still be trained on in time. So nothing is ever
     dropped for its age: a step waits for a slow group when, and only when, it is that group's last chance.
     """
-    queue = sorted(ready, key=lambda group: (group.version, group.ticket))
+    queue = sorted(ready, key=lambda group: (group.version, group.prompt_index))
     if len(queue) < size:
         return None
     left = sorted([*in_flight, *(group.version for group in queue[size:])])
@@ -32,7 +32,7 @@ def select(
 
 def group_to_json(group: Group) -> dict[str, Any]:
     return {
-        "ticket": group.ticket,
+        "ticket": group.prompt_index,
         "version": group.version,
         "samples": list(map(sample_to_json, group.samples)),
         "rewards": group.rewards,

@@ -6,9 +6,9 @@ import torch
 
 from rljob_api import Grpo
 from rljob_trainer.generation.engine import Response
+from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Stats, Total
 from rljob_trainer.objectives import group_advantages, group_baselines
 from rljob_trainer.rewards.scorer import Scores
-from rljob_trainer.stats import Histogram, Max, Mean, Min, Stats, Total
 from rljob_trainer.types import Group, TrainingSample
 
 REWARD_BOUNDS = [-10, -5, -2, -1, -0.5, -0.1, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10]
@@ -28,7 +28,7 @@ def length_penalty(tokens: int, config: Grpo) -> float:
     return config.overlong.penalty * max(0, tokens - (config.max_new_tokens - buffer)) / buffer if buffer else 0.0
 
 
-def make_group(ticket: int, prompt: list[int], response: Response, scores: Scores, config: Grpo) -> Group:
+def make_group(prompt_index: int, prompt: list[int], response: Response, scores: Scores, config: Grpo) -> Group:
     completions = response.completions
     lengths = [len(completion.ids) for completion in completions]
     rewards = [reward - length_penalty(length, config) for reward, length in zip(scores.rewards, lengths, strict=True)]
@@ -52,7 +52,7 @@ def make_group(ticket: int, prompt: list[int], response: Response, scores: Score
         TrainingSample.of_completion(prompt, completion.ids, completion.logprobs, advantage)
         for completion, advantage in zip(completions, advantages, strict=True)
     ]
-    return Group(ticket, response.version, samples, rewards, [each.truncated for each in completions], stats)
+    return Group(prompt_index, response.version, samples, rewards, [each.truncated for each in completions], stats)
 
 
 def make_batch(groups: list[Group], version: int, config: Grpo, *, dropped: int, waiting: int) -> Batch:

@@ -154,4 +154,4 @@ def _joined(parts: Sequence[NDArray[np.integer]]) -> NDArray[np.int64]:
 
 def _trained(samples: list[TrainingSample], field: str) -> NDArray[np.float32]:
     """A per-token array's entries for the trained tokens of all samples."""
-    return np.concatenate([np.empty(0, np.float32), *(getattr(each, field)[each.loss_mask] for each in samples)])
+    return np.concatenate([np.empty(0, np.float32), *(getattr(sample, field)[sample.loss_mask] for sample in samples)])

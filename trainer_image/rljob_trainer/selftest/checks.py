@@ -17,17 +17,17 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from rljob_api import Loss, Spec
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import compilation
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.hardware import device_memory, synchronize
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.plan import GIB
 from rljob_trainer.model.weights import Weights
+from rljob_trainer.runtime.world import World, join
 from rljob_trainer.selftest.synthetic import save_model
 from rljob_trainer.selftest.train_step import Workload
-from rljob_trainer.tasks.policy_update import PolicyUpdate
 from rljob_trainer.types import TrainingSample
-from rljob_trainer.world import World, join
 
 Figures = dict[str, Any]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a gradient's error, relative to its length
@@ -35,12 +35,12 @@ TIMED_STEPS = 4
 
 
 class CheckFailed(Exception):
-    pass
+    """A check ran, and its result is wrong."""
 
 
 def gradients(folder: Path, world: World) -> Figures:
     """Prefix trees, this device's attention, chunked logits and any sharding, against transformers alone."""
-    workload = Workload(_model("tiny", folder, world), groups=3, prompt=150, answer=40)
+    workload = Workload(_model("tiny", folder, world), groups=3, prompt=150, completion=40)
     spec = workload.spec(world, {"dtype": "float32"}, compile="never", microBatchTokens=512)
     learner = workload.load(spec, world).learner
     _require(learner.network.takes_trees, "the model did not take prefix trees")
@@ -49,7 +49,7 @@ def gradients(folder: Path, world: World) -> Figures:
 
 def compiled_layers(folder: Path, world: World) -> Figures:
     """Compiled layers give the plain gradient, each in one graph, and micro-batches of other widths need no more."""
-    workload = Workload(_timed_model(folder, world), groups=1, prompt=100, answer=60)
+    workload = Workload(_timed_model(folder, world), groups=1, prompt=100, completion=60)
     spec = workload.spec(world, compile="always", microBatchTokens=1024)
     learner = workload.load(spec, world).learner
     samples = workload.samples(spec, 0)
@@ -96,7 +96,7 @@ def weight_sync(folder: Path, world: World) -> Figures:
 def speed(folder: Path, world: World) -> Figures:
     """Full training on one device, with all that a job gets by default."""
     model = _timed_model(folder, world)
-    workload = Workload(model) if world.device.type == "cuda" else Workload(model, groups=2, prompt=100, answer=100)
+    workload = Workload(model) if world.device.type == "cuda" else Workload(model, groups=2, prompt=100, completion=100)
     return {"model": model.name} | workload.measure(workload.spec(world), world, TIMED_STEPS)
 
 
@@ -110,7 +110,7 @@ CHECKS: dict[str, Callable[[Path, World], Figures]] = {
 
 
 def _model(shape: str, folder: Path, world: World) -> Path:
-    return world.lead(lambda: save_model(shape, folder / shape, world.device))
+    return world.on_leader(lambda: save_model(shape, folder / shape, world.device))
 
 
 def _timed_model(folder: Path, world: World) -> Path:
@@ -151,7 +151,7 @@ def main(name: str, folder: str, leader: str, rank: str, ranks: str, gpus: str) 
     transformers.logging.disable_progress_bar()
     world = join(int(rank), int(ranks), int(ranks), int(gpus), leader, "127.0.0.1")
     figures = CHECKS[name](Path(folder), world)
-    if world.leads:
+    if world.is_leader:
         Path(folder, f"{name}.json").write_text(json.dumps(figures))
     world.barrier()
     os._exit(0)  # tearing down a process group can wait for ever

@@ -49,14 +49,14 @@ def save_model(shape: str, folder: Path, device: torch.device) -> Path:
     return folder
 
 
-def rollouts(seed: int, *, groups: int, prompt: int, answer: int, vocabulary: int) -> list[TrainingSample]:
-    """Prompts have up to `prompt` tokens. Answers are log-normal around `answer`, and cut at four times that."""
+def rollouts(seed: int, *, groups: int, prompt: int, completion: int, vocabulary: int) -> list[TrainingSample]:
+    """Prompts have up to `prompt` tokens. Lengths are log-normal around `completion`, up to four times that."""
     draw = np.random.default_rng(seed)
     samples = []
     for _ in range(groups):
         prompt_ids = draw.integers(3, vocabulary, draw.integers(prompt // 2, prompt + 1)).tolist()
         for at in range(GROUP_SIZE):
-            length = int(np.clip(draw.lognormal(0, 0.55) * answer, 1, 4 * answer))
+            length = int(np.clip(draw.lognormal(0, 0.55) * completion, 1, 4 * completion))
             ids = draw.integers(3, vocabulary, length).tolist()
             samples.append(TrainingSample.of_completion(prompt_ids, ids, [-12.0] * length, (-1.0) ** at))
     return samples

@@ -6,28 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from rljob_api import Spec
-from rljob_trainer.chat import load_config
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.setup import Models, load_models
+from rljob_trainer.rendering.renderer import load_config
+from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.synthetic import GROUP_SIZE, rollouts
-from rljob_trainer.tasks.models import Models, load_models
-from rljob_trainer.tasks.policy_update import PolicyUpdate
 from rljob_trainer.types import TrainingSample
-from rljob_trainer.world import World
 
 
 @dataclass(frozen=True)
 class Workload:
+    """`groups` groups a step, with prompts of up to `prompt` tokens and completions of about `completion`."""
+
     folder: Path  # of the model
     groups: int = 32
     prompt: int = 200
-    answer: int = 400
+    completion: int = 400
 
     @property
     def longest(self) -> int:
-        return self.prompt + 4 * self.answer
+        return self.prompt + 4 * self.completion
 
     def spec(self, world: World, model: dict[str, Any] | None = None, **trainer: Any) -> Spec:
-        grpo = {"promptsPerStep": self.groups, "generationsPerPrompt": GROUP_SIZE, "maxNewTokens": 4 * self.answer}
+        grpo = {"promptsPerStep": self.groups, "generationsPerPrompt": GROUP_SIZE, "maxNewTokens": 4 * self.completion}
         return Spec.model_validate(
             {
                 "model": {"name": str(self.folder), **(model or {})},
@@ -43,7 +45,7 @@ class Workload:
 
     def samples(self, spec: Spec, step: int) -> list[TrainingSample]:
         vocabulary = load_config(spec.model).vocab_size
-        return rollouts(step, groups=self.groups, prompt=self.prompt, answer=self.answer, vocabulary=vocabulary)
+        return rollouts(step, groups=self.groups, prompt=self.prompt, completion=self.completion, vocabulary=vocabulary)
 
     def measure(self, spec: Spec, world: World, steps: int) -> dict[str, Any]:
         """`performance` as in metrics.jsonl, beside the plan. Rates leave out the first step, which compiles."""
@@ -60,8 +62,8 @@ class Workload:
         return {
             "mfu": None,
             **readings[-1],
-            **{name: statistics.harmonic_mean([each[name] for each in readings[1:]]) for name in rates},
-            "peak_memory_bytes": max(each["peak_memory_bytes"] for each in readings),
+            **{name: statistics.harmonic_mean([reading[name] for reading in readings[1:]]) for name in rates},
+            "peak_memory_bytes": max(reading["peak_memory_bytes"] for reading in readings),
             "planned_peak_bytes": models.plan.peak_bytes,
             "activation_checkpointing": learner.network.execution.recompute,
         }

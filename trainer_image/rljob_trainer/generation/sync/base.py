@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rljob_trainer.generation.replica import Replica
 from rljob_trainer.generation.server import SERVED_NAME
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 
 class WeightSync(ABC):
@@ -20,7 +20,7 @@ class WeightSync(ABC):
     def __init__(self, weights: Weights, world: World) -> None:
         self._weights = weights
         self._world = world
-        self._attempt = world.lead(lambda: secrets.token_hex(4))
+        self._attempt = world.on_leader(lambda: secrets.token_hex(4))
 
     # On every rank's main thread
 

@@ -12,7 +12,7 @@ from rljob_trainer.generation.replica import Replica
 from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 UNWRITTEN_FILES = 2  # that a rank may hold in host memory
 
@@ -26,7 +26,7 @@ class FileSync(WeightSync):
         self._writing: list[Future[None]] = []
         self._kept: set[int] = set()
         self._users: Counter[int] = Counter()
-        world.lead(lambda: shutil.rmtree(folder, ignore_errors=True))
+        world.on_leader(lambda: shutil.rmtree(folder, ignore_errors=True))
 
     def path(self, version: int) -> Path:
         return self._folder / self.label(version)
@@ -40,7 +40,7 @@ class FileSync(WeightSync):
 
     def close(self) -> None:
         wait(self._writing)
-        if self._world.leads:
+        if self._world.is_leader:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     async def load(self, replica: Replica, version: int) -> int:
@@ -52,7 +52,7 @@ class FileSync(WeightSync):
 
     async def prune(self, newest: int) -> None:
         self._kept.add(newest)
-        for version in [each for each in self._kept if each < newest and not self._users[each]]:
+        for version in [old for old in self._kept if old < newest and not self._users[old]]:
             self._kept.discard(version)
             await asyncio.to_thread(shutil.rmtree, self.path(version), ignore_errors=True)
 
@@ -69,7 +69,7 @@ class FileSync(WeightSync):
 
 
 class AdapterSync(FileSync):
-    """Each version is a LoRA adapter with a name of its own, so an answer ends on the one that it began with."""
+    """Each version is a LoRA adapter with a name of its own, so a completion ends on the one that it began with."""
 
     pauses = False
 
@@ -89,7 +89,7 @@ class AdapterSync(FileSync):
             if self.label(version) not in loaded:
                 adapter = {"lora_name": self.label(version), "lora_path": str(self.path(version))}
                 await replica.post("/v1/load_lora_adapter", adapter)
-        for name in loaded - {self.label(each) for each in (version, *self._kept)}:
+        for name in loaded - {self.label(kept) for kept in (version, *self._kept)}:
             await replica.post("/v1/unload_lora_adapter", {"lora_name": name})
         return version
 

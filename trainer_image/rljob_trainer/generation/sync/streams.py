@@ -19,7 +19,7 @@ from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.model.hardware import synchronize
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rollout.background import Background
-from rljob_trainer.world import World
+from rljob_trainer.runtime.world import World
 
 DEADLINE_SECONDS = 120.0  # for all replicas to meet, or to take one bucket
 STRAGGLER_SECONDS = 5.0  # a replica that asks later than this gets a round of its own
@@ -50,14 +50,14 @@ class StreamSync(WeightSync):
         return staged
 
     def serve(self, expected: int = 0) -> None:
-        if not self._world.lead(lambda: self._background.call(self._begin_round(expected))):
+        if not self._world.on_leader(lambda: self._background.call(self._begin_round(expected))):
             return
         self._lead(self._connect)
         self._lead(lambda: self._on_all("rljob_begin", tied=self._weights.tied))
         for tensors in self._weights.stored_buckets():
             self._send(tensors)
         self._lead(lambda: self._on_all("rljob_finish"))
-        self._world.lead(lambda: self._background.call(self._end_round()))
+        self._world.on_leader(lambda: self._background.call(self._end_round()))
 
     async def load(self, replica: Replica, version: int) -> int:
         self._asking[replica] = asyncio.get_running_loop().create_future()
@@ -102,7 +102,7 @@ class StreamSync(WeightSync):
             async with asyncio.timeout(DEADLINE_SECONDS):
                 await step()
 
-        if not self._world.leads or self._round.failure:
+        if not self._world.is_leader or self._round.failure:
             return
         try:
             self._background.call(bounded())
@@ -154,7 +154,7 @@ class BroadcastSync(StreamSync):
         self._channel.close()
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
-        if self._world.leads:
+        if self._world.is_leader:
             buffer = buckets.to_buffer(tensors, self._world.device)
             synchronize(self._world.device)
             self._lead(lambda: self._broadcast(buckets.contents_of(tensors), buffer))
@@ -184,7 +184,7 @@ class IpcSync(StreamSync):
 
 async def _all_or_first_failure(*work: Awaitable[None]) -> None:
     """Unlike gather alone, it leaves nothing running."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         await asyncio.gather(*tasks)
     finally:

@@ -16,7 +16,7 @@ Contents = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and sha
 
 
 def contents_of(tensors: dict[str, Tensor]) -> Contents:
-    return [(name, str(each.dtype).removeprefix("torch."), list(each.shape)) for name, each in tensors.items()]
+    return [(name, str(entry.dtype).removeprefix("torch."), list(entry.shape)) for name, entry in tensors.items()]
 
 
 def empty_buffer(contents: Contents, device: torch.device) -> Tensor:

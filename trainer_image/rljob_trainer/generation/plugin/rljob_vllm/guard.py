@@ -13,10 +13,13 @@ OPEN_ROUTES = ("/health", "/metrics")
 
 
 class Guard:
+    """ASGI middleware in vLLM's API server."""
+
     def __init__(self, app: Any) -> None:
         self._app = app
         self._authorization = f"Bearer {os.environ['RLJOB_TOKEN']}".encode()
-        self._boot, self._worker = os.environ["RLJOB_BOOT"].encode(), os.environ["RLJOB_WORKER"].encode()
+        self._boot = os.environ["RLJOB_BOOT"].encode()
+        self._worker = os.environ["RLJOB_WORKER"].encode()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         async def send_signed(message: Any) -> None:

@@ -18,6 +18,8 @@ from .channel import Channel
 
 
 class Receiver:
+    """vLLM mixes this into each worker. A load is `rljob_begin`, any number of buckets or files, and `rljob_finish`."""
+
     # The worker's own
     vllm_config: Any
     model_runner: Any

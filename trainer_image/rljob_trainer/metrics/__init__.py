@@ -1,0 +1,1 @@
+"""Statistics, and the sinks that they are written to."""

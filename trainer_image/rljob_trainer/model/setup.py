@@ -1,0 +1,38 @@
+"""The models that a job trains with, sized by its plan."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from rljob_api import Spec
+from rljob_trainer.model.compilation import compiles
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.loading import load_network
+from rljob_trainer.model.network import Network
+from rljob_trainer.model.parallelize import Layout
+from rljob_trainer.model.plan import Plan, needs_reference
+from rljob_trainer.model.planning import plan_here
+from rljob_trainer.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Models:
+    """One rank's part of every model that the train step runs."""
+
+    plan: Plan
+    learner: Learner
+    reference: Network | None  # the frozen starting model, where a KL term needs one
+
+
+def load_models(spec: Spec, world: World, longest: int, sampling: Distribution | None) -> Models:
+    """A policy if it has `sampling`, else a reward model. No sequence will be longer than `longest`."""
+    plan = plan_here(spec, longest, world)
+    layout = Layout.of(world, plan.shards)
+    compile = compiles(spec.trainer.compile, world.device)
+    load = partial(load_network, spec.model, world, layout, sampling=sampling, longest=longest, compile=compile)
+    torch.manual_seed(spec.seed)  # for a new score head or adapter, which all ranks must agree on
+    network = load(trained=True, recompute=plan.activation_checkpointing)
+    learner = Learner(network, world, layout, spec.optimizer, plan.micro_batch_tokens)
+    return Models(plan, learner, load(trained=False) if needs_reference(spec) else None)

@@ -1,0 +1,94 @@
+"""A model's tokenizer and configuration: everything about it that needs no weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from rljob_api import InputError
+from rljob_api.errors import JobError
+from rljob_api.inputs import Pretrained
+from rljob_trainer.types import Messages
+
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+
+
+@contextmanager
+def loading(model: Pretrained) -> Iterator[dict[str, Any]]:
+    """Yields the options for from_pretrained, and tells a wrong name from a hub that is out of reach."""
+    if model.name.startswith(("/", ".")) and not Path(model.name).is_dir():
+        raise InputError(f"model {model.name}: no such folder.")
+    try:
+        yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        if "trust_remote_code" in cause:
+            raise InputError(f"model {model.name} has its own code. Set model.trustRemoteCode to run it.") from None
+        passing = "couldn't connect" in cause or getattr(error, "errno", None)
+        raise (JobError if passing else InputError)(f"model {model.name} cannot be loaded: {cause:.600}") from None
+
+
+def load_config(model: Pretrained) -> Any:
+    with loading(model) as options:
+        return AutoConfig.from_pretrained(model.name, **options)
+
+
+def max_length_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+
+class Renderer:
+    """Turns messages into token ids with the model's chat template, and sampled ids into text."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self.model = model
+        self.config = load_config(model)
+        with loading(model) as options:
+            self.tokenizer = AutoTokenizer.from_pretrained(model.name, **options)
+        if model.chat_template:
+            self.tokenizer.chat_template = model.chat_template
+        if not self.tokenizer.chat_template:
+            raise InputError(f"model {model.name} has no chat template. Use its instruct version, or set chatTemplate.")
+        self.max_length = max_length_of(self.config)
+
+    def render(self, messages: Messages, where: str, *, for_reply: bool = False) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=for_reply)
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"{where}: the chat template of {self.model.name} failed: {error}") from None
+        if not text:
+            raise InputError(f"{where}: the chat template of {self.model.name} wrote nothing.")
+        return str(text)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        # The template has written any BOS token already.
+        return list(
+            self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+        )
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True))
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Every token that ends a turn: the tokenizer's, the configurations', and the template's."""
+        found = [self.tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
+        with suppress(OSError):
+            found.append(GenerationConfig.from_pretrained(self.model.name, revision=self.model.revision).eos_token_id)
+        closing = self.render(_EXCHANGE, "a trial").rpartition(_EXCHANGE[-1]["content"])[2].lstrip()
+        if closing:
+            found += [token for token in self.encode([closing])[0][:1] if token in self.tokenizer.added_tokens_decoder]
+        ids = {token for candidate in found for token in (candidate if isinstance(candidate, list) else [candidate])}
+        return sorted(token for token in ids if token is not None and token < self.config.get_text_config().vocab_size)
+
+    def choose_pad_for_scoring(self) -> None:
+        """transformers reads a score at the last token that is not padding. So padding must never end a text."""
+        (exchange,) = self.encode([self.render(_EXCHANGE, "a trial")])
+        if self.tokenizer.pad_token_id in (None, exchange[-1]):
+            spare = (token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special)
+            self.tokenizer.pad_token_id = next((token for token in spare if token not in exchange), None)
+        self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id

@@ -1,0 +1,1 @@
+"""Processes: the ranks, the orchestrator's host, the watchdog, and what a pod is told."""

@@ -1,0 +1,72 @@
+"""The command of a trainer pod. It runs this pod's ranks: one in this process, or several under torchrun."""
+
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+from rljob_api import InputError, Report, pod
+from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
+from rljob_trainer.runtime.outcome import leave_report, read_report, start_logging
+from rljob_trainer.runtime.pod_context import PodContext
+from rljob_trainer.runtime.processes import die_with_parent
+
+log = logging.getLogger("rljob_trainer")
+
+
+def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> Report:
+    start_logging(pod_context)
+    with suppress(ValueError):  # each group under way is a connection to vLLM
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if ranks_per_pod == 1:
+        from rljob_trainer.runtime.rank import Rank
+
+        return Rank(pod_context, int(pod_context.variables.get(pod.POD_INDEX, 0)), pods, 1).run()
+    status = _torchrun(pod_context, pods, ranks_per_pod)
+    report = read_report(pod_context)
+    if not report or (status and not report.message):
+        report = Report(reason="Error", message=f"A rank ended without a word, and torchrun with status {status}.")
+        leave_report(pod_context, report, leader=True)
+    return report
+
+
+def exit_status(report: Report) -> int:
+    if report.reason in (THRESHOLD_REACHED, MAX_STEPS_REACHED):
+        return 0
+    return InputError.exit_status if report.reason == InputError.reason else 1
+
+
+def _torchrun(pod_context: PodContext, pods: int, ranks: int) -> int:
+    """torchrun only watches this pod's processes. Ranks meet at the leader, and the operator does the retrying."""
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
+    variables = {**threads, **pod_context.variables, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--max-restarts=0"]
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/store"]
+        command += ["--local-addr=127.0.0.1", f"--log-dir={scratch}", f"--shutdown-timeout={pod.GRACE_SECONDS}"]
+        command += ["-m", "rljob_trainer.runtime.rank", str(pods)]
+        with subprocess.Popen(command, env=variables, preexec_fn=die_with_parent, start_new_session=True) as torchrun:
+            before = {
+                signum: signal.signal(signum, lambda *_: torchrun.terminate())
+                for signum in (signal.SIGTERM, signal.SIGINT)
+            }
+            try:
+                return torchrun.wait()
+            finally:
+                for signum, handler in before.items():
+                    signal.signal(signum, handler)
+
+
+def main() -> None:
+    # As a container's first process this one has no default action for SIGTERM.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
+    pod_context = PodContext(os.environ)
+    trainer = pod_context.job().spec.trainer
+    report = launch(pod_context, trainer.replicas, trainer.ranks_per_pod)
+    log.log(logging.ERROR if exit_status(report) else logging.INFO, "%s", report.message or report.reason)
+    os._exit(exit_status(report))  # the pod holds GPUs until it ends, so no thread is waited for

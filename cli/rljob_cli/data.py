@@ -5,14 +5,16 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain
 from typing import Any
 
 from rljob_api import InputError
+from rljob_api.errors import JobError
 from rljob_api.inputs import Columns, Math, Source
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
-from rljob_trainer.rewards.functions import ExactMatchReward, MathReward, RewardInput
+from rljob_trainer.rewards.functions import CheckedReward, ExactMatchReward, RewardInput
 from rljob_trainer.types import Messages, Row
 
 
@@ -50,20 +52,20 @@ def data(arguments: Namespace) -> None:
 
 def score(arguments: Namespace) -> None:
     async def score_all() -> None:
-        term = MathReward(Math().timeout_seconds) if arguments.reward == "math" else ExactMatchReward()
-        try:
+        reward = CheckedReward(None, Math().timeout_seconds) if arguments.reward == "math" else ExactMatchReward()
+        with closing(reward):
             for cells in read_cells(source_of(arguments.file, [])):
-                marks = await term.score(_replies(cells))
-                if marks.timeouts:
+                (result,) = await reward.score(_reward_input(cells))
+                if result.error:
+                    raise JobError(f"{cells.where}: the check failed: {result.error}.")
+                if result.timed_out:
                     print(f"rljob: {cells.where}: the check ran out of time, which scores 0.", file=sys.stderr)
-                print(marks.values[0])
-        finally:
-            await term.close()
+                print(result.value)
 
     asyncio.run(score_all())
 
 
-def _replies(cells: Cells) -> RewardInput:
+def _reward_input(cells: Cells) -> RewardInput:
     if not (column := cells.named("completion")):
         raise cells.error(f'there is no column "completion". {cells.listing}')
     row = Row(cells.where, [], cells.text(cells.require("answer")).strip(), False, cells.values)

@@ -20,7 +20,7 @@ from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Hardware, Plan, Planner
 from rljob_trainer.model.planning import planner_for
-from rljob_trainer.rendering.renderer import load_config, max_length_of
+from rljob_trainer.rendering.pretrained import load_config, max_length_of
 
 ASSUMED_GPU_GIB = 80
 ASSUMED_PROMPT_TOKENS = 1024
@@ -61,11 +61,8 @@ def describe(spec: Spec, gpu_gib: float | None) -> Json:
 
 
 def _longest(spec: Spec) -> int:
-    if spec.grpo:
-        tokens = (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.grpo.max_new_tokens
-    else:
-        assert spec.reward_model
-        tokens = spec.reward_model.max_tokens
+    shape = spec.step_shape
+    tokens = shape.max_tokens or (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + shape.new_tokens
     return min(tokens, max_length_of(load_config(spec.model)))
 
 
@@ -120,7 +117,7 @@ def _serving_advice(planner: Planner) -> Iterator[str]:
 
 
 def _notes(spec: Spec, chosen: Plan) -> Iterator[str]:
-    if spec.grpo and not spec.data.max_prompt_tokens:
+    if not spec.step_shape.max_tokens and not spec.data.max_prompt_tokens:
         yield (
             f"This assumes prompts of up to {ASSUMED_PROMPT_TOKENS} tokens, since data.maxPromptTokens is unset."
             " The job plans again with its longest."

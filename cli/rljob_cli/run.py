@@ -60,7 +60,7 @@ def _in_order(manifest: Manifest) -> list[RLJob]:
         for missing in set(job.spec.config_maps) - manifest.config_maps.keys():
             raise InputError(f"{name} needs the ConfigMap {missing}, which is not among the file's documents.")
         for other in job.spec.upstream_jobs:
-            if other not in jobs or not jobs[other].spec.reward_model:
+            if other not in jobs or not jobs[other].spec.algorithm.trains_reward_model:
                 raise InputError(f"{name} has fromJob: {other}, but the file has no reward-model job of that name.")
         if job.spec.uses_vllm:
             find_vllm()

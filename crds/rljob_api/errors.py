@@ -39,8 +39,16 @@ class EngineMismatch(JobError):
     reason = "EngineMismatch"
 
 
-class EngineLost(JobError):
-    """The engine has gone while the trainer was between two updates, so its work can still be saved."""
+class TooManyErrors(JobError):
+    """More samples have failed than errorPolicy.maxRate allows. The cause may pass, so the attempt is retried."""
+
+    reason = "TooManyErrors"
+
+
+class NoProgress(JobError):
+    """A stage took longer than trainer.stepTimeoutSeconds."""
+
+    reason = "NoProgress"
 
 
 class Interrupted(JobError):
@@ -51,3 +59,11 @@ class Interrupted(JobError):
 
 # Another attempt would end the same way, so it would only burn GPU time.
 FINAL_REASONS = (InputError.reason, Diverged.reason, NoLearningSignal.reason, EngineMismatch.reason)
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """The error, and then each that led to it."""
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    return causes

@@ -102,7 +102,7 @@ class Data(Model):
 
 
 class ExactMatch(Model):
-    """1 when the completion is the answer, apart from letter case and the spaces and punctuation around it."""
+    """1 when the completion is the answer, apart from letter case, spaces, quotes and a sentence's punctuation."""
 
 
 class Math(Model):
@@ -126,8 +126,19 @@ class ScoringModel(Model):
     """A sequence classifier with one output: a name on the hub, or a folder."""
     from_job: ObjectName | None = None
     """An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint."""
+    revision: Line | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python code in the reward model's repository."""
 
     rules = (exactly_one("name", "from_job"),)
+
+    def as_pretrained(self, like: Pretrained) -> Pretrained:
+        """Once it has a name. It computes in the precision of `like`."""
+        assert self.name, "fromJob is given as a folder by now"
+        return Pretrained(
+            name=self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, dtype=like.dtype
+        )
 
 
 class PythonFunction(Model):
@@ -138,7 +149,9 @@ class PythonFunction(Model):
     config_map: ObjectName | None = None
     """A ConfigMap whose keys are Python files. Unset, the module comes from the image."""
     timeout_seconds: float = Field(120, gt=0, le=86400)
-    """A call, which scores one group, fails the job if it takes longer."""
+    """A call, which scores one group, fails if it takes longer. errorPolicy says what happens then."""
+    concurrency: int | None = Field(None, ge=1, le=4096)
+    """Calls in flight. By default 64 in one process if the function is async, and else up to 8, one a process."""
 
 
 REWARD_KINDS = ("math", "exact_match", "regex", "model", "python")

@@ -1,16 +1,17 @@
 """The RLJob, and the rules that span its parts."""
 
 import re
-from collections.abc import Callable
 from typing import Literal
 
 from pydantic import ConfigDict, Field
+from pydantic.alias_generators import to_camel
 
+from rljob_api.algorithms import ALGORITHMS, AlgorithmRow, StepShape
 from rljob_api.base import Count, Model, Natural, Rule, exactly_one
 from rljob_api.inputs import Data, Pretrained, Reward
 from rljob_api.placement import Generation, Storage, Trainer
 from rljob_api.status import Status
-from rljob_api.training import Checkpoint, Grpo, Logging, Optimizer, RewardModel, Stop, Validation
+from rljob_api.training import Checkpoint, ErrorPolicy, Grpo, Logging, Optimizer, RewardModel, Stop, Validation
 
 GROUP = "rljob.dev"
 VERSION = "v1alpha1"
@@ -20,6 +21,7 @@ EDITABLE = (
     "stop",
     "maxSteps",
     "generation.replicas",
+    "errorPolicy",
     "suspend",
     "backoffLimit",
     "activeDeadlineSeconds",
@@ -30,11 +32,32 @@ _NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
 _VERIFIABLE = "self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))"
 
 
-def _reports(job_kind: str, cel: str, applies: Callable[["Spec"], object], metrics: list[str]) -> Rule:
+def _reports(row: AlgorithmRow, *, verifiable: bool) -> Rule:
+    """That stop.metric is one which a job of this algorithm, with such rewards, will report."""
+    metrics = row.reported(verifiable=verifiable)
+    title = row.title if verifiable else f"{row.title} with no math, exactMatch or regex reward"
+    applies = f"has(self.{to_camel(row.field)})"
+    if row.generates:
+        applies += f" && {_VERIFIABLE}" if verifiable else f" && !{_VERIFIABLE}"
+
+    def holds(spec: "Spec") -> bool:
+        is_such = spec.algorithm is row and (not row.generates or bool(spec.verifiable) == verifiable)
+        return not is_such or spec.stop_metric in (None, *metrics)
+
     return Rule(
-        f"stop.metric: {job_kind} reports only {', '.join(metrics)}",
-        f"{_NO_STOP} || !({cel}) || self.stop.metric in {metrics}",
-        lambda self: not self.stop_metric or not applies(self) or self.stop_metric in metrics,
+        f"stop.metric: {title} reports only {', '.join(metrics)}",
+        f"{_NO_STOP} || !({applies}) || self.stop.metric in {metrics}",
+        holds,
+    )
+
+
+def _rewards_rule() -> Rule:
+    needing = [to_camel(row.field) for row in ALGORITHMS if row.generates]
+    others = [to_camel(row.field) for row in ALGORITHMS if not row.generates]
+    return Rule(
+        f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none",
+        f"({' || '.join(f'has(self.{field})' for field in needing)}) == (size(self.rewards) > 0)",
+        lambda self: self.algorithm.generates == bool(self.rewards),
     )
 
 
@@ -53,6 +76,7 @@ class Spec(Model):
     reward_model: RewardModel | None = None
     rewards: list[Reward] = Field([], max_length=16)
     """The terms of a policy's reward, which are summed."""
+    error_policy: ErrorPolicy = ErrorPolicy()
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
     stop: Stop | None = None
@@ -75,12 +99,8 @@ class Spec(Model):
     """The RLJob is deleted this long after it finished. Its checkpoints stay."""
 
     rules = (
-        exactly_one("grpo", "reward_model"),
-        Rule(
-            "rewards: grpo needs at least one, and rewardModel takes none",
-            "has(self.grpo) == (size(self.rewards) > 0)",
-            lambda self: (self.grpo is not None) == bool(self.rewards),
-        ),
+        exactly_one(*(row.field for row in ALGORITHMS)),
+        _rewards_rule(),
         Rule(
             "stop needs a validation set to measure: add one to data.validation",
             f"{_NO_STOP} || size(self.data.validation) > 0",
@@ -93,24 +113,8 @@ class Spec(Model):
             cel_message=f"'stop.dataset must name one of data.validation: ' + {_set_names_in_cel()}",
             explain=lambda self: f"stop.dataset must name one of data.validation: {', '.join(self.validation_names)}",
         ),
-        _reports(
-            "a reward-model job",
-            "has(self.rewardModel)",
-            lambda self: self.reward_model,
-            ["accuracy", "loss", "rewards_chosen_mean", "rewards_rejected_mean"],
-        ),
-        _reports(
-            "a GRPO job",
-            f"has(self.grpo) && {_VERIFIABLE}",
-            lambda self: self.grpo and self.verifiable,
-            ["accuracy", "reward", "pass_at_k", "mean_tokens", "truncation_rate"],
-        ),
-        _reports(
-            "a GRPO job with no math, exactMatch or regex reward",
-            f"has(self.grpo) && !{_VERIFIABLE}",
-            lambda self: self.grpo and not self.verifiable,
-            ["reward", "mean_tokens", "truncation_rate"],
-        ),
+        *(_reports(row, verifiable=True) for row in ALGORITHMS),
+        *(_reports(row, verifiable=False) for row in ALGORITHMS if row.generates),
         Rule(
             "stop.consecutive is more than the validations that maxSteps and validation.everySteps allow",
             f"{_NO_STOP} || self.stop.consecutive <= (self.validation.atStart ? 1 : 0)"
@@ -147,6 +151,14 @@ class Spec(Model):
     )
 
     @property
+    def algorithm(self) -> AlgorithmRow:
+        return next(row for row in ALGORITHMS if getattr(self, row.field) is not None)
+
+    @property
+    def step_shape(self) -> StepShape:
+        return self.algorithm.shape(getattr(self, self.algorithm.field))
+
+    @property
     def stop_metric(self) -> str | None:
         return self.stop.metric if self.stop else None
 
@@ -162,7 +174,7 @@ class Spec(Model):
 
     @property
     def uses_vllm(self) -> bool:
-        return self.grpo is not None and self.generation.engine == "vllm"
+        return self.algorithm.generates and self.generation.engine == "vllm"
 
     @property
     def colocated(self) -> bool:

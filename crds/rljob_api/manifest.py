@@ -51,7 +51,7 @@ def read_manifest(path: Path, settings: Sequence[str] = ()) -> Manifest:
 
 def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
     try:
-        with open_text(path, str(path)) as file:
+        with open_text(path) as file:
             loaded = [document for document in _yaml().load_all(file) if document is not None]
         checked = [_without_nulls(document, [MAX_VALUES]) for document in loaded]
         documents = loaded if keep_nulls else checked

@@ -21,7 +21,7 @@ class Trainer(Model):
     compile: Literal["auto", "always", "never"] = "auto"
     """Compile the layers and the output head with torch.compile. auto does so on GPUs."""
     step_timeout_seconds: Count = 3600
-    """An attempt fails when a step or a validation takes longer."""
+    """An attempt fails when a step, a validation, a checkpoint or a stage of the start takes longer."""
     template: Json | None = None
     """A partial pod template, merged into the pod. The container is named trainer."""
 

@@ -40,7 +40,7 @@ class Goal:
 
 def goal_of(spec: Spec) -> Goal:
     stop = spec.stop or Stop()
-    metric = stop.metric or ("accuracy" if spec.reward_model or spec.verifiable else "reward")
+    metric = stop.metric or spec.algorithm.reported(verifiable=bool(spec.verifiable))[0]
     direction = stop.direction or ("AtMost" if metric in LOWER_IS_BETTER else "AtLeast")
     return Goal(stop.dataset or next(iter(spec.validation_names), ""), metric, 1 if direction == "AtLeast" else -1)
 

@@ -1,24 +1,17 @@
 """Opening a text file as people save it."""
 
-import codecs
-import logging
 from pathlib import Path
 from typing import TextIO
 
-log = logging.getLogger(__name__)
+import chardet
+
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+SAMPLE_BYTES = 2**26  # the encoding is told from this much of a file
 
 
-def open_text(path: Path, shown_as: str) -> TextIO:
-    """UTF-8, or UTF-16 with its byte-order mark, or else Windows-1252. Line ends become \\n."""
+def open_text(path: Path) -> TextIO:
+    """In UTF-8, UTF-16 or Windows-1252. Line ends become \\n, and reading a byte that does not fit raises."""
     with path.open("rb") as file:
-        head = file.read(2)
-    if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return path.open(encoding="utf-16")
-    try:
-        with path.open(encoding="utf-8") as text:
-            while text.read(1 << 20):
-                pass
-    except UnicodeDecodeError:
-        log.warning("%s is not UTF-8, so it is read as Windows-1252.", shown_as)
-        return path.open(encoding="cp1252")
-    return path.open(encoding="utf-8-sig")
+        sample = file.read(SAMPLE_BYTES)
+    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS, no_match_encoding="utf-8")
+    return path.open(encoding=found["encoding"])

@@ -217,6 +217,15 @@ class Stop(Model):
     )
 
 
+class ErrorPolicy(Model):
+    """What happens when a reward call fails. An edit counts from the next attempt."""
+
+    retries: int = Field(2, ge=0, le=100)
+    """A failed call is made again this often. Then its samples are left out of the loss and of their baseline."""
+    max_rate: float = Field(0.1, ge=0, le=1)
+    """The share of recent samples that may be left out. Above it, the attempt saves a checkpoint and ends."""
+
+
 class Checkpoint(Model):
     """When checkpoints are written, and which are kept. The last step is always saved."""
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from torch.distributed.tensor import DTensor
 from transformers.distributed.sharding_utils import DtensorShardOperation
 
@@ -17,7 +18,6 @@ from rljob_api import Loss
 from rljob_api.inputs import Lora, Pretrained
 from rljob_api.training import Optimizer
 from rljob_trainer.algorithms import reward_model
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner

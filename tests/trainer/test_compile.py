@@ -2,10 +2,10 @@ import random
 
 import pytest
 import torch
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import attention, compilation, head, parallelize
 from rljob_trainer.runtime.world import World
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees

@@ -2,12 +2,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from torch.overrides import TorchFunctionMode
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
 from rljob_trainer.algorithms import reward_model
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import attention, hardware, head
 from rljob_trainer.runtime.world import World
 from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_for, pairs, samples

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TopPLogitsWarper
 
@@ -12,7 +13,6 @@ from rljob_api import Loss
 from rljob_api.errors import OutOfMemory
 from rljob_api.inputs import Pretrained
 from rljob_trainer.algorithms import reward_model
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.model import head, loading

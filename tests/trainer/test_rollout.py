@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from rljob_trainer.rollout.zero_advantage import ZeroAdvantageMonitor
 
 from rljob_api import Grpo, Loss
 from rljob_api.errors import EngineMismatch, NoLearningSignal
@@ -22,7 +23,6 @@ from rljob_trainer.rollout.agreement import AgreementMonitor
 from rljob_trainer.rollout.buffer import group_from_json, group_to_json
 from rljob_trainer.rollout.dispatcher import BufferState, Dispatcher
 from rljob_trainer.rollout.groups import make_batch, make_group
-from rljob_trainer.rollout.zero_advantage import ZeroAdvantageMonitor
 from rljob_trainer.types import Completion, Prompt, Row
 from tests.api.refusals import job
 

@@ -5,7 +5,7 @@ optimizer step, so those of its micro-batches add up to the step's, however it i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rljob_api import Advantage, Loss
 from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
+from rljob_trainer.rollout import advantages as formulas
 
 LOGPROB_ERROR_BOUNDS = [1e-5, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
 
@@ -29,21 +30,22 @@ def policy_loss(
     total_sequences: int,
     config: Loss,
 ) -> tuple[Tensor, Stats]:
-    cur = logprobs
+    """The clipped surrogate of PPO, GSPO or CISPO, with any KL term: a loss without dimensions, and its metrics."""
+    current = logprobs
     old = old_logprobs.detach()
-    gen = generation_logprobs.detach()
-    lengths = torch.as_tensor(lengths, device=cur.device, dtype=torch.long)
-    owner = torch.repeat_interleave(lengths, output_size=len(cur))  # each token's sequence
-    length = lengths[owner].to(cur.dtype)
-    advantage = torch.as_tensor(advantages, device=cur.device, dtype=cur.dtype)
+    sampler = generation_logprobs.detach()
+    lengths = torch.as_tensor(lengths, device=current.device, dtype=torch.long)
+    owner = torch.repeat_interleave(lengths, output_size=len(current))  # each token's sequence
+    length = lengths[owner].to(current.dtype)
+    advantage = torch.as_tensor(advantages, device=current.device, dtype=current.dtype)
     if len(advantage) == len(lengths):
         advantage = advantage[owner]
     share = 1 / (length * total_sequences) if config.normalize == "sequence" else 1 / max(total_tokens, 1)
 
-    log_ratio = cur - old
-    log_weight = old - gen
+    log_ratio = current - old
+    log_weight = old - sampler
     if config.ratio_level == "sequence":
-        zeros = cur.new_zeros(len(lengths))
+        zeros = current.new_zeros(len(lengths))
         log_ratio = zeros.index_add(0, owner, log_ratio)[owner] / length
         log_weight = zeros.index_add(0, owner, log_weight)[owner]
     ratio = log_ratio.exp()
@@ -51,7 +53,7 @@ def policy_loss(
     weight = _importance(log_weight.exp(), config)
 
     if config.objective == "cispo":
-        term = -advantage * clipped.detach() * cur
+        term = -advantage * clipped.detach() * current
     else:
         term = torch.maximum(-advantage * ratio, -advantage * clipped)
     if config.dual_clip is not None:
@@ -60,22 +62,22 @@ def policy_loss(
         term = term * weight
     loss = (term * share).sum()
 
-    penalty = cur.new_zeros(())
+    penalty = current.new_zeros(())
     if config.kl_coefficient:
         if reference_logprobs is None:
             raise ValueError("klCoefficient is above 0, so policy_loss needs reference_logprobs")
-        divergence = _kl((reference_logprobs.detach() - cur).clamp(-20, 20), config.kl_estimator)
+        divergence = _kl((reference_logprobs.detach() - current).clamp(-20, 20), config.kl_estimator)
         # The factor is 1, and carries the gradient of the distribution that the tokens were drawn from.
-        penalty = (((cur - cur.detach()).exp() * divergence).clamp(-10, 10) * share).sum()
+        penalty = (((current - current.detach()).exp() * divergence).clamp(-10, 10) * share).sum()
         loss = loss + config.kl_coefficient * penalty
 
     totals = {
         "loss": Total(loss.detach().double()),
         "kl_penalty": Total(penalty.detach().double()),
-        "tokens": Total(len(cur)),
+        "tokens": Total(len(current)),
         "sequences": Total(len(lengths)),
     }
-    tokens = (values.detach().double() for values in (cur, old, gen, ratio, clipped, weight))
+    tokens = (values.detach().double() for values in (current, old, sampler, ratio, clipped, weight))
     return loss, _token_stats(config.kl_estimator, *tokens) | totals
 
 
@@ -94,21 +96,21 @@ def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tu
 
 
 def group_baselines(rewards: Tensor, *, config: Advantage) -> Tensor:
-    size = rewards.shape[-1]
-    total = rewards.sum(-1, keepdim=True)
-    return (total - rewards) / (size - 1) if config.leave_one_out else (total / size).expand_as(rewards)
+    """From rewards of shape [groups, generations], in the same shape."""
+    return _by_group(formulas.baselines, rewards, config)
 
 
 def group_advantages(rewards: Tensor, *, config: Advantage) -> Tensor:
-    """From rewards of shape [groups, generations]."""
-    # Counted from the group's first reward, equal rewards are exactly 0 whatever their size.
-    shifted = rewards.double() - rewards[..., :1].double()
-    advantages = shifted
-    if rewards.shape[-1] > 1:
-        advantages = shifted - group_baselines(shifted, config=config)
-        if config.normalize:
-            advantages = advantages / (shifted.std(-1, keepdim=True) + 1e-6)
-    return advantages.to(rewards.dtype if rewards.is_floating_point() else torch.float32)
+    """From rewards of shape [groups, generations], in the same shape."""
+    return _by_group(formulas.advantages, rewards, config)
+
+
+def _by_group(
+    function: Callable[[formulas.Rewards, Advantage], formulas.Rewards], rewards: Tensor, config: Advantage
+) -> Tensor:
+    """The orchestrator has no torch, so the formulas are in numpy."""
+    result = torch.from_numpy(function(rewards.double().numpy(force=True), config))
+    return result.to(rewards.device, rewards.dtype if rewards.is_floating_point() else torch.float32)
 
 
 def _importance(weight: Tensor, config: Loss) -> Tensor:
@@ -136,21 +138,21 @@ def _error_bounds(device: torch.device) -> Tensor:
 
 
 def _token_stats(
-    estimator: str, cur: Tensor, old: Tensor, gen: Tensor, ratio: Tensor, clipped: Tensor, weight: Tensor
+    estimator: str, current: Tensor, old: Tensor, sampler: Tensor, ratio: Tensor, clipped: Tensor, weight: Tensor
 ) -> Stats:
-    if not len(cur):
+    if not len(current):
         return Stats()
-    error = (gen - old).abs()
-    middle = torch.logaddexp(old, gen) - math.log(2)
+    error = (sampler - old).abs()
+    middle = torch.logaddexp(old, sampler) - math.log(2)
     below = (error[:, None] <= _error_bounds(error.device)).sum(0)
     entries: dict[str, Statistic] = {
         "clip_fraction": _mean(ratio != clipped),
         "token_mult_prob_error": _mean(error.exp()),
-        "gen_kl_error": _mean(_kl(old - gen, estimator)),
-        "policy_kl_error": _mean(_kl(gen - old, estimator)),
-        "js_divergence_error": _mean((_kl(old - middle, "k3") + _kl(gen - middle, "k3")) / 2),
+        "gen_kl_error": _mean(_kl(old - sampler, estimator)),
+        "policy_kl_error": _mean(_kl(sampler - old, estimator)),
+        "js_divergence_error": _mean((_kl(old - middle, "k3") + _kl(sampler - middle, "k3")) / 2),
         "sampling_importance_ratio": _mean(weight),
-        "approx_entropy": _mean(-(cur - gen).exp() * cur),
+        "approx_entropy": _mean(-(current - sampler).exp() * current),
         "token_logprob_error": Histogram(LOGPROB_ERROR_BOUNDS, below.diff(prepend=below.new_zeros(1)), error.sum()),
     }
     for name, values in (("probs_ratio", ratio), ("probs_ratio_clamped", clipped)):

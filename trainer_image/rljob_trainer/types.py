@@ -1,12 +1,14 @@
-"""The nouns of the trainer."""
+"""The nouns of the trainer, in the order in which data passes through them. None needs torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob_api.base import Json
+from rljob_api.errors import JobError
 from rljob_api.status import Metrics
 from rljob_trainer.metrics.stats import Stats
 
@@ -36,21 +38,66 @@ class Preference:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row, and its messages as the model is given them."""
+
     row: Row
     ids: list[int]
 
 
 @dataclass(frozen=True)
 class Completion:
-    ids: list[int]
-    logprobs: list[float]
-    truncated: bool
+    """What an engine sampled after a prompt."""
+
+    ids: list[int]  # at least one; the last is the end of the turn unless it is truncated
+    logprobs: list[float]  # of each id, after temperature and topP
+    truncated: bool  # cut off at maxNewTokens
 
 
 @dataclass(frozen=True)
-class Pair:
-    chosen: list[int]
-    rejected: list[int]
+class Turn:
+    """One call of the policy."""
+
+    prompt_ids: list[int]  # all that came before, earlier turns included
+    completion: Completion
+    version: int  # of the oldest weights that sampled any of it: the steps that they had been trained for
+    worker: str  # the engine process that sampled it
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the rewards made of an episode."""
+
+    reward: float | None  # the weighted sum; None exactly when there is an `error`
+    correct: bool | None = None  # None if no term decides it, or one that does has failed
+    terms: Mapping[str, float | None] = field(default_factory=dict)  # by name; None where a term did not apply
+    timeouts: int = 0  # checks that the completion made run out of time, which score 0
+    error: JobError | None = None  # a failure of ours or of the user's code, never of the policy
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. Each turn's prompt continues the prompt and completion of the turn before."""
+
+    turns: list[Turn]
+    score: Score
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.completion.ids) for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return self.turns[-1].completion.truncated
+
+    def to_sample(self, advantage: float) -> "TrainingSample":
+        last = self.turns[-1]
+        token_ids = np.array([*last.prompt_ids, *last.completion.ids], np.int32)
+        loss_mask = np.zeros(len(token_ids), np.bool_)
+        for turn in self.turns:
+            start = len(turn.prompt_ids)
+            loss_mask[start : start + len(turn.completion.ids)] = True
+        logprobs = [logprob for turn in self.turns for logprob in turn.completion.logprobs]
+        return TrainingSample(token_ids, loss_mask, spread(loss_mask, logprobs), spread(loss_mask, advantage))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,48 +154,88 @@ class MicroBatch:
     that are equal up to and including a token share that token's output.
     """
 
-    examples: list[int]  # which of those that were packed it holds, in its own order; none on an idle rank
+    examples: list[Example]  # none on an idle rank
     token_ids: NDArray[np.int64]  # [rows, width]
     positions: NDArray[np.int64]  # [rows, width]
     subtree_ends: NDArray[np.int32] | None  # [width], of a tree: node i sees node j when j <= i < subtree_ends[j]
     output_nodes: NDArray[np.int64]  # [outputs], padded to an even count above 0
     output_targets: NDArray[np.int64]  # [outputs]
     token_outputs: NDArray[np.int64]  # [N]: the output of each trained token
-    lengths: NDArray[np.int64]  # [S]: trained tokens by sample
-    sampler_logprobs: NDArray[np.float32]  # [N]
-    advantages: NDArray[np.float32]  # [N]
-    old_logprobs: NDArray[np.float32] | None  # [N]
-    reference_logprobs: NDArray[np.float32] | None  # [N]
     used_nodes: int  # without padding
     used_outputs: int  # without padding
     attended_pairs: int  # of a node and a node that it sees, without padding
 
+    @property
+    def samples(self) -> list[TrainingSample]:
+        return [sample for example in self.examples for sample in example]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        """[S]: trained tokens by sample."""
+        return np.array([sample.trained_tokens for sample in self.samples], np.int64)
+
+    def trained(self, array_of: Callable[[TrainingSample], NDArray[np.float32] | None]) -> NDArray[np.float32]:
+        """[N]: the entries of a per-token array, which every sample must have, at the trained tokens."""
+        parts = [np.empty(0, np.float32)]
+        for sample in self.samples:
+            array = array_of(sample)
+            assert array is not None
+            parts.append(array[sample.loss_mask])
+        return np.concatenate(parts)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One rank's share of a batch. Every rank has as many micro-batches, of which some may be idle."""
+
+    micro_batches: list[MicroBatch]
+    budget: int  # the tokens that a micro-batch was packed up to
+    total_samples: int  # on all ranks: what a loss divides by, so that the parts add up to the whole
+    total_tokens: int  # trained ones, likewise
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for batch in self.micro_batches for example in batch.examples]
+
+    def map_samples(self, change: Callable[[TrainingSample], TrainingSample]) -> "Shard":
+        """`change` must keep a sample's tokens and mask, since the layout stays."""
+        batches = [
+            replace(batch, examples=[list(map(change, example)) for example in batch.examples])
+            for batch in self.micro_batches
+        ]
+        return replace(self, micro_batches=batches)
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The completions to one data row. Each list has one entry a completion."""
+    """The rollouts of one prompt, which are each other's baseline. Each list has one entry a scored rollout."""
 
-    prompt_index: int  # its place in the stream of rows
-    version: int  # of the oldest weights that wrote any of it
+    prompt_index: int  # its place in the endless stream of rows
+    version: int  # of the oldest weights that sampled any of it
     samples: list[TrainingSample]
     rewards: list[float]
     truncated: list[bool]
     stats: Stats
+    error: JobError | None = None  # why rollouts are missing, if any are
 
     @property
     def zero_variance(self) -> bool:
+        """Its rewards are equal, so it teaches nothing."""
         return not any(sample.advantages.any() for sample in self.samples)
 
 
 @dataclass(frozen=True)
 class StepRecord:
+    """All that is reported of one step. Step 0 has only a validation."""
+
     step: int
     train: Stats = field(default_factory=Stats)
     rollout: Stats = field(default_factory=Stats)
     timing: dict[str, float] = field(default_factory=dict)
     validation: Metrics = field(default_factory=dict)
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    samples: list[Json] = field(default_factory=list)  # for samples.jsonl
     performance: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # that hold after this step
 
     def summaries(self) -> Metrics:
         """The step's own figures, by section."""

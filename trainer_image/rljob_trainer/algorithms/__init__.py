@@ -1,1 +1,1 @@
-"""What differs between training a policy and training a reward model."""
+"""One file for each algorithm. `rljob_api.algorithms` is the table that names them."""

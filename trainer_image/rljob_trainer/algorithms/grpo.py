@@ -1,128 +1,177 @@
 """GRPO, synchronous or not."""
 
-import logging
-import math
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from contextlib import closing, nullcontext
+from dataclasses import replace
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rljob_api import Grpo, Loss, Spec
+from rljob_api.base import Json
+from rljob_api.errors import JobError
 from rljob_api.status import Metrics
-from rljob_trainer.algorithms.policy_update import PolicyUpdate, split
-from rljob_trainer.algorithms.task import Context
-from rljob_trainer.data.datasets import load_prompts
+from rljob_trainer.algorithms.base import Algorithm, Data
+from rljob_trainer.data.encoders import PromptEncoder
+from rljob_trainer.environments.single_turn import SingleTurnEnvironment
 from rljob_trainer.generation.driver import start_generation
-from rljob_trainer.metrics.stats import Stats, Total
+from rljob_trainer.metrics.stats import Mean, Stats, Total
+from rljob_trainer.model import lora
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.model.setup import load_models
+from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rewards.scorer import RewardScorer
-from rljob_trainer.rollout.agreement import AgreementMonitor, error_limit
-from rljob_trainer.rollout.background import Background
-from rljob_trainer.rollout.dispatcher import BufferState, Dispatcher
-from rljob_trainer.rollout.zero_advantage import ZeroAdvantageMonitor
-from rljob_trainer.types import StepRecord
+from rljob_trainer.rollout.agreement import error_limit
+from rljob_trainer.rollout.source import RolloutSource, RolloutState
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample, spread
 
-log = logging.getLogger(__name__)
+STATE_SECONDS = 60  # for the orchestrator to hand over its finished groups
 
 
-class PolicyTask:
-    def __init__(self, context: Context) -> None:
-        assert context.spec.grpo
+class GrpoAlgorithm(Algorithm[Grpo]):
+    """The orchestrator samples, scores and packs. The ranks give it their weights, and train on what it sends."""
+
+    @staticmethod
+    def encoder(spec: Spec, settings: Grpo) -> PromptEncoder:
+        needs_answer = any(reward.needs_answer for reward in spec.rewards)
+        columns_matter = any(reward.python for reward in spec.rewards)
+        return PromptEncoder(spec.data, settings.max_new_tokens, needs_answer, columns_matter)
+
+    def __init__(self, context: Context, settings: Grpo, data: Data, state: Json | None) -> None:
+        spec = context.spec
+        orchestrator = context.orchestrator
         self._context = context
-        self._spec = context.spec
-        self._grpo = context.spec.grpo
-        self._world = context.world
-        self._exits = ExitStack()
-        self._background = self._exits.enter_context(closing(Background(context.stopping)))
-        self._signal = ZeroAdvantageMonitor()
-        self._agreement = AgreementMonitor()
-        self._signal_warning: str | None = None
+        self._settings = settings
         self._published = -1
+        self._place = RolloutState.from_json(state) if state else RolloutState()
 
-    def check_inputs(self) -> int:
-        context = self._context
-        self._data = load_prompts(self._spec, context.renderer)
-        context.warnings.extend(self._data.notes)
-        self._scorer = RewardScorer(self._spec, context.pod_context.config_maps, self._world.device)
-        self._exits.callback(lambda: self._background.call(self._scorer.close()))
-        self._background.call(self._scorer.start())
-        return self._data.checksum
+        context.begin_stage("loading the rewards")
+        scorer = orchestrator.create(RewardScorer, spec, context.pod_context.config_maps)
+        orchestrator.call(scorer, RewardScorer.start)
 
-    def start(self, state: dict[str, Any] | None) -> None:
-        context = self._context
-        grpo = self._grpo
-        longest = self._world.on_leader(lambda: self._data.longest + grpo.max_new_tokens)
-        self.models = load_models(self._spec, self._world, longest, Distribution(grpo.temperature, grpo.top_p))
-        driver = start_generation(context, self.models.learner.network, self.models.plan, self._background)
-        self._driver = self._exits.enter_context(closing(driver))
-        if self._world.is_leader:
-            self._pipeline = Dispatcher(self._spec, context.renderer, self._data, driver.engine, self._scorer)
-            if state:
-                self._pipeline.restore(BufferState.from_json(state["buffer"]))
-                self._signal = ZeroAdvantageMonitor(**state["signal"])
-                self._agreement = AgreementMonitor(**state["agreement"])
+        context.begin_stage("loading the model")
+        longest = data.summary.longest + settings.max_new_tokens
+        self.models = load_models(spec, context.world, longest, Distribution(settings.temperature, settings.top_p))
+
+        context.begin_stage("starting the engine")
+        driver = start_generation(context, self.models.learner.network, self.models.plan)
+        self._driver = context.exits.enter_context(closing(driver))
+        environment = orchestrator.create(SingleTurnEnvironment, driver.engine, data.renderer, scorer, spec.max_steps)
+        self._source = orchestrator.create(
+            RolloutSource, spec, settings, data.sets, data.renderer, environment, self._place
+        )
 
     def step(self, step: int, max_steps: int) -> StepRecord:
-        clock = self._context.clock
+        orchestrator = self._context.orchestrator
         learner = self.models.learner
-        self._publish(step - 1)
-        with clock("generate"):
-            batch = self._driver.wait_for(lambda: self._pipeline.next_batch(step - 1))
+        loss = self._settings.effective_loss
+        version = step - 1
+        self._publish(version)
+        with self._context.stopwatch("generate"):
+            batch = orchestrator.submit(self._source, RolloutSource.next_batch, version, learner.packer)
+            updates = orchestrator.scatter(batch, self._driver.attend)
             self._driver.before_training()
-        with clock("train"):
+        with self._context.stopwatch("train"):
             learner.meter.start()
-            updates = [
-                PolicyUpdate(learner, self.models.reference, samples, self._grpo.effective_loss, first=at == 0)
-                for at, samples in enumerate(split(batch.samples, self._grpo.updates_per_step))
-            ]
             train = Stats({"tokens": Total(0), "sequences": Total(0)})
-            for update in updates:
-                train += learner.apply(update.accumulate(), step, max_steps)
+            for shard in with_fixed_logprobs(learner, self.models.reference, updates, loss):
+                train += learner.apply(accumulate(learner, shard, loss), step, max_steps)
             performance = learner.performance(train)
-        learnable = any(sample.advantages.any() for sample in batch.samples)
-        self._world.on_leader(lambda: self._watch(learnable, train + batch.stats))
-        samples = self._pipeline.samples(self._spec.logging.samples) if self._world.is_leader else []
-        return StepRecord(step, train, batch.stats, samples=samples, performance=performance)
+        limit = error_limit(learner.network.dtype.itemsize, self._settings.temperature)
+        report = orchestrator.call(self._source, RolloutSource.finish_step, version, train, limit)
+        self._place = report.place
+        return StepRecord(
+            step, train, report.rollout, samples=report.samples, performance=performance, warnings=report.warnings
+        )
 
     def validate(self, step: int) -> Metrics:
+        orchestrator = self._context.orchestrator
         self._publish(step)
-        with self._context.clock("validate"):
-            return {
-                name: self._driver.wait_for(partial(self._validate, name, step)) for name in self._spec.validation_names
-            }
+        metrics = {}
+        with self._context.stopwatch("validate"):
+            for name in self._context.spec.validation_names:
+                measured = orchestrator.submit(self._source, RolloutSource.validate, name, step)
+                metrics[name] = orchestrator.result(measured, self._driver.attend)
+        return metrics
 
-    def state(self) -> Callable[[], dict[str, Any]]:
-        if not self._world.is_leader:
-            return dict
-        place = self._background.call(self._pipeline.place())
-        watched = {"signal": vars(self._signal), "agreement": vars(self._agreement)}
-        return lambda: {"buffer": place.to_json(), **watched}
-
-    def close(self) -> None:
-        self._background.silence()
-        self._exits.close()
-
-    async def _validate(self, name: str, step: int) -> dict[str, float]:
-        return await self._pipeline.validate(name, step)
+    def state(self) -> Json:
+        """If the orchestrator is lost, the groups that it held are sampled anew after the restart."""
+        try:
+            return self._context.orchestrator.submit(self._source, RolloutSource.saved_state).result(STATE_SECONDS)
+        except (JobError, TimeoutError):
+            return self._place.to_json()
 
     def _publish(self, version: int) -> None:
         if version != self._published:
-            with self._context.clock("publish"):
+            with self._context.stopwatch("publish"):
                 self._driver.publish(version)
             self._published = version
 
-    def _watch(self, learnable: bool, stats: Stats) -> None:
-        """Warns of a job that is spending GPU time in vain, and ends it if that goes on."""
-        self._signal = self._signal.after(learnable)
-        warning = self._signal.check(self._grpo, stats.summary().get("reward_mean", math.nan))
-        self._signal_warning = None if learnable else warning or self._signal_warning
-        mismatch = None
-        if not self._grpo.max_staleness:
-            limit = error_limit(self.models.learner.network.dtype.itemsize, self._grpo.temperature)
-            self._agreement = self._agreement.after(stats, limit)
-            mismatch = self._agreement.check(stats, limit)
-        shown = self._context.warnings
-        current = list(filter(None, [mismatch, self._signal_warning]))
-        for new in (each for each in current if each not in shown):
-            log.warning(new)
-        shown[:] = [*current, *self._data.notes]
+
+def with_fixed_logprobs(
+    learner: Learner, reference: Network | None, updates: Iterable[Shard], loss: Loss
+) -> list[Shard]:
+    """Adds to a step's updates what must be computed before the first of them changes the weights.
+
+    Without a `reference`, a KL term is against the learner's network with its adapter switched off.
+    """
+
+    def with_old_logprobs(shard: Shard) -> Shard:
+        logprobs = _logprobs(learner, learner.network, shard)
+        return shard.map_samples(lambda sample: replace(sample, old_logprobs=logprobs[sample]))
+
+    def with_reference_logprobs(shard: Shard) -> Shard:
+        with nullcontext() if reference else lora.switched_off(learner.network.model):
+            logprobs = _logprobs(learner, reference or learner.network, shard)
+        return shard.map_samples(lambda sample: replace(sample, reference_logprobs=logprobs[sample]))
+
+    prepared: list[Shard] = []
+    for shard in updates:
+        if prepared:  # the first update's old log-probabilities are its current ones, and need no pass of their own
+            shard = with_old_logprobs(shard)
+        if loss.kl_coefficient:
+            shard = with_reference_logprobs(shard)
+        prepared.append(shard)
+    return prepared
+
+
+def _logprobs(learner: Learner, network: Network, shard: Shard) -> dict[TrainingSample, NDArray[np.float32]]:
+    values = learner.passes.evaluate(network, shard)
+    return {sample: spread(sample.loss_mask, own) for sample, own in values.items()}
+
+
+def accumulate(learner: Learner, shard: Shard, loss: Loss) -> Stats:
+    """Works out the gradient of one update."""
+    tensor = learner.network.tensor
+
+    def loss_of(batch: MicroBatch, prediction: Prediction) -> tuple[Tensor, Stats]:
+        logprobs = prediction.values
+        old_logprobs = logprobs.detach()
+        reference_logprobs = None
+        if any(sample.old_logprobs is not None for sample in batch.samples):
+            old_logprobs = tensor(batch.trained(lambda sample: sample.old_logprobs))
+        if loss.kl_coefficient:
+            reference_logprobs = tensor(batch.trained(lambda sample: sample.reference_logprobs))
+        value, stats = policy_loss(
+            logprobs,
+            old_logprobs=old_logprobs,
+            generation_logprobs=tensor(batch.trained(lambda sample: sample.sampler_logprobs)),
+            reference_logprobs=reference_logprobs,
+            lengths=tensor(batch.lengths),
+            advantages=tensor(batch.trained(lambda sample: sample.advantages)),
+            total_tokens=shard.total_tokens,
+            total_sequences=shard.total_samples,
+            config=loss,
+        )
+        return value, stats | {"entropy": Mean(prediction.entropies.detach().double().sum(), len(logprobs))}
+
+    stats = learner.accumulate(shard, loss_of)
+    return stats | {
+        "tokens": Total(shard.total_tokens),
+        "sequences": Total(shard.total_samples),
+        "scored_tokens": stats.entries["tokens"],
+    }

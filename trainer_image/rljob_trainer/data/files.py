@@ -2,10 +2,15 @@
 
 import glob
 import gzip
+import hashlib
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
@@ -13,51 +18,92 @@ from rljob_api.errors import InputError, JobError
 from rljob_api.redact import redact
 
 SCHEMES = ("https", "http", "s3", "hf", "file")
+# What servers and stores call the version of a file.
+_VERSION_KEYS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "LastModified", "blob_id")
+
+
+@dataclass(frozen=True)
+class _File:
+    """One of the files that an address names."""
+
+    path: str
+    name: str  # to show
+    remote: Any = None  # its fsspec file system, unless it is local
 
 
 def local_files(uri: str) -> Iterator[tuple[Path, str]]:
     """Each file that `uri` names, in order, fetched and unzipped, with the name to show for it."""
-    with tempfile.TemporaryDirectory(prefix="rljob-data-") as scratch:
-        fetched = Path(scratch, "fetched")
+    with tempfile.TemporaryDirectory(prefix="rljob-data-") as scratch, _explained(uri):
         unzipped = Path(scratch, "unzipped")
-        try:
-            for path, name in _fetch(uri, fetched):
-                with path.open("rb") as file:
-                    zipped = file.read(2) == b"\x1f\x8b"
-                if zipped:
-                    with gzip.open(path) as source, unzipped.open("wb") as target:
-                        shutil.copyfileobj(source, target)
-                yield unzipped if zipped else path, redact(name)
-        except FileNotFoundError:
-            raise InputError(f"{redact(uri)}: no such file.") from None
-        except IsADirectoryError:
-            raise InputError(f"{redact(uri)} is a folder. Name its files with a glob, such as *.parquet.") from None
-        except (PermissionError, gzip.BadGzipFile, EOFError) as error:
-            raise InputError(redact(f"{uri} cannot be read: {error}.")) from None
+        for found in _list(uri):
+            path = Path(scratch, "fetched") if found.remote else Path(found.path)
+            if found.remote:
+                with _fetching(uri):
+                    found.remote.get_file(found.path, str(path))
+            with path.open("rb") as file:
+                zipped = file.read(2) == b"\x1f\x8b"
+            if zipped:
+                with gzip.open(path) as source, unzipped.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+            yield unzipped if zipped else path, redact(found.name)
 
 
-def _fetch(uri: str, scratch: Path) -> Iterator[tuple[Path, str]]:
+def fingerprint(uri: str) -> list[str]:
+    """It changes when the files do, and fetches none. Where a server names no version, it is new every time."""
+    with _explained(uri):
+        return [f"{found.name} {_version(found)}" for found in _list(uri)]
+
+
+def _version(found: _File) -> str:
+    if not found.remote:
+        with open(found.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    try:
+        details = found.remote.info(found.path)
+    except Exception:  # fetching it explains the fault, if there is one
+        details = {}
+    versions = [details[key] for key in _VERSION_KEYS if details.get(key)]
+    return repr([details.get("size"), *versions]) if versions else secrets.token_hex(8)
+
+
+def _list(uri: str) -> list[_File]:
     scheme, remote, rest = uri.partition("://")
     if not remote or scheme == "file":
         pattern = rest or uri
         names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
-        if not names:
-            raise FileNotFoundError(uri)
-        yield from ((Path(name), name) for name in names)
-        return
-    if scheme not in SCHEMES:
+        files = [_File(name, name) for name in names]
+    elif scheme in SCHEMES:
+        web = scheme.startswith("http")  # where a question mark starts a query, and is no glob
+        with _fetching(uri):
+            system, path = fsspec.core.url_to_fs(uri)
+            paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
+        files = [_File(path, path if web else f"{scheme}://{path}", system) for path in paths]
+    else:
         raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
-    web = scheme.startswith("http")  # where a question mark starts a query, and is no glob
+    if not files:
+        raise FileNotFoundError(uri)
+    return files
+
+
+@contextmanager
+def _explained(uri: str) -> Iterator[None]:
     try:
-        system, path = fsspec.core.url_to_fs(uri)
-        paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
-        if not paths:
-            raise FileNotFoundError(uri)
-        for remote_path in paths:
-            system.get_file(remote_path, str(scratch))
-            yield scratch, remote_path if web else f"{scheme}://{remote_path}"
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{redact(uri)}: no such file.") from None
+    except IsADirectoryError:
+        raise InputError(f"{redact(uri)} is a folder. Name its files with a glob, such as *.parquet.") from None
+    except (PermissionError, gzip.BadGzipFile, EOFError) as error:
+        raise InputError(redact(f"{uri} cannot be read: {error}.")) from None
+
+
+@contextmanager
+def _fetching(uri: str) -> Iterator[None]:
+    """Each library has errors of its own. All but a refusal may pass, and are worth another attempt."""
+    try:
+        yield
     except (FileNotFoundError, PermissionError, ImportError):
         raise
-    except Exception as error:  # each library has its own; all but a refusal may pass, and are worth another attempt
+    except Exception as error:
         refused = getattr(error, "status", None) in (401, 403) or "Credentials" in type(error).__name__
         raise (InputError if refused else JobError)(redact(f"{uri} cannot be fetched: {error}")) from None

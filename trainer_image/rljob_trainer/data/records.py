@@ -1,5 +1,6 @@
 """From a file in any format to records: a place, for messages, and the values by column."""
 
+import codecs
 import csv
 import json
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
 
+import ftfy
 import ijson
 
 from rljob_api import InputError
@@ -33,10 +35,12 @@ def read_records(uri: str, wanted: Set[str]) -> Iterator[Record]:
             raise InputError(f"{name} is a workbook or a zip archive. Save it as CSV.")
         else:
             try:
-                with open_text(path, name) as text:
+                with open_text(path) as text:
                     yield from _text(text, name, wanted)
             except UnicodeError:
-                raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.") from None
+                raise InputError(
+                    f"{name} is not all in one of UTF-8, UTF-16 and Windows-1252. Save it as UTF-8."
+                ) from None
 
 
 def _text(text: TextIO, name: str, wanted: Set[str]) -> Iterator[Record]:
@@ -61,7 +65,16 @@ def _lines(text: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{name}, line {number}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
+        _refuse_garbled(text, line, f"{name}, line {number}")
         yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+
+
+def _refuse_garbled(file: TextIO, text: str, where: str) -> None:
+    """One stray byte makes a UTF-8 file pass for Windows-1252, which would turn every café into cafÃ©."""
+    if not text.isascii() and codecs.lookup(file.encoding).name == "cp1252" and ftfy.fix_encoding(text) != text:
+        raise InputError(
+            f"{where} is UTF-8, but the file also has bytes that are not. `grep -naxv '.*' FILE` shows their lines."
+        )
 
 
 def _json_lines(text: TextIO, name: str) -> Iterator[Record]:
@@ -85,7 +98,9 @@ def _json(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
         size += count
         if size > MAX_ROW_CHARACTERS + 2 * count:
             raise InputError(f"{name}, row {number + 1}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
-        return text.read(count).encode()
+        block = text.read(count)
+        _refuse_garbled(text, block, f"{name}, near row {number + 1}")
+        return block.encode()
 
     def events() -> Iterator[tuple[str, Any]]:
         depth = 0

@@ -10,6 +10,7 @@ import torch
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.model.network import Network, uncompiled
 from rljob_trainer.model.size import ModelSize
 
@@ -63,9 +64,10 @@ class EmbeddedEngine:
             try:
                 await loop.run_in_executor(self._worker, self._run, requests, weights, version, deliver)
             except Exception as error:
+                failure = as_out_of_memory(error) if isinstance(error, torch.OutOfMemoryError) else error
                 for future in futures:
                     if not future.done():
-                        future.set_exception(error)
+                        future.set_exception(failure)
 
     def _batch_size(self, requests: list[Request]) -> int:
         network = self._network

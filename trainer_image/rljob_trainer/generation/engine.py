@@ -28,7 +28,7 @@ class Response:
 
 
 class Engine(Protocol):
-    """It lives on the leader's event loop. Its Driver gives it new weights."""
+    """It lives on the orchestrator's event loop. Its Driver gives it new weights."""
 
     async def generate(self, request: Request) -> Response: ...
 

@@ -3,15 +3,14 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
 
+from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.generation.loaders import WeightLoader
 from rljob_trainer.generation.replica import Refused, Replica, Unreachable
-from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.types import Completion
 
 log = logging.getLogger(__name__)
@@ -21,26 +20,39 @@ MAX_LOAD_FAILURES = 5
 
 
 class VllmEngine:
-    def __init__(self, addresses: list[str], token: str, sync: WeightSync, stop_ids: list[int]) -> None:
+    """Sends each request to the least busy replica that holds the newest weights, and again if that one fails.
+
+    One task for each address keeps the process there on those weights. What such a task raises fails every request.
+    """
+
+    def __init__(self, addresses: list[str], token: str, loader: WeightLoader, stop_ids: list[int]) -> None:
         self._addresses = addresses
         self._token = token
-        self._sync = sync
+        self._loader = loader
         self._stop_ids = stop_ids
         self._replicas: dict[str, Replica] = {}
-        self._wanted = self._staged = -1  # the newest version published, and the newest that can be loaded
+        self._wanted = -1  # the newest version published
+        self._staged = -1  # the newest that can be loaded
         self._changed = asyncio.Condition()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._asleep = False  # every replica is paused, and has no cache
         self._has_weights = True  # on its GPUs; a load would otherwise write to memory that is not there
 
-    async def publish(self, version: int, staged: Future[None]) -> int:
-        """Returns at once, with the number of replicas in service. They load `version` when it is `staged`."""
+    async def publish(self, version: int) -> int:
+        """Later requests wait for `version` to be offered. It returns the number of replicas in service."""
         if self._wanted < 0:
             self._spawn(self._discover())
         self._wanted = version
-        self._spawn(self._offer(version, staged))
         return len(self._in_service())
+
+    async def offer(self, version: int, error: BaseException | None = None) -> None:
+        """Replicas may load `version` now, unless the ranks have failed to stage it."""
+        self._failure = self._failure or error
+        if not error:
+            self._staged = max(self._staged, version)
+            self._spawn(self._loader.prune(version))
+        await self._announce()
 
     async def until_loaded(self, count: int) -> None:
         """Waits for this many replicas to hold the newest weights."""
@@ -62,6 +74,7 @@ class VllmEngine:
         if self._asleep:
             await self._tell_all("/wake_up")
             self._asleep = False
+            await self._announce()
 
     async def generate(self, request: Request) -> Response:
         oldest = self._wanted
@@ -70,7 +83,7 @@ class VllmEngine:
             replica, version = await self._least_busy(oldest, avoid=failed_on)
             replica.busy += 1
             try:
-                with self._sync.using(version):
+                with self._loader.using(version):
                     reply = await replica.post("/v1/completions", self._body(request, version))
                 return Response([_completion(choice, request) for choice in reply["choices"]], version, replica.name)
             except (Unreachable, Refused) as error:
@@ -112,21 +125,23 @@ class VllmEngine:
         await asyncio.gather(*map(tell, self._replicas))
 
     async def _least_busy(self, oldest: int, avoid: Replica | None) -> tuple[Replica, int]:
+        def cost(replica: Replica) -> tuple[bool, int, bool]:
+            return replica is avoid, replica.busy, replica.version != self._wanted
+
         async with self._changed:
             while not self._failure:
                 # Replicas that are still loading count too, or the first one to finish would get every group.
-                live = self._in_service()
-                best = min(live, key=lambda r: (r is avoid, r.busy, r.version != self._wanted), default=None)
-                if best and best.version is not None and best.version == self._staged >= oldest:
-                    return best, best.version
+                best = min(self._in_service(), key=cost, default=None)
+                if best and best.version == self._staged >= oldest and not self._asleep:
+                    return best, self._staged
                 await self._changed.wait()
             raise self._failure
 
-    def _body(self, request: Request, version: int) -> dict[str, Any]:
+    def _body(self, request: Request, version: int) -> Json:
         """No seed: vLLM samples seeded requests one by one, and on the CPU a long seeded prompt crashes it."""
         return {
-            "model": self._sync.model_name(version),
-            "cache_salt": self._sync.label(version),
+            "model": self._loader.model_name(version),
+            "cache_salt": self._loader.label(version),
             "prompt": request.prompt,
             "n": request.count,
             "max_tokens": request.max_tokens,
@@ -137,7 +152,7 @@ class VllmEngine:
             "return_token_ids": True,
         }
 
-    def _spawn(self, work: Any) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         async def watched() -> None:
             try:
                 await work
@@ -153,12 +168,6 @@ class VllmEngine:
     async def _announce(self) -> None:
         async with self._changed:
             self._changed.notify_all()
-
-    async def _offer(self, version: int, staged: Future[None]) -> None:
-        await asyncio.shield(asyncio.wrap_future(staged))  # other ranks' threads wait for this one's
-        self._staged = max(self._staged, version)
-        await self._announce()
-        await self._sync.prune(version)
 
     async def _discover(self) -> None:
         syncing: dict[str, asyncio.Task[None]] = {}
@@ -178,7 +187,9 @@ class VllmEngine:
             try:
                 await replica.check()
                 while True:
-                    if (version := self._staged) <= (-1 if replica.version is None else replica.version):
+                    version = self._staged
+                    held = -1 if replica.version is None else replica.version
+                    if version <= held:
                         await self._wait_for_new_weights(version)
                         if self._staged == version:
                             await replica.check()
@@ -189,7 +200,8 @@ class VllmEngine:
                 if replica.version is not None:
                     log.warning("%s is out of reach: %s", replica.name, error)
             except Refused as error:
-                if (failures := failures + 1) >= MAX_LOAD_FAILURES:
+                failures += 1
+                if failures >= MAX_LOAD_FAILURES:
                     raise JobError(f"{replica.name} cannot load new weights: {error}") from None
                 log.warning("%s will be given its weights again: %s", replica.name, error)
             finally:
@@ -200,10 +212,10 @@ class VllmEngine:
     async def _load(self, replica: Replica) -> None:
         """Completions under way go on afterwards, from the keys and values that they have."""
         await self._until(lambda: self._has_weights)
-        pauses = self._sync.pauses and not self._asleep
+        pauses = self._loader.pauses and not self._asleep
         if pauses:
             await replica.post("/pause", mode="keep", clear_cache="false")
-        version = await self._sync.load(replica, self._staged)
+        version = await self._loader.load(replica, self._staged)
         if pauses:  # not after a failure, which leaves a model that cannot run
             await replica.post("/resume")
         if replica.version is None:
@@ -223,7 +235,7 @@ async def _resolve(address: str) -> set[str]:
     return {f"http://{f'[{ip}]' if ':' in ip else ip}:{port}" for ip in (str(entry[4][0]) for entry in found)}
 
 
-def _completion(choice: dict[str, Any], request: Request) -> Completion:
+def _completion(choice: Json, request: Request) -> Completion:
     ids = choice["token_ids"]
     reason = choice["finish_reason"]
     if reason not in ("stop", "length") or not ids:

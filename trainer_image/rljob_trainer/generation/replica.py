@@ -10,11 +10,11 @@ from rljob_api.errors import InputError, JobError
 HEALTH_SECONDS = 60
 
 
-class Unreachable(Exception):
+class Unreachable(JobError):
     """The process has gone or restarted, or has not come up."""
 
 
-class Refused(Exception):
+class Refused(JobError):
     """The process answered with an error of its own."""
 
 
@@ -22,7 +22,7 @@ class Replica:
     """Good for one life of one process: after a restart, or `close`, every call raises Unreachable."""
 
     def __init__(self, url: str, token: str) -> None:
-        self.url = self.name = url
+        self.name = url  # until it has said its own
         self.version: int | None = None  # of the weights that it is known to hold
         self.busy = 0
         self._headers = {"authorization": f"Bearer {token}"}
@@ -40,7 +40,7 @@ class Replica:
             ) as reply:
                 reply.raise_for_status()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unreachable(repr(error)) from None
+            raise Unreachable(_describe(error)) from None
         self._headers["x-rljob-boot"] = reply.headers["x-rljob-boot"]
         self.name = reply.headers["x-rljob-worker"]
 
@@ -60,12 +60,12 @@ class Replica:
                 status = reply.status
                 text = await reply.text()
         except (aiohttp.ClientError, TimeoutError, RuntimeError) as error:  # the last: the session was closed
-            raise Unreachable(repr(error)) from None
+            raise Unreachable(_describe(error)) from None
         if status == 401:
             raise JobError(f"{self.name} does not accept the job's token.")
         if status == 409:
             raise Unreachable("it has restarted")
-        if status == 400:
+        if status == 400 and route == "/v1/completions":  # no other request holds anything of the user's
             raise InputError(f"vLLM refused {route}: {text:.500}")
         if status != 200:
             raise Refused(f"{route} answered {status}: {text:.500}")
@@ -75,3 +75,8 @@ class Replica:
         """Also fails the requests that wait on it, so that they go elsewhere."""
         self.version = None
         await self._session.close()
+
+
+def _describe(error: Exception) -> str:
+    """Not its repr, in which aiohttp shows the request's headers, and so the token."""
+    return f"{type(error).__name__}: {error}"

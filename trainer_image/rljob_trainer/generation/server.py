@@ -22,7 +22,7 @@ def find_vllm() -> str:
 
 def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
     """`sizes` are a colocated server's, from the trainer's plan. Of two values for a flag, vLLM takes the later."""
-    assert spec.grpo
+    shape = spec.step_shape
     prompt_tokens = spec.data.max_prompt_tokens
     options: dict[str, object] = {
         "host": address,
@@ -30,7 +30,7 @@ def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[s
         "served-model-name": SERVED_NAME,
         "dtype": dtype,
         "tensor-parallel-size": max(spec.vllm_gpus, 1),
-        "max-model-len": prompt_tokens + spec.grpo.max_new_tokens if prompt_tokens else "auto",
+        "max-model-len": prompt_tokens + shape.new_tokens if prompt_tokens else "auto",
         "generation-config": "vllm",  # and not the model's own top_k or penalties
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
         "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
@@ -49,7 +49,7 @@ def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[s
     if spec.model.lora:
         flags.append("--enable-lora")
         options["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
-        options["max-loras"] = min(spec.grpo.max_staleness + 1, 8)
+        options["max-loras"] = min(shape.max_staleness + 1, 8)
     own = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return ["serve", spec.model.name, *own, *flags, *sizes, *spec.generation.args]
 

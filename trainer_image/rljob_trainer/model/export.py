@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -26,7 +27,7 @@ class Export:
     while `backlog` files are unwritten, which bounds that memory. `group` is for this export's thread alone.
     """
 
-    def __init__(self, world: World, group: Any, *, backlog: int | None, durable: bool = False) -> None:
+    def __init__(self, world: World, group: ProcessGroup | None, *, backlog: int | None, durable: bool = False) -> None:
         self._world = world
         self._group = group
         self._backlog = backlog

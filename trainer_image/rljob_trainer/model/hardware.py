@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rljob_api.errors import OutOfMemory
+
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first whose words are all in a device's name counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -60,3 +62,9 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def as_out_of_memory(error: torch.OutOfMemoryError) -> OutOfMemory:
+    """For any place but a pass of the train step, which is repeated in smaller parts."""
+    advice = "No smaller micro-batch can help here: `rljob plan` says what fits."
+    return OutOfMemory(f"Out of GPU memory. {advice} {error!s:.300}")

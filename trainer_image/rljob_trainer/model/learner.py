@@ -2,11 +2,18 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.checkpoint.state_dict import (
+    OptimizerStateType,
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import Diverged
@@ -17,11 +24,13 @@ from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.passes import LossFunction, Passes
 from rljob_trainer.model.size import ModelSize
+from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.runtime.world import World
-from rljob_trainer.types import Example, MicroBatch
+from rljob_trainer.types import MicroBatch, Shard
 
 log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
+Moments = dict[str, dict[str, Tensor]]  # the optimizer's tensors, by the name of their weight
 
 
 def learning_rate(config: Optimizer, step: int, max_steps: int) -> float:
@@ -51,11 +60,17 @@ class Learner:
             for matrices, decay in ((True, config.weight_decay), (False, 0.0))
         ]
         self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self.updates = 0  # that have changed the weights, in this attempt
         self._layout = layout
         self._config = config
         self._skips_in_a_row = 0
 
-    def accumulate(self, examples: Sequence[Example], loss_of: LossFunction) -> Stats:
+    @property
+    def packer(self) -> Packer:
+        """How the next batch is to be packed."""
+        return self.network.packer(self.passes.micro_batch_tokens, self.world.size)
+
+    def accumulate(self, shard: Shard, loss_of: LossFunction) -> Stats:
         """Works out the gradient of the sum of all micro-batches' losses, on all ranks."""
         shards = self._layout.shards.size() if self._layout.shards else 1
 
@@ -63,7 +78,7 @@ class Learner:
             loss, stats = loss_of(batch, prediction)
             return loss * shards, stats  # FSDP takes the mean over its ranks
 
-        stats = self.passes.backward(self.network, examples, undo_average)
+        stats = self.passes.backward(self.network, shard, undo_average)
         if replicas := self._layout.replicas:
             for gradient in self._gradients():
                 own = gradient.to_local() if isinstance(gradient, DTensor) else gradient
@@ -82,6 +97,7 @@ class Learner:
         size = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
         finite = math.isfinite(size) and math.isfinite(loss)
         if finite:
+            self.updates += 1
             if 0 < self._config.max_grad_norm < size:
                 torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.max_grad_norm, norm)
             for group in self.optimizer.param_groups:
@@ -91,9 +107,10 @@ class Learner:
         self._skips_in_a_row = 0 if finite else self._skips_in_a_row + 1
         if not finite:
             log.warning("Step %d: the loss is %g and the gradient's norm %g. The update is skipped.", step, loss, size)
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        never_stepped = step >= max_steps and not self.optimizer.state
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW or never_stepped:
             raise Diverged(
-                f"{MAX_SKIPS_IN_A_ROW} updates in a row were not finite; at step {step} the loss was {loss:g} and the"
+                f"{self._skips_in_a_row} updates in a row were not finite; at step {step} the loss was {loss:g} and the"
                 f" gradient's norm {size:g}. Lower optimizer.learningRate, or check the size of the rewards."
             )
         return stats | {
@@ -103,19 +120,26 @@ class Learner:
             "skipped_updates": Total(int(not finite)),
         }
 
-    def state(self, stored: set[str] | None = None) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint holds. Given a checkpoint's names, makes room for all that it has."""
-        tensors = {}
-        for name, parameter in self.trained.items():
-            if stored and f"step/{name}" in stored:
-                self.optimizer.state[parameter] = {
-                    "step": torch.zeros((), device=self.world.device),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                }
-            tensors[f"weight/{name}"] = parameter.detach()
-            tensors |= {f"{key}/{name}": value for key, value in self.optimizer.state.get(parameter, {}).items()}
-        return tensors
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint holds: the trained weights, and the optimizer's state for each."""
+        # Asked for the state of an optimizer that has none, torch would make it by taking a step.
+        moments = get_optimizer_state_dict(self.network.model, self.optimizer)["state"] if self.optimizer.state else {}
+        return self._by_name(cast(Moments, moments))
+
+    def load_state(self, stored: Collection[str], read_into: Callable[[dict[str, Tensor]], None]) -> None:
+        """From a checkpoint with the names `stored`. A weight that has never had a gradient has no state there."""
+        state = get_optimizer_state_dict(self.network.model, self.optimizer)
+        moments = {name: own for name, own in cast(Moments, state["state"]).items() if f"step/{name}" in stored}
+        read_into(self._by_name(moments))
+        if moments:
+            loaded = cast(OptimizerStateType, state | {"state": moments})
+            set_optimizer_state_dict(self.network.model, self.optimizer, loaded, options=StateDictOptions(strict=False))
+        else:
+            self.optimizer.state.clear()
+
+    def _by_name(self, moments: Moments) -> dict[str, Tensor]:
+        weights = {f"weight/{name}": parameter.detach() for name, parameter in self.trained.items()}
+        return weights | {f"{key}/{name}": value for name, own in moments.items() for key, value in own.items()}
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]

@@ -19,7 +19,7 @@ from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
-from rljob_trainer.rendering.renderer import load_config, loading
+from rljob_trainer.rendering.pretrained import load_config, loading
 from rljob_trainer.runtime.world import World
 
 

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
 
 from rljob_api import InputError
 from rljob_api.inputs import Lora
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
+
+ADAPTER = "default"
+
 
 def attach(model: Any, config: Lora, *, reward_model: bool) -> None:
     from peft import LoraConfig, inject_adapter_in_model
-    from torch.nn import Linear
     from transformers.pytorch_utils import Conv1D
 
-    linear = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, Linear | Conv1D)}
+    linear = {name: layer for name, layer in model.base_model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
     known = sorted({name.rpartition(".")[2] for name in linear})
     if unknown := [
         target for target in config.targets or [] if not any(f".{n}".endswith(f".{target}") for n in linear)
@@ -28,25 +34,36 @@ def attach(model: Any, config: Lora, *, reward_model: bool) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    for module in _adapted(model):
+    for module in adapted_layers(model).values():
         module.cast_input_dtype_enabled = False  # autocast sees to that, without a copy of the input in float32
     if reward_model:
         model.score.requires_grad_(True)
 
 
 @contextmanager
-def switched_off(model: Any) -> Iterator[None]:
+def switched_off(model: nn.Module) -> Iterator[None]:
     """The model as it was at the start, which saves loading a second one as the KL reference."""
-    scales = [module.scaling for module in _adapted(model)]
-    saved = [dict(scale) for scale in scales]
-    for scale in scales:
-        scale.update(dict.fromkeys(scale, 0.0))
+    layers = adapted_layers(model).values()
+    for layer in layers:
+        layer.set_scale(ADAPTER, 0)  # disable_adapters would also freeze the weights, and so compile again
     try:
         yield
     finally:
-        for scale, before in zip(scales, saved, strict=True):
-            scale.update(before)
+        for layer in layers:
+            layer.set_scale(ADAPTER, 1)
 
 
-def _adapted(model: Any) -> list[Any]:
-    return [module for module in model.modules() if hasattr(module, "lora_A")]
+def adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
+    """By name. peft takes seconds to import, so a model without adapters does not."""
+    if not hasattr(model, "peft_config"):
+        return {}
+    from peft.tuners.lora import LoraLayer
+
+    return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def adapter_state(model: nn.Module) -> dict[str, Tensor]:
+    """The adapters' tensors, under the names that peft stores them by."""
+    from peft import get_peft_model_state_dict
+
+    return dict(get_peft_model_state_dict(model, save_embedding_layers=False))

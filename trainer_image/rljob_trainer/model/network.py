@@ -67,8 +67,8 @@ class Network(nn.Module):
         self.makes_own_logits = False  # the model does more to its logits than a Distribution can say
         model.get_input_embeddings().register_forward_hook(self._enter_layers)
 
-    def packer(self, budget: int) -> Packer:
-        return Packer(budget, self.takes_trees, attention.block_size(self.device))
+    def packer(self, budget: int, ranks: int = 1) -> Packer:
+        return Packer(budget, self.takes_trees, attention.block_size(self.device), ranks)
 
     def precision(self, *, keep_casts: bool = False) -> torch.autocast:
         """Kept casts of the weights serve decoding, which uses each many times."""

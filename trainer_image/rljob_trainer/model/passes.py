@@ -1,7 +1,7 @@
-"""Running a step's examples through a network: packed, dealt to the ranks, and again if memory runs out."""
+"""Running a rank's micro-batches through a network, and again in smaller ones if memory runs out."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from rljob_trainer.model.meter import Meter
 from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.rollout.tree import build_tree
 from rljob_trainer.runtime.world import World
-from rljob_trainer.types import Example, MicroBatch
+from rljob_trainer.types import MicroBatch, Shard, TrainingSample
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,7 +24,7 @@ LossFunction = Callable[[MicroBatch, Prediction], tuple[Tensor, Stats]]
 
 
 class Passes:
-    """Every rank makes every call, with the same examples. The host waits for the device only at a call's end."""
+    """Every rank makes every call, with its own shard. The host waits for the device only at a call's end."""
 
     def __init__(self, world: World, micro_batch_tokens: int, meter: Meter | None = None) -> None:
         self.micro_batch_tokens = micro_batch_tokens
@@ -32,17 +32,15 @@ class Passes:
         self._meter = meter
 
     @torch.no_grad()
-    def evaluate(self, network: Network, examples: Sequence[Example]) -> list[NDArray[np.float32]]:
-        """For each example, the network's values for the trained tokens of its samples."""
-        results = self._run(network, examples, lambda batch: network(batch).values)
-        own: dict[int, NDArray[np.float32]] = {}
-        for batch, values in results:
-            ends = np.cumsum([sum(sample.trained_tokens for sample in examples[at]) for at in batch.examples])
-            own.update(zip(batch.examples, np.split(values.cpu().numpy(), ends[:-1].astype(int)), strict=False))
-        merged = {at: values for part in self._world.gather(own) for at, values in part.items()}
-        return [merged[at] for at in range(len(examples))]
+    def evaluate(self, network: Network, shard: Shard) -> dict[TrainingSample, NDArray[np.float32]]:
+        """For each sample of the shard, the network's values at its trained tokens."""
+        found: dict[TrainingSample, NDArray[np.float32]] = {}
+        for batch, values in self._run(network, shard, lambda batch: network(batch).values):
+            parts = np.split(values.cpu().numpy(), np.cumsum(batch.lengths))
+            found.update(zip(batch.samples, parts, strict=False))
+        return found
 
-    def backward(self, network: Network, examples: Sequence[Example], loss_of: LossFunction) -> Stats:
+    def backward(self, network: Network, shard: Shard, loss_of: LossFunction) -> Stats:
         """Leaves the gradient of the summed losses in the network, and returns this rank's statistics."""
 
         def differentiate(batch: MicroBatch) -> Stats:
@@ -51,13 +49,11 @@ class Passes:
             logits = batch.used_outputs if network.distribution else 0
             return stats | {"computed_tokens": Total(batch.used_nodes), "computed_logits": Total(logits)}
 
-        return sum((stats for _, stats in self._run(network, examples, differentiate)), Stats())
+        return sum((stats for _, stats in self._run(network, shard, differentiate)), Stats())
 
-    def _run(
-        self, network: Network, examples: Sequence[Example], visit: Callable[[MicroBatch], T]
-    ) -> list[tuple[MicroBatch, T]]:
+    def _run(self, network: Network, shard: Shard, visit: Callable[[MicroBatch], T]) -> list[tuple[MicroBatch, T]]:
         while True:
-            batches = network.packer(self.micro_batch_tokens).pack(examples, self._world.rank, self._world.size)
+            batches = shard.micro_batches if shard.budget <= self.micro_batch_tokens else self._repack(network, shard)
             results = _visit_all(network, batches, visit)
             if all(self._world.gather(len(results) == len(batches))):
                 if self._meter:
@@ -65,12 +61,20 @@ class Passes:
                 return list(zip(batches, results, strict=True))
             network.zero_grad()
             torch.cuda.empty_cache()
-            self._use_less_memory(network, examples, max(self._world.gather(max(b.used_nodes for b in batches))))
+            self._use_less_memory(network, shard, max(self._world.gather(max(batch.used_nodes for batch in batches))))
 
-    def _use_less_memory(self, network: Network, examples: Sequence[Example], largest_batch: int) -> None:
+    def _repack(self, network: Network, shard: Shard) -> list[MicroBatch]:
+        """This rank's own examples, since what they carry may be of weights that are gone."""
+        packer = network.packer(self.micro_batch_tokens)
+        batches = packer.pack(shard.examples)[0].micro_batches
+        missing = max(self._world.gather(len(batches))) - len(batches)
+        return batches + [packer.lay_out([])] * missing
+
+    def _use_less_memory(self, network: Network, shard: Shard, largest_batch: int) -> None:
         """Smaller micro-batches while that helps, and then recomputation."""
-        sizes = ([sample.input_ids for sample in example] for example in examples)
-        least = max(len(build_tree(own)) if network.takes_trees else sum(map(len, own)) for own in sizes)
+        inputs = ([sample.input_ids for sample in example] for example in shard.examples)
+        sizes = (len(build_tree(own)) if network.takes_trees else sum(map(len, own)) for own in inputs)
+        least = max(self._world.gather(max(sizes, default=0)))
         used = min(self.micro_batch_tokens, largest_batch)
         if used > least:
             self.micro_batch_tokens = max(used // 2, least)
@@ -105,7 +109,7 @@ def _visit_all(network: Network, batches: list[MicroBatch], visit: Callable[[Mic
 def _keep_others_going(network: Network, passes: int, visit: Callable[[MicroBatch], object]) -> None:
     """Takes this rank's part in the collectives of the failed pass and of those after it, with no tokens."""
     assert isinstance(network, FSDPModule)
-    idle = network.packer(budget=1).lay_out([], [])
+    idle = network.packer(budget=1).lay_out([])
     network.reset_iter_state()
     network.collectives.repeat_pass()
     for _ in range(passes):

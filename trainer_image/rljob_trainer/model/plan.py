@@ -16,6 +16,7 @@ GIB = 2**30
 USABLE = 0.93  # of a GPU: the rest is the allocator's slack
 CONTEXT_BYTES = GIB  # CUDA's and NCCL's own memory, in one process
 VLLM_BYTES = 2 * GIB  # a worker's context, graphs and activations, which stay while it sleeps
+REWARD_WORKER_BYTES = 2 * GIB  # a reward model's process: its context and one layer's activations
 CPU_TOKENS = 512  # a CPU gains nothing from more
 EFFICIENT_TOKENS = 2048  # below this, a pass's fixed costs outweigh those of recomputation
 MOST_TOKENS = 2**17
@@ -59,12 +60,12 @@ class Plan:
 
 def needs_reference(spec: Spec) -> bool:
     """Under LoRA, the KL term's reference is the same model with its adapter switched off."""
-    return spec.grpo is not None and spec.grpo.loss.kl_coefficient > 0 and not spec.model.lora
+    return spec.step_shape.has_reference and not spec.model.lora
 
 
 def shares_model(spec: Spec, ranks: int) -> bool:
     """One rank that never generates while it trains can sample from the very model that it trains."""
-    return spec.grpo is not None and not spec.uses_vllm and ranks == 1 and not spec.grpo.max_staleness
+    return spec.algorithm.generates and not spec.uses_vllm and ranks == 1 and not spec.step_shape.max_staleness
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Planner:
 
     spec: Spec
     size: ModelSize
-    reward_models: Sequence[ModelSize]  # which the leader holds whole
+    reward_models: Sequence[ModelSize]  # each is whole, on the leader's device
     longest: int  # tokens in a sequence
     hardware: Hardware
 
@@ -100,9 +101,9 @@ class Planner:
         """Micro-batch sizes to try: one in which two completions share a prompt, and else the least."""
         if fixed := self.spec.trainer.micro_batch_tokens or (0 if self._on_gpu else CPU_TOKENS):
             return [fixed]
-        grpo = self.spec.grpo
-        least = self.longest if grpo else 2 * self.longest
-        return [max(EFFICIENT_TOKENS, least + (grpo.max_new_tokens if grpo else 0)), least]
+        shape = self.spec.step_shape
+        least = shape.together * self.longest
+        return [max(EFFICIENT_TOKENS, least + shape.new_tokens), least]
 
     def _settings(self) -> Iterator[tuple[int, bool]]:
         """Fastest first. Recomputing costs less than sharding over the network between pods."""
@@ -119,20 +120,15 @@ class Planner:
         return larger[count - 1] if count else tokens
 
     def _update_tokens(self) -> int:
-        if grpo := self.spec.grpo:
-            sequences = grpo.prompts_per_step * grpo.generations_per_prompt // grpo.updates_per_step
-        else:
-            assert self.spec.reward_model
-            sequences = 2 * self.spec.reward_model.pairs_per_step
-        return min(MOST_TOKENS, sequences * self.longest // self.hardware.ranks)
+        return min(MOST_TOKENS, self.spec.step_shape.sequences * self.longest // self.hardware.ranks)
 
     def _sized(self, tokens: int, shards: int, recompute: bool) -> Plan:
         spec = self.spec
         footprint = self._footprint(shards)
         model_bytes = self.hardware.value_bytes * self.size.parameters
-        embedded = spec.grpo is not None and not spec.uses_vllm
+        embedded = spec.algorithm.generates and not spec.uses_vllm
         copy_bytes = model_bytes if embedded and not shares_model(spec, self.hardware.ranks) else 0
-        beside = copy_bytes + sum(self.hardware.value_bytes * model.parameters for model in self.reward_models)
+        beside = copy_bytes + sum(map(self._reward_worker_bytes, self.reward_models))
         peak = footprint.peak_bytes(max(tokens, self.longest), recompute=recompute) + beside
 
         # What is free while the trainer rests. A checkpoint's buckets pass through it too.
@@ -144,10 +140,10 @@ class Planner:
             cache = spare - model_bytes // workers
             engine = spare + VLLM_BYTES
             least_cache = max(least_cache // workers, min(model_bytes, 3 * BUCKET_BYTES))  # new weights pass through
-        elif embedded and spec.grpo:
+        elif embedded:
             casts = model_bytes if not copy_bytes and not self.size.adapter and self.hardware.value_bytes < FLOAT else 0
             cache = min(spare - casts, max(least_cache, self.hardware.memory_bytes // 4 if self._on_gpu else GIB))
-            peak += max(cache, 0) if spec.grpo.max_staleness else 0
+            peak += max(cache, 0) if spec.step_shape.max_staleness else 0
         else:
             least_cache = 0
 
@@ -164,8 +160,11 @@ class Planner:
             checkpoint_bytes=3 * FLOAT * self.size.trained + model_bytes,
         )
 
+    def _reward_worker_bytes(self, model: ModelSize) -> int:
+        return self.hardware.value_bytes * model.parameters + REWARD_WORKER_BYTES * self._on_gpu
+
     def _footprint(self, shards: int) -> Footprint:
-        top_p = self.spec.grpo.top_p if self.spec.grpo else 1.0
+        top_p = self.spec.step_shape.top_p
         hardware = self.hardware
         return Footprint(
             self.size, hardware.value_bytes, shards, needs_reference(self.spec), top_p, hardware.device_type

@@ -3,7 +3,6 @@
 import logging
 
 from rljob_api import Spec
-from rljob_api.inputs import Pretrained
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.loading import model_outline
 from rljob_trainer.model.plan import GIB, Hardware, Plan, Planner
@@ -15,9 +14,9 @@ log = logging.getLogger(__name__)
 
 def planner_for(spec: Spec, longest: int, hardware: Hardware) -> Planner:
     """A reward model that another job has yet to train is taken to be as large as this job's model."""
-    size = ModelSize.of(model_outline(spec.model, reward_model=spec.grpo is None, trained=True))
+    size = ModelSize.of(model_outline(spec.model, reward_model=spec.algorithm.trains_reward_model, trained=True))
     reward_models = [
-        ModelSize.of(model_outline(Pretrained(name=model.name), reward_model=True, trained=False))
+        ModelSize.of(model_outline(model.as_pretrained(spec.model), reward_model=True, trained=False))
         if model.name
         else size
         for model in (reward.model for reward in spec.rewards)

@@ -81,7 +81,7 @@ def _trial(network: Network) -> Tensor:
         samples = [TrainingSample.of_completion(ids[:-4], ids[-4:], [0.0] * 4, 0.0) for ids in _TRIAL]
     else:
         samples = [TrainingSample.to_score(ids) for ids in _TRIAL]
-    batch = network.packer(budget=32).lay_out([samples], [0])
+    batch = network.packer(budget=32).lay_out([samples])
     ends = batch.subtree_ends
     attend = None if ends is None else attention.BlockwiseTreeAttention.of(ends, network.device)
     network.distribution = sampling and replace(sampling, temperature=1.0, top_p=1.0)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
+from rljob_trainer.model import lora
 from rljob_trainer.model.network import Network
 
 BUCKET_BYTES = 2**30
@@ -24,7 +25,8 @@ class Weights:
     def __init__(self, network: Network) -> None:
         self.model = network.model
         self.dtype = network.dtype
-        self._state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        self._adapted = {f"{name}.weight": layer for name, layer in lora.adapted_layers(self.model).items()}
+        self._state = _plain_state(self.model)
         self._renamings = [
             conversion.reverse_transform()
             for conversion in reversed(getattr(self.model, "_weight_conversions", None) or [])
@@ -33,7 +35,7 @@ class Weights:
         first_names: dict[int, str] = {}
         self.tied: dict[str, str] = {}  # the stored name of a weight, and that of the head that shares it
         for name, tensor in self._state.items():
-            if ".lora_" not in name and (first := first_names.setdefault(id(tensor), name)) != name:
+            if (first := first_names.setdefault(id(tensor), name)) != name:
                 self.tied[self._stored_name(first)] = self._stored_name(name)
         self._names = list(first_names.values())
         modules = {module: name for name, module in self.model.named_modules()}
@@ -41,7 +43,7 @@ class Weights:
 
     @property
     def adapter_config(self) -> Any:
-        return getattr(self.model, "peft_config", {}).get("default")
+        return getattr(self.model, "peft_config", {}).get(lora.ADAPTER)
 
     def buckets(self, at_least: int = 1) -> list[list[str]]:
         """The names, cut between layers into runs of about BUCKET_BYTES, or shorter to make `at_least` of them."""
@@ -61,7 +63,7 @@ class Weights:
     @torch.no_grad()
     def read(self, names: list[str]) -> dict[str, Tensor]:
         """Under the names that transformers' plain model has."""
-        return {name.replace(".base_layer.", "."): self._merged(name) for name in names}
+        return {name: self._merged(name) for name in names}
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """What `read` gave, under the names and in the shapes of the model's own files, which vLLM knows."""
@@ -74,20 +76,16 @@ class Weights:
     def read_adapter(self) -> dict[str, Tensor]:
         """As peft stores one, for the model's own files. vLLM skips in silence what it finds no module for."""
         return {
-            f"base_model.model.{self._stored_name(name.replace('.default.', '.'))}": _whole(tensor, self.dtype)
-            for name, tensor in self._state.items()
-            if ".lora_" in name
+            f"base_model.model.{self._stored_name(name)}": _whole(tensor, self.dtype)
+            for name, tensor in lora.adapter_state(self.model).items()
         }
 
     def _merged(self, name: str) -> Tensor:
         tensor = self._state[name]
         whole = _whole(tensor, self.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
-        if not name.endswith(".base_layer.weight"):
+        if name not in self._adapted:
             return whole
-        config = self.adapter_config
-        a, b = (_whole(self._state[name.replace("base_layer", f"lora_{side}.default")], torch.float32) for side in "AB")
-        left, right = (a.T, b.T) if config.fan_in_fan_out else (b, a)
-        return torch.addmm(whole.float(), left, right, alpha=config.lora_alpha / config.r).to(self.dtype)
+        return (whole + _whole(self._adapted[name].get_delta_weight(lora.ADAPTER), torch.float32)).to(self.dtype)
 
     def _part_of(self, name: str) -> str:
         """Stored tensors may be made of several of a layer's, so a layer stays in one bucket."""
@@ -97,6 +95,19 @@ class Weights:
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
         return name
+
+
+def _plain_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state that the model would have without adapters, in its own order."""
+    adapted = lora.adapted_layers(model)
+    owners = {f"{name}.{key}": name for name, layer in adapted.items() for key in layer.state_dict()}
+    state: dict[str, Tensor] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if owner := owners.get(name):
+            state |= adapted[owner].get_base_layer().state_dict(prefix=f"{owner}.", keep_vars=True)
+        else:
+            state[name] = tensor
+    return state
 
 
 def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:

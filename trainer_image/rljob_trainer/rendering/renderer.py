@@ -1,44 +1,18 @@
 """A model's tokenizer and configuration: everything about it that needs no weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import hashlib
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from rljob_api import InputError
-from rljob_api.errors import JobError
 from rljob_api.inputs import Pretrained
+from rljob_trainer.rendering.pretrained import load_config, loading, max_length_of
 from rljob_trainer.types import Messages
 
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
-
-
-@contextmanager
-def loading(model: Pretrained) -> Iterator[dict[str, Any]]:
-    """Yields the options for from_pretrained, and tells a wrong name from a hub that is out of reach."""
-    if model.name.startswith(("/", ".")) and not Path(model.name).is_dir():
-        raise InputError(f"model {model.name}: no such folder.")
-    try:
-        yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-    except (OSError, ValueError) as error:
-        cause = " ".join(str(error).split())
-        if "trust_remote_code" in cause:
-            raise InputError(f"model {model.name} has its own code. Set model.trustRemoteCode to run it.") from None
-        passing = "couldn't connect" in cause or getattr(error, "errno", None)
-        raise (JobError if passing else InputError)(f"model {model.name} cannot be loaded: {cause:.600}") from None
-
-
-def load_config(model: Pretrained) -> Any:
-    with loading(model) as options:
-        return AutoConfig.from_pretrained(model.name, **options)
-
-
-def max_length_of(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 class Renderer:
@@ -72,6 +46,14 @@ class Renderer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal only for renderers that give the same ids."""
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        parts = (rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.max_length)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @cached_property
     def stop_ids(self) -> list[int]:

@@ -1,66 +1,73 @@
 """Worker processes with a time limit. Only a process can be stopped in the middle of 9^9^9^9."""
 
 import asyncio
-import json
 import os
-import signal
-import sys
-from asyncio.subprocess import PIPE, Process
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
 
-START_SECONDS = 600
+from rljob_trainer.rewards.errors import RewardError, RewardTimeout
+from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost, Ref
 
-
-class WorkerFailed(Exception):
-    pass
-
-
-class WorkerPool:
-    def __init__(self, *setup: str) -> None:
-        self._setup = setup
-        self._idle: list[Process] = []
-        self._places = asyncio.Semaphore(min(8, os.cpu_count() or 1))
-
-    async def start(self) -> None:
-        """Starts one worker, to find out now whether it can."""
-        self._idle.append(await self._spawn())
-
-    async def call(self, request: Any, seconds: float) -> Any:
-        async with self._places:
-            worker = self._idle.pop() if self._idle else await self._spawn()
-            value = await _ask(worker, request, seconds)
-            self._idle.append(worker)
-            return value
-
-    async def close(self) -> None:
-        while self._idle:
-            await _kill(self._idle.pop())
-
-    async def _spawn(self) -> Process:
-        command = (sys.executable, "-m", "rljob_trainer.rewards.worker")
-        worker = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
-        await _ask(worker, self._setup, START_SECONDS)
-        return worker
+T = TypeVar("T")
+R = TypeVar("R")
+Send = Callable[[ProcessHost, Ref[T]], Future[R]]  # makes one call of a worker's object
+DEFAULT_PROCESSES = min(8, os.cpu_count() or 1)
 
 
-async def _ask(worker: Process, request: Any, seconds: float) -> Any:
-    assert worker.stdin and worker.stdout
-    try:
-        worker.stdin.write(json.dumps(request, default=str).encode() + b"\n")
-        line = await asyncio.wait_for(worker.stdout.readline(), seconds)
-        reply = json.loads(line) if line else {"error": f"its process ended with status {await worker.wait()}"}
-        if "error" in reply:
-            raise WorkerFailed(reply["error"])
-    except BaseException:
-        await _kill(worker)
-        raise
-    return reply["value"]
+class Worker(Generic[T]):
+    """A process with one object, made by `factory`. It starts when it is needed, and again after it has ended."""
+
+    def __init__(self, factory: Callable[[], T], start_seconds: float) -> None:
+        self._factory = factory
+        self._start_seconds = start_seconds
+        self._started: tuple[ProcessHost, Future[Ref[T]]] | None = None
+
+    async def start(self) -> tuple[ProcessHost, Ref[T]]:
+        if not self._started or self._started[0].ended:
+            host = ProcessHost("its process")
+            self._started = host, host.create(self._factory)
+        host, created = self._started
+        try:
+            return host, await asyncio.wait_for(asyncio.wrap_future(created), self._start_seconds)
+        except TimeoutError:
+            host.kill()
+            raise RewardError(f"it did not load within {self._start_seconds:g} s") from None
+        except Exception:
+            host.kill()
+            raise
+
+    async def call(self, send: Send[T, R], seconds: float) -> R:
+        host, ref = await self.start()
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(send(host, ref)), seconds)
+        except TimeoutError:
+            host.kill()
+            raise RewardTimeout.after(seconds) from None
+        except ProcessEnded as error:
+            raise RewardError(str(error)) from None
+
+    def close(self) -> None:
+        if self._started:
+            self._started[0].close()
 
 
-async def _kill(worker: Process) -> None:
-    """With all that it has started: asyncio waits until nobody holds the worker's pipes."""
-    if worker.returncode is None:
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-    await worker.wait()
+class WorkerPool(Generic[T]):
+    """As many calls at once as `slots` has entries. A worker that is in it twice takes two at a time."""
+
+    def __init__(self, slots: list[Worker[T]]) -> None:
+        self._workers = set(slots)
+        self._free: asyncio.LifoQueue[Worker[T]] = asyncio.LifoQueue()  # so that no more start than are needed
+        for worker in reversed(slots):
+            self._free.put_nowait(worker)
+
+    async def call(self, send: Send[T, R], seconds: float) -> R:
+        """The time does not run while the call waits for its turn."""
+        worker = await self._free.get()
+        running = asyncio.ensure_future(worker.call(send, seconds))
+        running.add_done_callback(lambda _: self._free.put_nowait(worker))
+        return await asyncio.shield(running)  # a process goes on with a call that nobody waits for
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()

@@ -1,1 +1,1 @@
-"""From data rows to scored groups."""
+"""From data rows to each rank's micro-batches. It is the orchestrator's part, and imports no torch."""

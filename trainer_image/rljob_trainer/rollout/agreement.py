@@ -21,6 +21,8 @@ def error_limit(value_bytes: int, temperature: float = 1) -> float:
 
 @dataclass(frozen=True)
 class AgreementMonitor:
+    """Counts steps on which the engine's log-probabilities are far from the trainer's. A checkpoint keeps it."""
+
     high_steps: int = 0  # in a row
 
     def after(self, train: Stats, limit: float) -> "AgreementMonitor":

@@ -3,15 +3,39 @@
 import base64
 import zlib
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from rljob_api.base import Json
 from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.types import Group, TrainingSample
 
+# A stored prompt index is named "ticket".
 # A stored sample has each of these arrays as base64 of its deflated bytes.
 STORED_ARRAYS = {"token_ids": "<i4", "loss_mask": "?", "sampler_logprobs": "<f4", "advantages": "<f4"}
+
+
+@dataclass(frozen=True)
+class BufferState:
+    """Every prompt index below `next_index` has been trained on or dropped, or is in `ready` or `unfinished`."""
+
+    next_index: int = 0
+    unfinished: list[int] = field(default_factory=list)  # to be sampled anew
+    ready: list[Group] = field(default_factory=list)
+
+    def without_groups(self) -> "BufferState":
+        """The same place in the data, in a few bytes."""
+        return BufferState(self.next_index, sorted([*self.unfinished, *(group.prompt_index for group in self.ready)]))
+
+    def to_json(self) -> Json:
+        ready = list(map(group_to_json, self.ready))
+        return {"next_ticket": self.next_index, "unfinished": self.unfinished, "ready": ready}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "BufferState":
+        return cls(data["next_ticket"], data["unfinished"], list(map(group_from_json, data["ready"])))
 
 
 def select(
@@ -30,7 +54,7 @@ def select(
     return queue[:size] if in_time or not in_flight else None
 
 
-def group_to_json(group: Group) -> dict[str, Any]:
+def group_to_json(group: Group) -> Json:
     return {
         "ticket": group.prompt_index,
         "version": group.version,
@@ -41,7 +65,7 @@ def group_to_json(group: Group) -> dict[str, Any]:
     }
 
 
-def group_from_json(data: dict[str, Any]) -> Group:
+def group_from_json(data: Json) -> Group:
     samples = list(map(_sample_from_json, data["samples"]))
     stats = Stats.from_json(data.get("stats", {}))
     return Group(data["ticket"], data["version"], samples, data["rewards"], data["truncated"], stats)

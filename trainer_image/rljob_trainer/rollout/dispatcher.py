@@ -1,163 +1,155 @@
-"""Rows go in and scored groups come out, up to maxStaleness steps ahead of training."""
+"""Keeping as many groups under way as maxStaleness allows, whether or not the trainer is waiting for them."""
 
 import asyncio
-import random
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from bisect import insort
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 
-from rljob_api import Spec
-from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.data.order import row_for
-from rljob_trainer.generation.engine import Engine, Request, Response
-from rljob_trainer.metrics.stats import Mean, Stats
-from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rewards.functions import RewardInput
-from rljob_trainer.rewards.scorer import RewardScorer, Scores
-from rljob_trainer.rollout.buffer import group_from_json, group_to_json, select
-from rljob_trainer.rollout.groups import Batch, make_batch, make_group
-from rljob_trainer.types import Group, Prompt
+from rljob_api import Grpo
+from rljob_trainer.rollout.buffer import BufferState, select
+from rljob_trainer.types import Group
 
-VALIDATION_ROWS_AT_ONCE = 2048
+RollOut = Callable[[int, int], Coroutine[None, None, Group]]  # from a prompt index and the newest weights' version
 
 
 @dataclass(frozen=True)
-class BufferState:
-    """Every prompt_index below `next_ticket` has been trained on, or is in `ready`, or is in `unfinished`."""
+class Selection:
+    """The groups of one step."""
 
-    next_ticket: int = 0
-    unfinished: list[int] = field(default_factory=list)
-    ready: list[Group] = field(default_factory=list)
+    groups: list[Group]
+    dropped: int  # by dynamic sampling, since the step before
+    waiting: int  # finished groups that stay in the buffer
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"ready": [group_to_json(group) for group in self.ready]}
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "BufferState":
-        return cls(data["next_ticket"], data["unfinished"], [group_from_json(each) for each in data["ready"]])
+@dataclass(frozen=True, eq=False)
+class _Rollout:
+    """A group that has been started."""
+
+    prompt_index: int
+    version: int
+    task: asyncio.Task[Group]
 
 
 class Dispatcher:
-    def __init__(
-        self, spec: Spec, renderer: Renderer, data: Datasets[Prompt], engine: Engine, scorer: RewardScorer
-    ) -> None:
-        assert spec.grpo
-        self._spec = spec
-        self._grpo = spec.grpo
-        self._renderer = renderer
-        self._data = data
-        self._engine = engine
-        self._scorer = scorer
-        self._flying: dict[asyncio.Task[Group], tuple[int, int]] = {}  # each one's prompt_index and version
-        self._trained: list[Group] = []
-        self.restore(BufferState())
+    """A step has promptsPerStep slots, and those of the next maxStaleness steps are filled ahead.
 
-    def restore(self, place: BufferState) -> None:
-        self._next_ticket = place.next_ticket
-        self._again = list(place.unfinished)
-        self._ready = list(place.ready)
+    A group that dynamic sampling drops hands its slot on at once. One slot may need many tries in a row, so while
+    the next step is short of groups, as many spares are started as are likely to be needed. A spare gets a slot in
+    the order of its start, never for its speed or its reward. One that gets none gives its prompt back.
+    """
 
-    async def place(self) -> BufferState:
-        return BufferState(
-            self._next_ticket, sorted([*self._again, *(t for t, _ in self._flying.values())]), [*self._ready]
-        )
+    def __init__(self, config: Grpo, roll_out: RollOut, state: BufferState) -> None:
+        self._config = config
+        self._roll_out = roll_out
+        self._next_index = state.next_index
+        self._again = sorted(state.unfinished)
+        self._ready = list(state.ready)
+        self._running: list[_Rollout] = []
+        self._spares: list[_Rollout] = []
+        self._version = -1
+        self._dropped = 0
+        self._drops_per_group = 0.0  # a running mean over recent steps
+        self._failure: BaseException | None = None
+        self._changed = asyncio.Event()
 
-    async def next_batch(self, version: int) -> Batch:
-        grpo = self._grpo
-        dropped = 0
-        size = grpo.prompts_per_step
-        ahead = grpo.max_staleness
-        may_drop = size * (grpo.dynamic_sampling.max_rounds - 1) if grpo.dynamic_sampling else 0
-        while True:
-            for task in [task for task in self._flying if task.done()]:
-                del self._flying[task]
-                if task.result().zero_variance and dropped < may_drop:
-                    dropped += 1
-                else:
-                    self._ready.append(task.result())
-            while len(self._flying) + len(self._ready) < size * (ahead + 1):
-                self._launch(version)
-            if groups := select(self._ready, [born for _, born in self._flying.values()], version, size, ahead):
-                break
-            # A synchronous job goes in whole rounds, so that what it trains on does not depend on timing.
-            await asyncio.wait(self._flying, return_when="FIRST_COMPLETED" if ahead else "FIRST_EXCEPTION")
-        chosen = {group.prompt_index for group in groups}
-        self._ready = [group for group in self._ready if group.prompt_index not in chosen]
-        self._trained = groups
-        return make_batch(groups, version, grpo, dropped=dropped, waiting=len(self._ready))
+    async def take(self, version: int) -> Selection:
+        """The groups to train weights `version` on, which the engine must have been given."""
+        size = self._config.prompts_per_step
+        self._version = version
+        self._give_up_spares()
+        while len(self._running) + len(self._ready) < size * (self._config.max_staleness + 1):
+            self._fill_slot(oldest=version)
+        self._advance()
+        groups = await self.preview(version)
+        self._ready = [group for group in self._ready if group not in groups]
+        selection = Selection(groups, self._dropped, len(self._ready))
+        self._drops_per_group = (self._drops_per_group + self._dropped / size) / 2
+        self._dropped = 0
+        self._advance()
+        return selection
 
-    def samples(self, count: int) -> list[dict[str, Any]]:
-        """Of the last batch: the first answer of each group, then the second, and so on."""
-        picks = [(group, at) for at in range(self._grpo.generations_per_prompt) for group in self._trained][:count]
-        return [self._describe(group, at) for group, at in picks]
+    async def preview(self, version: int) -> list[Group]:
+        """What `take` would give, as soon as it would give anything."""
+        config = self._config
+        while not self._failure:
+            in_flight = [rollout.version for rollout in self._running]
+            if groups := select(self._ready, in_flight, version, config.prompts_per_step, config.max_staleness):
+                return groups
+            self._changed.clear()
+            await self._changed.wait()
+        raise self._failure
 
-    def _describe(self, group: Group, at: int) -> dict[str, Any]:
-        row = self._prompt(group.prompt_index).row
-        sample = group.samples[at]
-        return {
-            "prompt": row.prompt[-1]["content"],
-            "completion": self._renderer.decode(sample.token_ids[sample.loss_mask].tolist()),
-            "reward": group.rewards[at],
-            "advantage": float(sample.advantages[sample.loss_mask][0]),
-            "answer": row.answer,
-            "row": row.where,
-            "version": group.version,
-        }
+    def state(self) -> BufferState:
+        """A group that lacks rollouts counts as unfinished: after a restart, its reward may work again."""
+        unfinished = [rollout.prompt_index for rollout in (*self._running, *self._spares)]
+        unfinished += [group.prompt_index for group in self._ready if group.error]
+        whole = [group for group in self._ready if not group.error]
+        return BufferState(self._next_index, sorted([*self._again, *unfinished]), whole)
 
-    async def validate(self, name: str, version: int) -> dict[str, float]:
-        settings = self._spec.validation
-        prompts = self._data.validation[name]
-        stats = Stats()
-        count = settings.samples_per_prompt
-        temperature = settings.temperature
-        if temperature is None:
-            temperature = 0 if count == 1 else self._grpo.temperature
-        for start in range(0, len(prompts), VALIDATION_ROWS_AT_ONCE):
-            rows = range(start, min(start + VALIDATION_ROWS_AT_ONCE, len(prompts)))
-            answers = (self._answer(prompts[at], count, temperature, f"{name}/{at}", version) for at in rows)
-            for response, scores in await asyncio.gather(*answers):
-                assert response.version == version, "validation must measure the weights that get saved"
-                stats += _validation_stats(response, scores, bool(self._spec.verifiable))
-        return stats.summary()
+    def close(self) -> None:
+        self._failure = asyncio.CancelledError()
+        for rollout in (*self._running, *self._spares):
+            rollout.task.cancel()
 
-    def _prompt(self, prompt_index: int) -> Prompt:
-        train = self._data.train
-        return train[row_for(prompt_index, len(train), self._spec.seed, self._spec.data.shuffle)]  # type: ignore[no-any-return]
+    def _on_done(self, task: asyncio.Task[Group]) -> None:
+        if not task.cancelled():
+            self._failure = self._failure or task.exception()
+            self._advance()
 
-    def _launch(self, version: int) -> None:
+    def _advance(self) -> None:
+        while not self._failure and (finished := self._finished()):
+            for rollout in finished:
+                self._running.remove(rollout)
+                self._accept(rollout)
+        while not self._failure and len(self._spares) < self._spares_wanted():
+            self._spares.append(self._start())
+        self._changed.set()
+
+    def _finished(self) -> list[_Rollout]:
+        """A synchronous job goes in whole rounds, so that what it trains on does not depend on timing."""
+        done = [rollout for rollout in self._running if rollout.task.done() and not rollout.task.exception()]
+        return done if self._config.max_staleness or len(done) == len(self._running) else []
+
+    def _accept(self, rollout: _Rollout) -> None:
+        group = rollout.task.result()
+        if group.zero_variance and not group.error and self._drops_left():
+            self._dropped += 1
+            self._fill_slot(oldest=rollout.version)
+        else:
+            self._ready.append(group)
+
+    def _drops_left(self) -> int:
+        dynamic = self._config.dynamic_sampling
+        return self._config.prompts_per_step * (dynamic.max_rounds - 1) - self._dropped if dynamic else 0
+
+    def _spares_wanted(self) -> int:
+        if not self._config.max_staleness:
+            return 0
+        missing = self._config.prompts_per_step - len(self._ready)
+        return min(math.ceil(missing * self._drops_per_group), self._drops_left())
+
+    def _fill_slot(self, oldest: int) -> None:
+        """The slot is trained on in time if its weights are of version `oldest` or newer."""
+        spare = next((spare for spare in self._spares if spare.version >= oldest), None)
+        if spare:
+            self._spares.remove(spare)
+        self._running.append(spare or self._start())
+
+    def _give_up_spares(self) -> None:
+        """Those that are too old for any slot."""
+        oldest = min((rollout.version for rollout in self._running), default=self._version)
+        for spare in [spare for spare in self._spares if spare.version < oldest]:
+            self._spares.remove(spare)
+            spare.task.cancel()
+            insort(self._again, spare.prompt_index)
+
+    def _start(self) -> _Rollout:
         if self._again:
             prompt_index = self._again.pop(0)
         else:
-            prompt_index = self._next_ticket
-            self._next_ticket = self._next_ticket + 1
-        self._flying[asyncio.create_task(self._roll_out(prompt_index, version))] = prompt_index, version
-
-    async def _roll_out(self, prompt_index: int, version: int) -> Group:
-        prompt = self._prompt(prompt_index)
-        grpo = self._grpo
-        response, scores = await self._answer(
-            prompt, grpo.generations_per_prompt, grpo.temperature, prompt_index, version
-        )
-        return make_group(prompt_index, prompt.ids, response, scores, grpo)
-
-    async def _answer(
-        self, prompt: Prompt, count: int, temperature: float, key: object, step: int
-    ) -> tuple[Response, Scores]:
-        seed = random.Random(f"{self._spec.seed}/{key}").getrandbits(62)
-        top_p = self._grpo.top_p if temperature else 1.0
-        response = await self._engine.generate(
-            Request(prompt.ids, count, self._grpo.max_new_tokens, temperature, top_p, seed)
-        )
-        ids = [completion.ids for completion in response.completions]
-        replies = RewardInput(
-            prompt.row, [self._renderer.decode(each) for each in ids], ids, step, self._spec.max_steps
-        )
-        return response, await self._scorer.score(replies)
-
-
-def _validation_stats(response: Response, scores: Scores, verifiable: bool) -> Stats:
-    verdicts = {"accuracy": Mean.of(scores.correct), "pass_at_k": Mean.of([any(scores.correct)])} if verifiable else {}
-    return Stats(verdicts) | {
-        "reward": Mean.of(scores.rewards),
-        "mean_tokens": Mean.of(len(completion.ids) for completion in response.completions),
-        "truncation_rate": Mean.of(completion.truncated for completion in response.completions),
-    }
+            prompt_index = self._next_index
+            self._next_index += 1
+        task = asyncio.create_task(self._roll_out(prompt_index, self._version))
+        task.add_done_callback(self._on_done)
+        return _Rollout(prompt_index, self._version, task)

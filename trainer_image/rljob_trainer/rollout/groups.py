@@ -1,26 +1,21 @@
-"""From scored answers to a group with its statistics, and from groups to a batch."""
+"""From scored trajectories to a group with its statistics, and from groups to a step's updates."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import pairwise
 
-import torch
+import numpy as np
 
-from rljob_api import Grpo
-from rljob_trainer.generation.engine import Response
-from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Stats, Total
-from rljob_trainer.objectives import group_advantages, group_baselines
-from rljob_trainer.rewards.scorer import Scores
-from rljob_trainer.types import Group, TrainingSample
+from rljob_api import Grpo, Loss
+from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
+from rljob_trainer.rollout.advantages import advantages, baselines
+from rljob_trainer.rollout.packing import Packer
+from rljob_trainer.types import Group, Shard, TrainingSample, Trajectory
 
 REWARD_BOUNDS = [-10, -5, -2, -1, -0.5, -0.1, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10]
 ADVANTAGE_BOUNDS = [-3, -2, -1, -0.5, -0.1, 0, 0.1, 0.5, 1, 2, 3]
 LENGTH_BOUNDS = [float(2**power) for power in range(17)]
 STALENESS_BOUNDS = [0.0, 1, 2, 3, 4, 8, 16, 32]
-
-
-@dataclass(frozen=True)
-class Batch:
-    samples: list[TrainingSample]
-    stats: Stats
+SAMPLES_FOR_METRICS = 8
 
 
 def length_penalty(tokens: int, config: Grpo) -> float:
@@ -28,50 +23,95 @@ def length_penalty(tokens: int, config: Grpo) -> float:
     return config.overlong.penalty * max(0, tokens - (config.max_new_tokens - buffer)) / buffer if buffer else 0.0
 
 
-def make_group(prompt_index: int, prompt: list[int], response: Response, scores: Scores, config: Grpo) -> Group:
-    completions = response.completions
-    lengths = [len(completion.ids) for completion in completions]
-    rewards = [reward - length_penalty(length, config) for reward, length in zip(scores.rewards, lengths, strict=True)]
-    tensor = torch.tensor(rewards, dtype=torch.float64)
-    advantages = group_advantages(tensor, config=config.advantage).tolist()
-    stats = scores.stats | {
-        "reward_mean": Mean.of(rewards),
-        "reward_min": Min(min(rewards)),
-        "reward_max": Max(max(rewards)),
-        "gen_tokens_mean": Mean.of(lengths),
-        "gen_tokens_max": Max(max(lengths)),
-        "truncation_rate": Mean.of(completion.truncated for completion in completions),
-        "zero_advantage_rate": Mean.of(advantage == 0 for advantage in advantages),
-        f"tokens_by_worker/{response.worker}": Total(sum(lengths)),
-        "reward": Histogram.of(rewards, REWARD_BOUNDS),
-        "baseline": Histogram.of(group_baselines(tensor, config=config.advantage).tolist(), REWARD_BOUNDS),
-        "advantage": Histogram.of(advantages, ADVANTAGE_BOUNDS),
-        "completion_tokens": Histogram.of(lengths, LENGTH_BOUNDS),
+def make_group(prompt_index: int, trajectories: list[Trajectory], config: Grpo) -> Group:
+    """A trajectory whose score failed is no sample, and no part of the baseline."""
+    scored = [trajectory for trajectory in trajectories if not trajectory.score.error]
+    rewards = [(episode.score.reward or 0) - length_penalty(episode.sampled_tokens, config) for episode in scored]
+    advantage_of = advantages(np.array(rewards, np.float64), config.advantage).tolist()
+    return Group(
+        prompt_index=prompt_index,
+        version=min(turn.version for trajectory in trajectories for turn in trajectory.turns),
+        samples=list(map(Trajectory.to_sample, scored, advantage_of)),
+        rewards=rewards,
+        truncated=[trajectory.truncated for trajectory in scored],
+        stats=_generation_stats(trajectories) + _reward_stats(scored, rewards, advantage_of, config),
+        error=next(filter(None, (trajectory.score.error for trajectory in trajectories)), None),
+    )
+
+
+def error_rate(groups: list[Group], config: Grpo) -> Mean:
+    sampled = len(groups) * config.generations_per_prompt
+    return Mean(sampled - sum(len(group.samples) for group in groups), sampled)
+
+
+def batch_stats(groups: list[Group], version: int, config: Grpo) -> Stats:
+    """Of the groups that weights `version` are trained on."""
+    ages = [version - group.version for group in groups for _ in range(config.generations_per_prompt)]
+    return sum((group.stats for group in groups), Stats()) | {
+        "staleness_mean": Mean.of(ages),
+        "staleness_max": Max(max(ages)),
+        "sample_staleness": Histogram.of(ages, STALENESS_BOUNDS),
+        "groups": Total(len(groups)),
+        "error_rate": error_rate(groups, config),
     }
-    samples = [
-        TrainingSample.of_completion(prompt, completion.ids, completion.logprobs, advantage)
-        for completion, advantage in zip(completions, advantages, strict=True)
-    ]
-    return Group(prompt_index, response.version, samples, rewards, [each.truncated for each in completions], stats)
 
 
-def make_batch(groups: list[Group], version: int, config: Grpo, *, dropped: int, waiting: int) -> Batch:
-    samples = [
+def trained_samples(groups: list[Group], config: Grpo) -> list[TrainingSample]:
+    return [
         sample
         for group in groups
         for sample, truncated in zip(group.samples, group.truncated, strict=True)
         if not (config.overlong.filter and truncated)
     ]
-    ages = [version - group.version for group in groups for _ in group.samples]
-    return Batch(
-        samples,
-        sum((group.stats for group in groups), Stats())
-        | {
-            "staleness_mean": Mean.of(ages),
-            "staleness_max": Max(max(ages)),
-            "sample_staleness": Histogram.of(ages, STALENESS_BOUNDS),
-            "groups": Total(len(groups)),
-            "groups_dropped": Total(dropped),
-            "groups_waiting": Total(waiting),
-        },
+
+
+def pack_updates(samples: list[TrainingSample], config: Grpo, packer: Packer) -> list[list[Shard]]:
+    """For each rank, its shard of each of a step's optimizer updates."""
+    parts = config.updates_per_step
+    cuts = [len(samples) * part // parts for part in range(parts + 1)]
+    updates = [pack_update(samples[start:end], config.loss, packer) for start, end in pairwise(cuts) if start < end]
+    return [[shards[rank] for shards in updates] for rank in range(packer.ranks)]
+
+
+def pack_update(samples: list[TrainingSample], config: Loss, packer: Packer) -> list[Shard]:
+    """Without a KL term an advantage of 0 has a gradient of 0, so such samples only count in the totals."""
+    computed = samples
+    if not config.kl_coefficient:
+        computed = [sample for sample in samples if sample.advantages.any()] or samples[:SAMPLES_FOR_METRICS]
+    tokens = sum(sample.trained_tokens for sample in samples)
+    shards = packer.pack([[sample] for sample in computed])
+    return [replace(shard, total_samples=len(samples), total_tokens=tokens) for shard in shards]
+
+
+def _generation_stats(trajectories: list[Trajectory]) -> Stats:
+    lengths = [trajectory.sampled_tokens for trajectory in trajectories]
+    by_worker = (
+        Stats({f"tokens_by_worker/{turn.worker}": Total(len(turn.completion.ids))})
+        for trajectory in trajectories
+        for turn in trajectory.turns
     )
+    return sum(by_worker, Stats()) | {
+        "gen_tokens_mean": Mean.of(lengths),
+        "gen_tokens_max": Max(max(lengths)),
+        "truncation_rate": Mean.of(trajectory.truncated for trajectory in trajectories),
+        "completion_tokens": Histogram.of(lengths, LENGTH_BOUNDS),
+    }
+
+
+def _reward_stats(scored: list[Trajectory], rewards: list[float], advantage_of: list[float], config: Grpo) -> Stats:
+    if not scored:
+        return Stats()
+    entries: dict[str, Statistic] = {
+        "reward_mean": Mean.of(rewards),
+        "reward_min": Min(min(rewards)),
+        "reward_max": Max(max(rewards)),
+        "reward_timeouts": Total(sum(trajectory.score.timeouts for trajectory in scored)),
+        "zero_advantage_rate": Mean.of(advantage == 0 for advantage in advantage_of),
+        "reward": Histogram.of(rewards, REWARD_BOUNDS),
+        "baseline": Histogram.of(baselines(np.array(rewards, np.float64), config.advantage).tolist(), REWARD_BOUNDS),
+        "advantage": Histogram.of(advantage_of, ADVANTAGE_BOUNDS),
+    }
+    for name in scored[0].score.terms:
+        values = (trajectory.score.terms[name] for trajectory in scored)
+        entries[f"reward_by_name/{name}"] = Mean.of(value for value in values if value is not None)
+    return Stats(entries)

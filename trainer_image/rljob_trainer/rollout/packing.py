@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob_trainer.rollout.tree import Ids, build_tree, common_prefix, prefix_order
-from rljob_trainer.types import Example, MicroBatch, TrainingSample
+from rljob_trainer.types import Example, MicroBatch, Shard
 
 SHAPES = (1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64)  # the widths that a tree is padded to, in 64ths of the budget
 LOOKAHEAD = 64  # examples that may be passed over in search of one that fills a micro-batch up
@@ -24,15 +24,20 @@ class Packer:
     budget: int
     trees: bool  # if not, every sample gets a row of its own
     block: int = 1  # a tree's width is a multiple of this, and at least two
+    ranks: int = 1
 
-    def pack(self, examples: Sequence[Example], rank: int = 0, ranks: int = 1) -> list[MicroBatch]:
-        """This rank's share. Every rank gets as many micro-batches, of which the last may be idle."""
-        return [self.lay_out(examples, chosen) for chosen in self.assign(examples, ranks)[rank::ranks]]
+    def pack(self, examples: Sequence[Example]) -> list[Shard]:
+        """A shard for each rank."""
+        batches = [self.lay_out([examples[at] for at in chosen]) for chosen in self.assign(examples)]
+        samples = [sample for example in examples for sample in example]
+        tokens = sum(sample.trained_tokens for sample in samples)
+        return [Shard(batches[rank :: self.ranks], self.budget, len(samples), tokens) for rank in range(self.ranks)]
 
-    def assign(self, examples: Sequence[Example], ranks: int) -> Bins:
+    def assign(self, examples: Sequence[Example]) -> Bins:
         """Ranks work in rounds of one micro-batch each. All rounds are full but the last, which is spread evenly."""
         if not examples:
             return []
+        ranks = self.ranks
         fill = self._filler(examples)
         bins = fill(list(range(len(examples))), self.budget)
         full = (len(bins) - 1) // ranks * ranks
@@ -45,8 +50,9 @@ class Packer:
         """The least of a few fixed widths that holds a tree, so that the allocator and the kernels see few shapes."""
         return next((width for width in self._widths if width >= nodes), round_up(nodes, self._widths[3]))
 
-    def lay_out(self, examples: Sequence[Example], chosen: list[int]) -> MicroBatch:
-        samples = [sample for at in chosen for sample in examples[at]]
+    def lay_out(self, examples: list[Example]) -> MicroBatch:
+        """Without examples it is an idle micro-batch, with which a rank keeps up with the others' collectives."""
+        samples = [sample for example in examples for sample in example]
         inputs = [sample.input_ids for sample in samples] or [np.zeros(2, np.int32)]
         subtree_ends = None
         if self.trees:
@@ -69,21 +75,14 @@ class Packer:
         outputs, token_outputs = np.unique(_joined(nodes) << 32 | _joined(targets), return_inverse=True)
         # torch.compile treats a size of 0 or 1 as a case of its own.
         padded = np.pad(outputs, (0, round_up(len(outputs) or 1, 2) - len(outputs)))
-        has_old = all(sample.old_logprobs is not None for sample in samples)
-        has_reference = all(sample.reference_logprobs is not None for sample in samples)
         return MicroBatch(
-            examples=chosen,
+            examples=examples,
             token_ids=token_ids,
             positions=positions,
             subtree_ends=subtree_ends,
             output_nodes=padded >> 32,
             output_targets=padded & 0xFFFFFFFF,
             token_outputs=token_outputs,
-            lengths=np.array([sample.trained_tokens for sample in samples], np.int64),
-            sampler_logprobs=_trained(samples, "sampler_logprobs"),
-            advantages=_trained(samples, "advantages"),
-            old_logprobs=_trained(samples, "old_logprobs") if has_old else None,
-            reference_logprobs=_trained(samples, "reference_logprobs") if has_reference else None,
             used_nodes=len(used_positions) if samples else 0,
             used_outputs=len(outputs),
             attended_pairs=int((used_positions + 1).sum()) if samples else 0,
@@ -150,8 +149,3 @@ def round_up(count: int, multiple: int) -> int:
 
 def _joined(parts: Sequence[NDArray[np.integer]]) -> NDArray[np.int64]:
     return np.concatenate([np.empty(0, np.int64), *parts])
-
-
-def _trained(samples: list[TrainingSample], field: str) -> NDArray[np.float32]:
-    """A per-token array's entries for the trained tokens of all samples."""
-    return np.concatenate([np.empty(0, np.float32), *(getattr(sample, field)[sample.loss_mask] for sample in samples)])

@@ -1,6 +1,5 @@
 """Checkpoints: written in the background by all ranks, and committed by the leader's rename."""
 
-import logging
 import math
 import re
 import shutil
@@ -8,8 +7,8 @@ import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -18,50 +17,28 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import JobError
-from rljob_api.status import Metrics
-from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.runs.disk import out_of_space, read_json, sync, write_json
-from rljob_trainer.runs.migrations import migrate_state
-from rljob_trainer.metrics.stats import Stats
-from rljob_trainer.types import StepRecord
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.disk import Damaged, out_of_space, sync
+from rljob_trainer.runs.integrity import verify
+from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runtime.world import World
 
-log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
+class CheckpointFailed(JobError):
+    """A checkpoint could not be written. The one before is whole."""
+
+
 @dataclass(frozen=True)
-class State:
-    """All of a checkpoint but its tensors. Seeds are derived from the step and the row, so none is kept."""
+class Resumption:
+    """Where a run goes on from."""
 
-    record: StepRecord
-    validations: dict[int, Metrics]  # every one so far, which is all that the stop rule remembers
-    task: dict[str, Any] | None
-
-    def to_json(self) -> dict[str, Any]:
-        record = self.record
-        return {
-            "step": record.step,
-            "train": record.train.to_json(),
-            "rollout": record.rollout.to_json(),
-            "timing": record.timing,
-            "performance": record.performance,
-            "validation": record.validation,
-            "validations": self.validations,
-            "task": self.task,
-        }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "State":
-        train = Stats.from_json(data["train"])
-        rollout = Stats.from_json(data["rollout"])
-        record = StepRecord(
-            data["step"], train, rollout, data["timing"], data["validation"], performance=data["performance"]
-        )
-        return cls(record, {int(step): metrics for step, metrics in data["validations"].items()}, data["task"])
+    state: SavedState | None  # None for a new run
+    warnings: list[str]  # of newer checkpoints that were damaged
 
 
 def checkpoint_name(step: int) -> str:
@@ -69,6 +46,8 @@ def checkpoint_name(step: int) -> str:
 
 
 class Checkpoints:
+    """Every rank has one, and makes every call but `steps` and `raise_if_failed`. One save is under way at a time."""
+
     def __init__(self, run: Path, world: World, renderer: Renderer, memory_limit: float = math.inf) -> None:
         """`memory_limit` is the pod's, in bytes."""
         self._run = run
@@ -82,20 +61,37 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._run.glob("checkpoints/step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def latest(self) -> State | None:
-        for leftover in self._run.glob("checkpoints/.*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        steps = self.steps()
-        return State.from_json(migrate_state(read_json(self._path(steps[-1]) / "state.json"))) if steps else None
+    def newest_whole(self) -> Resumption:
+        """Newer checkpoints that are damaged go to damaged/. If all are, nothing is moved, and it raises."""
+        damage: dict[int, Damaged] = {}
+        for step in reversed(self._world.on_leader(self.steps)):
+            try:
+                state = self._world.on_leader(partial(SavedState.read, self._path(step)))
+                verify(self._path(step), self._world)
+            except Damaged as error:
+                damage[step] = error
+            else:
+                return Resumption(state, self._world.on_leader(partial(self._tidy, damage, step)))
+        if damage:
+            raise Damaged(f"No checkpoint is whole. {damage[max(damage)]}. Restore one, or use another folder.")
+        return Resumption(None, self._world.on_leader(partial(self._tidy, damage, 0)))
 
     def load(self, step: int, learner: Learner) -> None:
         """Any number of ranks can load what any number saved."""
         reader = dcp.FileSystemReader(self._path(step) / "trainer")
-        tensors = learner.state(set(reader.read_metadata().state_dict_metadata))
-        dcp.load(tensors, storage_reader=reader, process_group=self._world.control)
+
+        def read_into(tensors: dict[str, Tensor]) -> None:
+            dcp.load(tensors, storage_reader=reader, process_group=self._world.control)
+
+        try:
+            learner.load_state(reader.read_metadata().state_dict_metadata, read_into)
+        except dcp.CheckpointException as error:  # which is no Exception
+            raise JobError(f"{self._path(step)} cannot be read: {error}") from None
         self._newest = step
 
-    def save(self, state: State, learner: Learner, keep: Callable[[list[int]], Collection[int]], *, last: bool) -> None:
+    def save(
+        self, state: SavedState, learner: Learner, keep: Callable[[list[int]], Collection[int]], *, last: bool
+    ) -> None:
         """Writes from a copy in host memory while training goes on.
 
         If there is no room for one, or this is the `last` save, it writes from the device and returns when done.
@@ -103,7 +99,7 @@ class Checkpoints:
         self.wait()
         step = state.record.step
         if step == self._newest:  # its validation may be new
-            self._world.on_leader(lambda: write_json(self._path(step) / "state.json", state.to_json()))
+            self._world.on_leader(lambda: state.write(self._path(step)))
             return
         self._newest = step
         tensors = learner.state()
@@ -140,21 +136,39 @@ class Checkpoints:
     def _draft(self, step: int) -> Path:
         return self._path(step).with_name(f".step-{step}.partial")
 
+    def _tidy(self, damage: dict[int, Damaged], resumed: int) -> list[str]:
+        """Removes what crashes have left, sets damaged checkpoints aside, and returns a warning for each."""
+        for leftover in self._run.glob("checkpoints/.*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for step in damage:
+            aside = self._run / "damaged" / self._path(step).name
+            shutil.rmtree(aside, ignore_errors=True)
+            aside.parent.mkdir(exist_ok=True)
+            self._path(step).rename(aside)
+        return [
+            f"The checkpoint of step {step} is damaged, and was moved to damaged/. The run went on from step"
+            f" {resumed}. {error}."
+            for step, error in damage.items()
+        ]
+
     def _conclude(self, writing: Future[None]) -> None:
-        if writing.exception():  # a full disk needs its space back
-            shutil.rmtree(self._draft(self._newest), ignore_errors=True)
-        writing.result()
+        if error := writing.exception():
+            shutil.rmtree(self._draft(self._newest), ignore_errors=True)  # a full disk needs its space back
+            raise CheckpointFailed(str(error)) from error
 
     def _has_room_for(self, tensors: dict[str, Tensor], learner: Learner) -> bool:
         """Whether the copies of all of a pod's ranks fit in half of its free memory, in every pod."""
         world = self._world
         own = sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in tensors.values())
-        own += sum(parameter.numel() for parameter in learner.network.parameters()) * learner.network.dtype.itemsize // world.size
+        weights = sum(parameter.numel() for parameter in learner.network.parameters())
+        own += weights * learner.network.dtype.itemsize // world.size
         used = world.ranks_per_pod * psutil.Process().memory_info().rss
         free = min(psutil.virtual_memory().available, self._memory_limit - used)
         return all(world.gather(world.ranks_per_pod * own <= free / 2))
 
-    def _commit(self, state: State, tensors: dict[str, Tensor], keep: Callable[[list[int]], Collection[int]]) -> None:
+    def _commit(
+        self, state: SavedState, tensors: dict[str, Tensor], keep: Callable[[list[int]], Collection[int]]
+    ) -> None:
         """On the export's thread, once the model's files are written."""
         final = self._path(state.record.step)
         draft = self._draft(state.record.step)
@@ -166,7 +180,7 @@ class Checkpoints:
         try:
             dcp.save(tensors, storage_writer=writer, process_group=self._world.checkpoint_group)
             if self._world.is_leader:
-                write_json(draft / "state.json", state.to_json())
+                state.write(draft)
                 for path in draft.rglob("*"):
                     sync(path)
                 draft.rename(final)

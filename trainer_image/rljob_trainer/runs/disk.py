@@ -3,15 +3,21 @@
 import errno
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
 
 FORMAT = 2
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
+class Damaged(InputError):
+    """A file of the run folder is missing, or does not hold what was written."""
+
+
+def write_json(path: Path, data: Json) -> None:
     draft = path.with_name(f".{path.name}.partial")
     draft.write_text(json.dumps({"format": FORMAT, **data}) + "\n")
     sync(draft)
@@ -19,12 +25,24 @@ def write_json(path: Path, data: dict[str, Any]) -> None:
     sync(path.parent)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A missing file is damage. Any other error of the system may pass, and is worth another attempt."""
     try:
-        data: dict[str, Any] = json.loads(path.read_text())
+        yield
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    except OSError as error:
+        raise JobError(f"{path} cannot be read: {error}") from None
+
+
+def read_json(path: Path) -> Json:
+    try:
+        with reading(path):
+            data: Json = json.loads(path.read_text())
         version = data["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or was not written by rljob: {error}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{path} is damaged, or was not written by rljob: {error}") from None
     if version not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {version}, and this rljob reads formats 1 to {FORMAT}. Upgrade rljob.")
     return data

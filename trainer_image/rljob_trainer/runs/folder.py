@@ -2,22 +2,35 @@
 
 import errno
 import fcntl
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+from pydantic.alias_generators import to_camel
 
 from rljob_api import InputError, Spec
+from rljob_api.algorithms import ALGORITHMS
+from rljob_api.base import Json
 from rljob_api.errors import JobError
+from rljob_api.inputs import Source
+from rljob_api.redact import redact
+from rljob_trainer.data.datasets import TRAINING_DATA
 from rljob_trainer.runs.disk import read_json, write_json
 
+S = TypeVar("S", bound=Source)
 # The fields that make a run what it is. Pods, logging, the stop rule and the like may change between attempts.
-IDENTITY = ("model", "data", "grpo", "rewardModel", "rewards", "optimizer", "validation", "seed")
+IDENTITY = ("model", "data", *(to_camel(row.field) for row in ALGORITHMS), "rewards", "optimizer", "validation", "seed")
+# And so may these, inside those fields. Data may move, since its checksums are compared.
+_NOT_IDENTITY = ("uri", "configMap", "concurrency", "timeoutSeconds")
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
 
 
 class RunFolder:
+    """Holds the folder's lock until it is closed. Only the leader has one."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.result = path / "result.json"
+        self._marker = path / "job.json"
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / ".lock").open("a")
@@ -30,35 +43,58 @@ class RunFolder:
                 self._lock.close()
                 raise JobError(f"Another trainer is writing to {path}.") from None
 
-    def claim(self, name: str, spec: Spec, checksum: int) -> None:
-        marker = self.path / "job.json"
-        if any((self.path / entry).exists() for entry in _WORK):
-            if not marker.exists():
-                raise InputError(f"{self.path} has results that are not an rljob run's. Use another folder.")
-            before = read_json(marker)
+    def check_settings(self, spec: Spec) -> None:
+        """Raises if the folder holds the work of another job."""
+        if earlier := self._earlier_job():
             # Through the model, so that a field added since gets its default on both sides.
-            old = Spec.model_validate(before["spec"]).to_json()
+            old = Spec.model_validate(earlier["spec"]).to_json()
             new = spec.to_json()
-            changed = [found for key in IDENTITY for found in _differences(old.get(key), new.get(key), f"spec.{key}")]
-            if changed or before["checksum"] != checksum:
-                what = ", ".join(changed) or "the training data"
-                raise InputError(f"{self.path} holds a run with other settings ({what}). Use another folder.")
-        write_json(marker, {"name": name, "spec": _without_pods(spec).to_json(), "checksum": checksum})
+            self._refuse(
+                [found for key in IDENTITY for found in _differences(old.get(key), new.get(key), f"spec.{key}")]
+            )
+
+    def claim(self, name: str, spec: Spec, checksums: Mapping[str, int]) -> None:
+        """Raises if the folder holds work on other data. Else it records the job."""
+        if earlier := self._earlier_job():
+            known = earlier.get("checksums", {TRAINING_DATA: earlier["checksum"]})  # format 1 has only the latter
+            self._refuse([what for what, checksum in known.items() if checksums.get(what) != checksum])
+        job = {"name": name, "spec": _without_secrets(spec).to_json()}
+        write_json(self._marker, job | {"checksum": checksums[TRAINING_DATA], "checksums": checksums})
 
     def close(self) -> None:
         self._lock.close()
 
+    def _earlier_job(self) -> Json | None:
+        """One that has left work here."""
+        if not any((self.path / entry).exists() for entry in _WORK):
+            return None
+        if not self._marker.exists():
+            raise InputError(f"{self.path} has results that are not an rljob run's. Use another folder.")
+        return read_json(self._marker)
 
-def _without_pods(spec: Spec) -> Spec:
-    """Templates and arguments may hold secrets, and run folders get shared."""
-    return spec.replace(trainer=spec.trainer.replace(template=None), generation=spec.generation.replace(template=None, args=[]))
+    def _refuse(self, changed: list[str]) -> None:
+        if changed:
+            raise InputError(f"{self.path} holds a run with other settings ({', '.join(changed)}). Use another folder.")
 
 
-def _differences(old: Any, new: Any, path: str) -> list[str]:
+def _without_secrets(spec: Spec) -> Spec:
+    """Templates, arguments and addresses may hold secrets, and run folders get shared."""
+
+    def redacted(source: S) -> S:
+        return source.replace(uri=source.uri and redact(source.uri))
+
+    return spec.replace(
+        data=spec.data.replace(train=redacted(spec.data.train), validation=list(map(redacted, spec.data.validation))),
+        trainer=spec.trainer.replace(template=None),
+        generation=spec.generation.replace(template=None, args=[]),
+    )
+
+
+def _differences(old: object, new: object, path: str) -> list[str]:
     if isinstance(old, list) and isinstance(new, list):
         old = dict(enumerate(old))
         new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
-        keys = [key for key in old | new if key not in ("uri", "configMap")]  # data may move; its checksum may not
+        keys = [key for key in old | new if key not in _NOT_IDENTITY]
         return [found for key in keys for found in _differences(old.get(key), new.get(key), f"{path}.{key}")]
     return [] if old == new else [path]

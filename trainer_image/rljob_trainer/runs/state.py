@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rljob_api import Report, Spec
+from rljob_api.base import Json
 from rljob_api.status import Best, MemoryPlan, Metrics, Validated
 from rljob_api.stop_rule import goal_of
 from rljob_trainer.runs.checkpoints import checkpoint_name
@@ -15,9 +16,11 @@ from rljob_trainer.types import StepRecord
 
 @dataclass
 class RunState:
+    """The loop writes it, and the endpoint's and checkpoints' threads read it. Fields are replaced, not edited."""
+
     spec: Spec
-    saved: Callable[[], list[int]]
-    warnings: list[str]
+    saved: Callable[[], list[int]] = list  # the steps that have a checkpoint
+    warnings: list[str] = field(default_factory=list)  # from the start, which hold for the whole attempt
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
@@ -31,7 +34,7 @@ class RunState:
         report = Report(
             step=self.record.step if self.record else None,
             checkpoint=checkpoint_name(saved[-1]) if saved else None,
-            warnings=self.warnings[:10] or None,
+            warnings=self.report_warnings()[:10] or None,
             plan=self.plan,
         )
         if validations:
@@ -42,17 +45,34 @@ class RunState:
             report = report.replace(best=Best(step=step, value=value, checkpoint=checkpoint_name(step)))
         return report
 
+    def report_warnings(self) -> list[str]:
+        return [*(self.record.warnings if self.record else []), *self.warnings]
+
     def serve(self) -> Report:
         self._served.append(self.report())
         return self._served[-1]
 
-    def closing_report(self, reason: str, message: str | None = None) -> Report:
-        record = self.record or StepRecord(0)
-        metrics = finite(record.summaries())
-        return self.report().replace(reason=reason, message=message, metrics=metrics)
+    def closing_report(self) -> Report:
+        return self.report().replace(metrics=finite(self.record.summaries()) if self.record else None)
+
+    def result(self, reason: str) -> Json:
+        """What result.json holds."""
+        report = self.report()
+        validation = finite(self.record.validation) if self.record else {}
+        if_any = {key: value for key, value in report.to_json().items() if key in ("best", "warnings")}
+        return {
+            "reason": reason,
+            "step": report.step,
+            "checkpoint": report.checkpoint,
+            "validation": validation,
+        } | if_any
 
     def keep(self, saved: list[int]) -> set[int]:
-        named = {name for report in list(self._served) for name in (report.checkpoint, report.best and report.best.checkpoint)}
+        """The checkpoints that retention keeps, and those that the status may still name."""
+        reports = list(self._served)
+        named = {report.checkpoint for report in reports} | {
+            report.best.checkpoint for report in reports if report.best
+        }
         return kept(self.spec, saved, self.validations) | {step for step in saved if checkpoint_name(step) in named}
 
 

@@ -1,5 +1,6 @@
 """What a trainer leaves behind for whoever started it: a log and a report."""
 
+import fcntl
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -26,11 +27,14 @@ def start_logging(pod_context: PodContext, *, quiet: bool = False) -> None:
 
 def leave_report(pod_context: PodContext, report: Report, *, leader: bool) -> None:
     """The first failure is the cause of the others, so it keeps its place. Else the leader's report counts."""
-    earlier = read_report(pod_context)
-    if earlier and earlier.message and earlier.reason != report.reason:
-        report = report.replace(reason=earlier.reason, message=earlier.message)
-    if leader or not earlier:
-        Path(pod_context[pod.REPORT_FILE]).write_text(report.to_termination_message(), encoding="utf-8")
+    with Path(pod_context[pod.REPORT_FILE]).open("a", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # the ranks of a pod share the file, and end at the same moment
+        earlier = read_report(pod_context)
+        if earlier and earlier.message and earlier.reason != report.reason:
+            report = report.replace(reason=earlier.reason, message=earlier.message)
+        if leader or not earlier:
+            file.truncate(0)
+            file.write(report.to_termination_message())
 
 
 def read_report(pod_context: PodContext) -> Report | None:

@@ -6,6 +6,7 @@ import socket
 import sys
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}  # for ranks on one machine
 
 
@@ -13,6 +14,12 @@ def die_with_parent(signum: int = signal.SIGKILL) -> None:
     """Has Linux signal this process when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum))
+
+
+def adopt_orphans() -> None:
+    """Has Linux make this process the parent of any descendant whose own parent ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def free_port() -> int:

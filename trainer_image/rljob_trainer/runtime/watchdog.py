@@ -6,24 +6,29 @@ from collections.abc import Callable
 
 
 class Watchdog:
-    def __init__(self, seconds: float, give_up: Callable[[str], None]) -> None:
-        self._seconds = seconds
-        self._give_up = give_up
-        self._timer: threading.Timer | None = None
+    """Each stage has `seconds`, from its `expect` to the next. `on_timeout` gets a sentence, on another thread."""
 
-    def expect(self, what: str) -> None:
-        self.close()
-        self._timer = threading.Timer(self._seconds, self._on_timeout, [what])
-        self._timer.daemon = True
-        self._timer.start()
+    def __init__(self, seconds: float, on_timeout: Callable[[str], None]) -> None:
+        self._seconds = seconds
+        self._on_timeout = on_timeout
+        self._timer: threading.Timer | None = None
+        self._lock = threading.Lock()
+
+    def expect(self, stage: str, *, within: float | None = None) -> None:
+        """From any thread. `within` can only shorten the time."""
+        with self._lock:
+            self.close()
+            self._timer = threading.Timer(min(self._seconds, within or self._seconds), self._expire, [stage])
+            self._timer.daemon = True
+            self._timer.start()
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
 
-    def _on_timeout(self, what: str) -> None:
+    def _expire(self, stage: str) -> None:
         faulthandler.dump_traceback()
-        self._give_up(
-            f"No progress: {what} took more than trainer.stepTimeoutSeconds ({self._seconds:g})."
+        self._on_timeout(
+            f"No progress: {stage} took more than trainer.stepTimeoutSeconds ({self._seconds:g})."
             " The log has the stack of every thread."
         )

@@ -1,14 +1,15 @@
-"""The ranks of a job. All run the same loop; rank 0, the leader, alone reads data, generates and writes."""
+"""The ranks of a job. All run the same loop; rank 0, the leader, also talks to the orchestrator and reports."""
 
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.metrics.stats import Stats
@@ -24,9 +25,9 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")
-    control: Any = None  # a gloo group for small objects
-    checkpoint_group: Any = None  # another, for the thread that writes checkpoints
-    publish_group: Any = None  # another, for the thread that writes new weights
+    control: ProcessGroup | None = None  # a gloo group for small objects
+    checkpoint_group: ProcessGroup | None = None  # another, for the thread that writes checkpoints
+    publish_group: ProcessGroup | None = None  # another, for the thread that writes new weights
     ranks_per_pod: int = 1
 
     @property
@@ -46,9 +47,19 @@ class World:
         dist.broadcast_object_list(outcome, src=0, group=self.control)
         if outcome[1]:
             raise outcome[1]
-        return outcome[0]  # type: ignore[no-any-return]
+        return cast(T, outcome[0])
 
-    def gather(self, value: T, group: Any = None) -> list[T]:
+    def scatter(self, work: Callable[[], Sequence[T]]) -> T:
+        """Like `on_leader`, for `work` that returns one value for each rank."""
+        values: list[T] = []
+        self.on_leader(lambda: values.extend(work()))
+        if self.size == 1:
+            return values[0]
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, values or None, src=0, group=self.control)
+        return cast(T, own[0])
+
+    def gather(self, value: T, group: ProcessGroup | None = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=group or self.control)

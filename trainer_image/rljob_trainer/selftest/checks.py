@@ -17,7 +17,6 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from rljob_api import Loss, Spec
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from rljob_trainer.model import compilation
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.hardware import device_memory, synchronize
@@ -26,7 +25,7 @@ from rljob_trainer.model.plan import GIB
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.runtime.world import World, join
 from rljob_trainer.selftest.synthetic import save_model
-from rljob_trainer.selftest.train_step import Workload
+from rljob_trainer.selftest.train_step import Workload, accumulate
 from rljob_trainer.types import TrainingSample
 
 Figures = dict[str, Any]
@@ -56,7 +55,7 @@ def compiled_layers(folder: Path, world: World) -> Figures:
     error = _gradient_error(learner, spec, samples)
     graphs = compilation.compilations()
     for others in (samples[:2], [*samples, *workload.samples(spec, 1), *workload.samples(spec, 2)]):
-        PolicyUpdate(learner, None, others, Loss(), first=True).accumulate()
+        accumulate(learner, others, Loss())
     figures = {"compilations": compilation.compilations(), "graph_breaks": compilation.graph_breaks()}
     _require(graphs > 0, "nothing was compiled: torch.compile is turned off here")
     _require(not figures["graph_breaks"], f"torch.compile broke a graph {figures['graph_breaks']} times")
@@ -121,7 +120,7 @@ def _timed_model(folder: Path, world: World) -> Path:
 
 def _gradient_error(learner: Learner, spec: Spec, samples: list[TrainingSample]) -> float:
     """Against the plain model in float32, a sample at a time. The ratio is 1, so the loss is REINFORCE's."""
-    PolicyUpdate(learner, None, samples, Loss(), first=True).accumulate()
+    accumulate(learner, samples, Loss())
     device = learner.world.device
     plain = AutoModelForCausalLM.from_pretrained(spec.model.name, dtype=torch.float32).to(device)
     tokens = sum(sample.trained_tokens for sample in samples)

@@ -5,14 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rljob_api import Spec
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
+from rljob_api import Loss, Spec
+from rljob_trainer.algorithms import grpo
+from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.setup import Models, load_models
-from rljob_trainer.rendering.renderer import load_config
+from rljob_trainer.rendering.pretrained import load_config
+from rljob_trainer.rollout.groups import pack_update
 from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.synthetic import GROUP_SIZE, rollouts
 from rljob_trainer.types import TrainingSample
+
+
+def accumulate(learner: Learner, samples: list[TrainingSample], loss: Loss) -> Stats:
+    """GRPO's gradient for one update, with no KL term. Every rank is given all samples, and packs them itself."""
+    return grpo.accumulate(learner, pack_update(samples, loss, learner.packer)[learner.world.rank], loss)
 
 
 @dataclass(frozen=True)
@@ -29,12 +37,16 @@ class Workload:
         return self.prompt + 4 * self.completion
 
     def spec(self, world: World, model: dict[str, Any] | None = None, **trainer: Any) -> Spec:
-        grpo = {"promptsPerStep": self.groups, "generationsPerPrompt": GROUP_SIZE, "maxNewTokens": 4 * self.completion}
+        settings = {
+            "promptsPerStep": self.groups,
+            "generationsPerPrompt": GROUP_SIZE,
+            "maxNewTokens": 4 * self.completion,
+        }
         return Spec.model_validate(
             {
                 "model": {"name": str(self.folder), **(model or {})},
                 "data": {"train": {"uri": "made-up"}},
-                "grpo": grpo,
+                "grpo": settings,
                 "rewards": [{"exactMatch": {}}],
                 "trainer": {"gpus": world.ranks_per_pod if world.device.type == "cuda" else 0, **trainer},
             }
@@ -49,15 +61,14 @@ class Workload:
 
     def measure(self, spec: Spec, world: World, steps: int) -> dict[str, Any]:
         """`performance` as in metrics.jsonl, beside the plan. Rates leave out the first step, which compiles."""
-        assert spec.grpo
         models = self.load(spec, world)
         learner = models.learner
         readings = []
         for step in range(1, steps + 1):
             samples = self.samples(spec, step)
             learner.meter.start()
-            update = PolicyUpdate(learner, None, samples, spec.grpo.loss, first=True)
-            readings.append(learner.performance(learner.apply(update.accumulate(), step, steps)))
+            train = learner.apply(accumulate(learner, samples, Loss()), step, steps)
+            readings.append(learner.performance(train))
         rates = [name for name in ("tokens_per_second", "flops_per_second", "mfu") if name in readings[-1]]
         return {
             "mfu": None,

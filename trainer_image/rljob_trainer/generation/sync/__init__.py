@@ -1,1 +1,1 @@
-"""The ways in which new weights reach vLLM. `base.py` has the protocol that they share."""
+"""The ranks' half of each way to send weights to vLLM. `base.py` has the protocol that they share."""

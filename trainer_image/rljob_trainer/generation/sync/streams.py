@@ -1,47 +1,40 @@
 """Weights from device to device, a bucket at a time, to all replicas at once: by broadcast, or by CUDA IPC."""
 
-import asyncio
 import socket
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 import torch
 from torch import Tensor
 
+from rljob_trainer.generation.loaders import Round, StreamLoader
 from rljob_trainer.generation.plugin.rljob_vllm import buckets
 from rljob_trainer.generation.plugin.rljob_vllm.channel import Channel
-from rljob_trainer.generation.replica import Refused, Replica, Unreachable
-from rljob_trainer.generation.sync.base import WeightSync
+from rljob_trainer.generation.sync.base import WeightSync, name_attempt
 from rljob_trainer.model.hardware import synchronize
 from rljob_trainer.model.weights import Weights
-from rljob_trainer.rollout.background import Background
+from rljob_trainer.runtime.hosts import Ref
+from rljob_trainer.runtime.orchestrator import Orchestrator
 from rljob_trainer.runtime.world import World
 
 DEADLINE_SECONDS = 120.0  # for all replicas to meet, or to take one bucket
-STRAGGLER_SECONDS = 5.0  # a replica that asks later than this gets a round of its own
-
-
-@dataclass
-class _Round:
-    """One pass over the weights. After a failure the ranks still read every bucket, since they do so together."""
-
-    waiting: dict[Replica, asyncio.Future[int]] = field(default_factory=dict)
-    failure: Exception | None = None
 
 
 class StreamSync(WeightSync):
-    """A replica's `load` waits for the ranks' next `serve`. If one replica fails, all of that round ask again."""
+    """Each `serve` is a round. After a failure the ranks still read every bucket, since they do so together."""
 
-    def __init__(self, weights: Weights, world: World, background: Background) -> None:
-        super().__init__(weights, world)
-        self._background = background
+    def __init__(self, weights: Weights, world: World, orchestrator: Orchestrator) -> None:
+        self._weights = weights
+        self._world = world
+        self._orchestrator = orchestrator
+        self._loader = orchestrator.create(StreamLoader, name_attempt(world))
         self._version = -1
-        self._asking: dict[Replica, asyncio.Future[int]] = {}
-        self._round = _Round()
+        self._round_failed = False
+
+    @property
+    def loader(self) -> Ref[StreamLoader]:
+        return self._loader
 
     def stage(self, version: int) -> Future[None]:
         self._version = version
@@ -50,108 +43,67 @@ class StreamSync(WeightSync):
         return staged
 
     def serve(self, expected: int = 0) -> None:
-        if not self._world.on_leader(lambda: self._background.call(self._begin_round(expected))):
+        this_round = self._orchestrator.call(self._loader, StreamLoader.begin_round, expected)
+        if not this_round.replicas:
             return
-        self._lead(self._connect)
-        self._lead(lambda: self._on_all("rljob_begin", tied=self._weights.tied))
+        self._round_failed = False
+        self._lead(lambda: self._connect(this_round))
+        self._lead(lambda: [self._call_all("rljob_begin", tied=self._weights.tied)])
         for tensors in self._weights.stored_buckets():
             self._send(tensors)
-        self._lead(lambda: self._on_all("rljob_finish"))
-        self._world.on_leader(lambda: self._background.call(self._end_round()))
-
-    async def load(self, replica: Replica, version: int) -> int:
-        self._asking[replica] = asyncio.get_running_loop().create_future()
-        try:
-            return await self._asking[replica]
-        finally:
-            self._asking.pop(replica, None)
+        self._lead(lambda: [self._call_all("rljob_finish")])
+        self._lead(lambda: [self._orchestrator.submit(self._loader, StreamLoader.end_round, self._version)])
 
     @abstractmethod
     def _send(self, tensors: dict[str, Tensor]) -> None:
         """On every rank, with the same bucket."""
 
-    async def _connect(self) -> None:
-        """Prepares for the round's replicas."""
+    def _connect(self, this_round: Round) -> list[Future[None]]:
+        """On the leader: starts what the round's replicas need first."""
+        return []
 
-    def _disconnect(self) -> None:
-        """After a round has failed."""
-
-    async def _begin_round(self, expected: int) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(STRAGGLER_SECONDS):
-                while len(self._asking) < expected:
-                    await asyncio.sleep(0.002)
-        self._round = _Round(self._asking)
-        self._asking = {}
-        return bool(self._round.waiting)
-
-    async def _end_round(self) -> None:
-        failure = self._round.failure
-        for outcome in self._round.waiting.values():
-            if outcome.done():  # its replica has left
-                continue
-            if failure:
-                outcome.set_exception(Refused(f"the transfer of weights failed: {failure}"))
-            else:
-                outcome.set_result(self._version)
-
-    def _lead(self, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs a step of the round on the leader, unless an earlier one has failed."""
-
-        async def bounded() -> None:
-            async with asyncio.timeout(DEADLINE_SECONDS):
-                await step()
-
-        if not self._world.is_leader or self._round.failure:
+    def _lead(self, start: Callable[[], list[Future[None]]]) -> None:
+        """Runs a part of the round on the leader, unless an earlier one has failed."""
+        if not self._world.is_leader or self._round_failed:
             return
-        try:
-            self._background.call(bounded())
-        except TimeoutError:
-            self._round.failure = TimeoutError(f"a replica did not answer within {DEADLINE_SECONDS:g} s")
-        except (Refused, Unreachable, RuntimeError) as error:  # the last is the channel's
-            self._round.failure = error
-        if self._round.failure:
-            self._disconnect()
+        done, unfinished = wait(start(), DEADLINE_SECONDS, FIRST_EXCEPTION)
+        error = next(filter(None, (future.exception() for future in done)), None)
+        if error or unfinished:
+            self._round_failed = True
+            self.close()
+            failure = repr(error) if error else f"a replica did not answer within {DEADLINE_SECONDS:g} s"
+            self._orchestrator.submit(self._loader, StreamLoader.end_round, self._version, failure)
 
-    async def _on_all(self, method: str, **arguments: Any) -> None:
-        await _all_or_first_failure(*(replica.call(method, **arguments) for replica in self._round.waiting))
+    def _call_all(self, method: str, **arguments: object) -> Future[None]:
+        return self._orchestrator.submit(self._loader, StreamLoader.call_all, method, arguments)
 
 
 class BroadcastSync(StreamSync):
     """From the leader's GPU to those of all replicas, over NCCL. The group is made anew when its members change."""
 
-    def __init__(self, weights: Weights, world: World, background: Background, address: str, workers: int) -> None:
+    def __init__(self, weights: Weights, world: World, orchestrator: Orchestrator, address: str, workers: int) -> None:
         """Replicas reach the leader at `address`, and each has `workers` processes."""
-        super().__init__(weights, world, background)
+        super().__init__(weights, world, orchestrator)
         self._address = address
         self._workers = workers
         self._channel = Channel(world.device, DEADLINE_SECONDS)
-        self._members: set[Replica] = set()
 
     def close(self) -> None:
-        self._disconnect()
+        self._channel.close()
 
-    async def _connect(self) -> None:
-        if self._members == self._round.waiting.keys():
-            return
-        self._disconnect()
+    def _connect(self, this_round: Round) -> list[Future[None]]:
+        if this_round.same_replicas:
+            return []
+        self._channel.close()
         self._channel = Channel(self._world.device, DEADLINE_SECONDS)
-        self._members = set(self._round.waiting)
         listener = socket.create_server((self._address, 0), family=socket.getaddrinfo(self._address, None)[0][0])
         port = listener.getsockname()[1]
-        size = 1 + len(self._members) * self._workers
+        size = 1 + this_round.replicas * self._workers
         meeting = {"host": self._address, "port": port, "size": size, "seconds": DEADLINE_SECONDS}
-        await _all_or_first_failure(
-            asyncio.wrap_future(self._channel.open(self._address, port, 0, size, listener)),
-            *(
-                replica.call("rljob_join", first_rank=1 + at * self._workers, **meeting)
-                for at, replica in enumerate(self._members)
-            ),
-        )
-
-    def _disconnect(self) -> None:
-        self._members = set()
-        self._channel.close()
+        return [
+            self._channel.open(self._address, port, 0, size, listener),
+            self._orchestrator.submit(self._loader, StreamLoader.join_all, meeting, self._workers),
+        ]
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
         if self._world.is_leader:
@@ -160,11 +112,11 @@ class BroadcastSync(StreamSync):
             self._lead(lambda: self._broadcast(buckets.contents_of(tensors), buffer))
         self._world.barrier()  # NCCL can deadlock when two communicators run at once
 
-    async def _broadcast(self, contents: buckets.Contents, buffer: Tensor) -> None:
-        await _all_or_first_failure(
-            asyncio.wrap_future(self._channel.broadcast(buffer)),
-            self._on_all("rljob_load_broadcast", contents=contents, seconds=DEADLINE_SECONDS),
-        )
+    def _broadcast(self, contents: buckets.Contents, buffer: Tensor) -> list[Future[None]]:
+        return [
+            self._channel.broadcast(buffer),
+            self._call_all("rljob_load_broadcast", contents=contents, seconds=DEADLINE_SECONDS),
+        ]
 
 
 class IpcSync(StreamSync):
@@ -174,19 +126,10 @@ class IpcSync(StreamSync):
         device = self._world.device
         buffer = buckets.to_buffer(tensors, device)
         synchronize(device)
+        contents = buckets.contents_of(tensors)
         handles = dict(self._world.gather((buckets.device_key(device), buckets.share(buffer))))
-        self._lead(lambda: self._on_all("rljob_load_shared", contents=buckets.contents_of(tensors), handles=handles))
+        self._lead(lambda: [self._call_all("rljob_load_shared", contents=contents, handles=handles)])
         self._world.barrier()
         del buffer
         if device.type == "cuda":
             torch.cuda.ipc_collect()
-
-
-async def _all_or_first_failure(*work: Awaitable[None]) -> None:
-    """Unlike gather alone, it leaves nothing running."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -11,8 +11,10 @@ FAIL_AFTER = 50
 
 @dataclass(frozen=True)
 class ZeroAdvantageMonitor:
+    """Counts steps on which every advantage is 0. A checkpoint keeps it, under these fields' names."""
+
     flat_steps: int = 0  # in a row
-    ever: bool = False
+    ever: bool = False  # whether any step has had something to learn from
 
     def after(self, learnable: bool) -> "ZeroAdvantageMonitor":
         return ZeroAdvantageMonitor(0, True) if learnable else ZeroAdvantageMonitor(self.flat_steps + 1, self.ever)

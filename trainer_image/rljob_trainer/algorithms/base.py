@@ -1,0 +1,54 @@
+"""What the loop asks of an algorithm."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rljob_api import Spec
+from rljob_api.base import Json
+from rljob_api.status import Metrics
+from rljob_trainer.data.datasets import Datasets, DataSummary
+from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.model.setup import Models
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.runtime.hosts import Ref
+from rljob_trainer.types import StepRecord
+
+Settings = TypeVar("Settings")  # the algorithm's own field of the spec
+
+
+@dataclass(frozen=True)
+class Data:
+    """The job's data, read and checked. The rows themselves stay in the orchestrator."""
+
+    sets: Ref[Datasets]
+    renderer: Ref[Renderer]
+    summary: DataSummary
+
+
+class Algorithm(ABC, Generic[Settings]):
+    """Every rank has one, and makes every call but `state`. A JobError must be raised on all of them."""
+
+    models: Models
+
+    @staticmethod
+    @abstractmethod
+    def encoder(spec: Spec, settings: Settings) -> Encoder:
+        """How its rows become tokens."""
+
+    @abstractmethod
+    def __init__(self, context: Context, settings: Settings, data: Data, state: Json | None) -> None:
+        """Loads the models. The leader is given what `state` made for the checkpoint being resumed."""
+
+    @abstractmethod
+    def step(self, step: int, max_steps: int) -> StepRecord:
+        """Trains the weights of `step` - 1 into those of `step`."""
+
+    @abstractmethod
+    def validate(self, step: int) -> Metrics:
+        """Measures the present weights on each validation set."""
+
+    def state(self) -> Json:
+        """On the leader: what it must know to go on from the last finished step, beside weights and optimizer."""
+        return {}

@@ -1,0 +1,86 @@
+"""From records to token ids: as prompts, or as the two sides of a pair."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from rljob_api import InputError
+from rljob_api.inputs import Data
+from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.rows import to_preferences, to_row
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.types import Row
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One row of a tokenized set."""
+
+    sequences: list[list[int]]
+    row: Row | None = None  # for an environment and its rewards
+    columns_matter: bool = False  # rewards read its other columns, so a resume must find them unchanged
+
+
+class Encoder(Protocol):
+    """It is sent to other processes, and its repr is part of the cache's key, so it holds only settings."""
+
+    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+        """Counts rows that it skips or cuts in `notes`, by the end of a sentence that starts with their number."""
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    """A prompt is never cut."""
+
+    data: Data
+    max_new_tokens: int
+    needs_answer: bool
+    columns_matter: bool
+
+    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+        limit = self.data.max_prompt_tokens
+        room = renderer.max_length - self.max_new_tokens
+        if room < (limit or 1):
+            raise InputError(
+                f"data.maxPromptTokens ({limit or 'unset'}) and grpo.maxNewTokens ({self.max_new_tokens}) do not fit in"
+                f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
+            )
+        rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
+        texts = [renderer.render(row.prompt, row.where, for_reply=True) for row in rows]
+        for row, ids in zip(rows, renderer.encode(texts), strict=True):
+            if limit and len(ids) > limit:
+                notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
+            elif len(ids) > room:
+                raise InputError(
+                    f"{row.where}: the prompt's {len(ids)} tokens and grpo.maxNewTokens ({self.max_new_tokens}) exceed"
+                    f" the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
+                )
+            else:
+                yield Encoded([ids], row, self.columns_matter)
+
+
+@dataclass(frozen=True)
+class PairEncoder:
+    """The chosen conversation, and then the rejected one."""
+
+    data: Data
+    max_tokens: int
+
+    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+        limit = min(self.max_tokens, renderer.max_length)
+        prompt_limit = self.data.max_prompt_tokens
+        pairs = [pair for cells in records for pair in to_preferences(cells, self.data)]
+        if not pairs:  # every ranking was a tie
+            return
+        all_chosen = renderer.encode([renderer.render(pair.prompt + pair.chosen, pair.where) for pair in pairs])
+        all_rejected = renderer.encode([renderer.render(pair.prompt + pair.rejected, pair.where) for pair in pairs])
+        for pair, chosen, rejected in zip(pairs, all_chosen, all_rejected, strict=True):
+            if prompt_limit and len(renderer.encode([renderer.render(pair.prompt, pair.where)])[0]) > prompt_limit:
+                notes[f"pairs were skipped, being over data.maxPromptTokens ({prompt_limit})"] += 1
+            elif chosen[:limit] == rejected[:limit]:
+                notes[f"pairs were skipped, their sides being equal within {limit} tokens"] += 1
+            else:
+                if max(len(chosen), len(rejected)) > limit:
+                    notes[f"pairs were cut at {limit} tokens"] += 1
+                yield Encoded([chosen[:limit], rejected[:limit]])

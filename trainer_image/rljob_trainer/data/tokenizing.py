@@ -1,0 +1,101 @@
+"""Encoding a set's records in order, on several processes once it turns out to be large."""
+
+import hashlib
+import json
+import os
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+
+import pyarrow
+
+from rljob_api.inputs import Pretrained
+from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runtime.hosts import ProcessHost
+
+SCHEMA = pyarrow.schema(
+    {
+        "sequences": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
+        "row": pyarrow.large_string(),  # a Row as JSON, since its columns may differ from row to row
+        "tokens_hash": pyarrow.binary(8),
+    }
+)
+CHUNK_ROWS = 512
+CHUNKS_BEFORE_WORKERS = 32  # about what one core does while they would be starting
+MAX_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of a tokenized set."""
+
+    table: pyarrow.RecordBatch
+    notes: Counter[str]
+    longest: int  # tokens in a sequence
+    identity: bytes  # the rows' tokens and answers, in the form that a run folder's checksum is taken over
+    columns: bytes  # the rows' other columns, where they matter
+
+
+class ChunkEncoder:
+    """An encoder with its renderer, in this process or in a worker."""
+
+    def __init__(self, encoder: Encoder, renderer: Renderer) -> None:
+        self._encoder = encoder
+        self._renderer = renderer
+
+    @classmethod
+    def in_worker(cls, encoder: Encoder, model: Pretrained) -> "ChunkEncoder":
+        return cls(encoder, Renderer(model))
+
+    def encode(self, records: list[Cells]) -> Chunk:
+        notes: Counter[str] = Counter()
+        items = list(self._encoder.encode(records, self._renderer, notes))
+        tokens = [repr(list(chain(*item.sequences))) for item in items]
+        table = {
+            "sequences": [item.sequences for item in items],
+            "row": [item.row and json.dumps(vars(item.row), default=str) for item in items],
+            "tokens_hash": [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in tokens],
+        }
+        answers = [item.row.answer if item.row else "" for item in items]
+        columns = [item.row.columns for item in items if item.row and item.columns_matter]
+        return Chunk(
+            table=pyarrow.RecordBatch.from_pydict(table, SCHEMA),
+            notes=notes,
+            longest=max((len(ids) for item in items for ids in item.sequences), default=0),
+            identity="".join(f"{text} {answer}" for text, answer in zip(tokens, answers, strict=True)).encode(),
+            columns="".join(json.dumps(values, default=str, sort_keys=True) for values in columns).encode(),
+        )
+
+
+def encode_all(records: Iterable[Cells], encoder: Encoder, renderer: Renderer) -> Iterator[Chunk]:
+    remaining = iter(records)
+    batches = iter(lambda: list(islice(remaining, CHUNK_ROWS)), [])
+    yield from map(ChunkEncoder(encoder, renderer).encode, islice(batches, CHUNKS_BEFORE_WORKERS))
+    if following := next(batches, None):
+        yield from _on_workers(chain([following], batches), encoder, renderer.model)
+
+
+def _on_workers(batches: Iterator[list[Cells]], encoder: Encoder, model: Pretrained) -> Iterator[Chunk]:
+    """Only a few chunks are under way at a time, so memory does not grow with the set."""
+    with ExitStack() as exits:
+        hosts = [
+            exits.enter_context(closing(_start_worker(model))) for _ in range(min(MAX_WORKERS, os.cpu_count() or 1))
+        ]
+        starting = [host.create(ChunkEncoder.in_worker, encoder, model) for host in hosts]
+        workers = [(host, started.result()) for host, started in zip(hosts, starting, strict=True)]
+        under_way: deque[Future[Chunk]] = deque()
+        for batch, (host, worker) in zip(batches, cycle(workers)):
+            under_way.append(host.call(worker, ChunkEncoder.encode, batch))
+            if len(under_way) > 2 * len(workers):
+                yield under_way.popleft().result()
+        yield from (future.result() for future in under_way)
+
+
+def _start_worker(model: Pretrained) -> ProcessHost:
+    variables = {"TOKENIZERS_PARALLELISM": "false"}
+    return ProcessHost("A tokenizing process", hide_torch=not model.trust_remote_code, variables=variables)

@@ -1,0 +1,1 @@
+"""Episodes: how a prompt becomes scored trajectories. It imports no torch."""

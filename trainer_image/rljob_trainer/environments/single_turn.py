@@ -1,0 +1,33 @@
+"""The environment of a job that has only rewards: one completion, and its score."""
+
+from dataclasses import dataclass
+
+from rljob_trainer.environments.base import Sampling
+from rljob_trainer.generation.engine import Engine, Request
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.functions import RewardInput
+from rljob_trainer.rewards.scorer import RewardScorer
+from rljob_trainer.types import Prompt, Trajectory, Turn
+
+
+@dataclass(frozen=True)
+class SingleTurnEnvironment:
+    """A group is one request, so the engine reads its prompt once, and one call of each reward."""
+
+    engine: Engine
+    renderer: Renderer
+    scorer: RewardScorer
+    max_steps: int
+
+    async def run_group(self, prompt: Prompt, sampling: Sampling, step: int) -> list[Trajectory]:
+        request = Request(
+            prompt.ids, sampling.episodes, sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.seed
+        )
+        response = await self.engine.generate(request)
+        ids = [completion.ids for completion in response.completions]
+        texts = list(map(self.renderer.decode, ids))
+        scores = await self.scorer.score(RewardInput(prompt.row, texts, ids, step, self.max_steps))
+        return [
+            Trajectory([Turn(prompt.ids, completion, response.version, response.worker)], score)
+            for completion, score in zip(response.completions, scores, strict=True)
+        ]

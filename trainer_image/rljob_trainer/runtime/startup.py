@@ -1,0 +1,116 @@
+"""The stages of a rank's start, from its context to the first turn of the loop. The watchdog covers each."""
+
+import logging
+import math
+import pkgutil
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from rljob_api import RLJob, pod
+from rljob_trainer.algorithms.base import Algorithm, Data
+from rljob_trainer.data.datasets import Datasets
+from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.metrics.sinks import trackers
+from rljob_trainer.metrics.sinks.console import Console
+from rljob_trainer.metrics.sinks.journal import Journal
+from rljob_trainer.metrics.sinks.prometheus import Endpoint
+from rljob_trainer.metrics.sinks.sink import Sink
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runs.folder import RunFolder
+from rljob_trainer.runs.recorder import Recorder
+from rljob_trainer.runs.saved_state import SavedState
+from rljob_trainer.runs.state import RunState
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.types import StepRecord
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Started:
+    """What the loop starts with."""
+
+    algorithm: Algorithm[Any]
+    recorder: Recorder
+    record: StepRecord  # of the step that is resumed, or of step 0
+
+
+def start(context: Context, job: RLJob, run_state: RunState) -> Started:
+    """On every rank. It fills in `run_state` as it goes, so that a failure's report says what was known by then."""
+    spec = context.spec
+    kind: type[Algorithm[Any]] = pkgutil.resolve_name(spec.algorithm.implementation)
+    settings = getattr(spec, spec.algorithm.field)
+    data = _claim_folder(context, job, kind.encoder(spec, settings))
+    checkpoints = _open_checkpoints(context)
+
+    context.begin_stage("checking the newest checkpoint")
+    resumption = checkpoints.newest_whole()
+    state = resumption.state or SavedState(StepRecord(0), {}, None)
+    step = state.record.step
+    run_state.saved = checkpoints.steps
+    run_state.validations = state.validations
+    run_state.warnings = resumption.warnings + data.summary.warnings
+    for warning in run_state.warnings:
+        log.warning(warning)
+
+    algorithm = kind(context, settings, data, state.algorithm)
+    context.exits.callback(context.orchestrator.close)  # before the engine that it talks to
+    learner = algorithm.models.learner
+    run_state.plan = algorithm.models.plan.summary()
+    if resumption.state:
+        context.begin_stage(f"loading the checkpoint of step {step}")
+        checkpoints.load(step, learner)
+        log.info("Resumed at step %d.", step)
+
+    context.begin_stage("opening the logs and trackers")
+    sinks = _open_sinks(context, job.metadata.name, run_state, step)
+    return Started(algorithm, Recorder(context, run_state, sinks, checkpoints, learner, algorithm.state), state.record)
+
+
+def _open_checkpoints(context: Context) -> Checkpoints:
+    """Every way out waits for a write under way, and only then unlocks the folder."""
+    memory_limit = float(context.pod_context.variables.get(pod.MEMORY_LIMIT, math.inf))
+    checkpoints = Checkpoints(context.pod_context.output, context.world, context.renderer, memory_limit)
+    return context.exits.enter_context(closing(checkpoints))
+
+
+def _claim_folder(context: Context, job: RLJob, encoder: Encoder) -> Data:
+    """Reads the data, which is cached in the run folder, and makes sure that the folder is this job's."""
+    orchestrator = context.orchestrator
+    output = context.pod_context.output
+    opened: list[RunFolder] = []  # on the leader
+
+    def open_folder() -> None:
+        opened.append(context.exits.enter_context(closing(RunFolder(output))))
+        opened[0].check_settings(job.spec)
+
+    context.begin_stage("reading the data")
+    context.world.on_leader(open_folder)
+    renderer = orchestrator.create(Renderer, context.spec.model)
+    sets = orchestrator.create(Datasets, context.spec, encoder, renderer, output / "data-cache")
+    summary = orchestrator.call(sets, Datasets.summary)
+    context.world.on_leader(lambda: opened[0].claim(job.metadata.name, job.spec, summary.checksums))
+    orchestrator.call(sets, Datasets.remove_other_files)
+    return Data(sets, renderer, summary)
+
+
+def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> list[Sink]:
+    """The leader has all. The first rank of each other pod has an endpoint, for the pod's probe."""
+    pod_context = context.pod_context
+    output = pod_context.output
+    world = context.world
+    settings = context.spec.logging
+    sinks: list[Sink] = []
+    if world.is_leader:
+        (output / "result.json").unlink(missing_ok=True)
+        sinks += [Journal(output, step), Console(name, step, context.spec.max_steps)]
+        if settings.tensorboard:
+            sinks.append(trackers.tensorboard(output, step))
+        if settings.wandb:
+            sinks.append(trackers.wandb(output, name, settings.wandb))
+    port = pod_context.variables.get(pod.PORT)
+    if port and world.rank % world.ranks_per_pod == 0:
+        sinks.append(Endpoint(name, run_state if world.is_leader else None, pod_context.address, int(port)))
+    return [context.exits.enter_context(closing(sink)) for sink in sinks]

@@ -108,7 +108,7 @@ def _fake_network(model: Any, layout: Layout, case: Case) -> Network:
 
 def _count(network: Network, tokens: int) -> int:
     examples = [[TrainingSample.of_completion([at], [5] * 512, [0.0] * 512, 1.0)] for at in range(tokens // 512)]
-    (batch,) = network.packer(tokens).pack(examples)
+    batch = network.packer(tokens).lay_out(examples)
     network(batch, fused_attention).values.sum().backward()
     tracker = Tracker()
     held = [tensor for p in network.parameters() for tensor in (p, p.grad) if tensor is not None]

@@ -1,4 +1,4 @@
-"""How full micro-batches are, and how long a rank takes to pack them, at the shape of examples/shared-cluster.yaml."""
+"""How full micro-batches are, and how long packing a step takes, at the shape of examples/shared-cluster.yaml."""
 
 import argparse
 import json
@@ -39,16 +39,16 @@ def main() -> None:
             answers = (draw.integers(0, 10**5, length).tolist() for length in group)
             examples += [[TrainingSample.of_completion(prompt, ids, [0.0] * len(ids), 1.0)] for ids in answers]
         start = time.perf_counter()
-        batches = [
-            batch for rank in range(ranks) for batch in Packer(budget, True, FLEX_BLOCK).pack(examples, rank, ranks)
-        ]
+        shards = Packer(budget, True, FLEX_BLOCK, ranks).pack(examples)
+        seconds = time.perf_counter() - start
+        batches = [batch for shard in shards for batch in shard.micro_batches]
         used = sum(batch.used_nodes for batch in batches)
         figures = {
             "micro_batch_tokens": budget,
             "widths": sorted({batch.token_ids.size for batch in batches}),
             "fill": round(used / sum(batch.token_ids.size for batch in batches), 3),
             "answers_to_a_prompt": round(len(examples) * PROMPT_TOKENS / (used - int((lengths - 1).sum())), 1),
-            "seconds_a_rank": round((time.perf_counter() - start) / ranks, 2),
+            "seconds": round(seconds, 2),
         }
         print(name, json.dumps(figures))
 

@@ -85,7 +85,7 @@ def main() -> None:
         exits.enter_context(redirect_stdout(sys.stderr))
         if status := rljob(["run", str(scratch / "job.yaml"), "--output", str(scratch / "run")]):
             raise SystemExit(status)
-    events = [(each.name(), each.start_ns(), each.end_ns()) for each in profiler.profiler.kineto_results.events()]
+    events = [(event.name(), event.start_ns(), event.end_ns()) for event in profiler.profiler.kineto_results.events()]
     print(json.dumps(shares(events, options.steps)))
 
 

@@ -1,30 +1,25 @@
-"""Time and memory to read, tokenize and check 100,000 and 1,000,000 rows, as a job does before it loads a model."""
+"""The time to a job's first step on up to a million rows: in a first attempt, and in a second with the cache."""
 
+import argparse
 import csv
 import json
-import resource
+import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from dataclasses import dataclass
 from pathlib import Path
 
-from rljob_api.manifest import parse_job
+from rljob_api.manifest import to_yaml
 from tools import tiny
 
 
-def load(model: Path, file: Path) -> tuple[float, float]:
-    from rljob_trainer.data.datasets import load_prompts
-    from rljob_trainer.rendering.renderer import Renderer
+@dataclass(frozen=True)
+class Start:
+    """Seconds from the start of `rljob run`, by its log."""
 
-    job = tiny.policy_job(model)
-    job["spec"]["data"] = {"train": {"uri": str(file)}}
-    spec = parse_job(job).spec
-    renderer = Renderer(spec.model)
-    start = time.perf_counter()
-    load_prompts(spec, renderer)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    data_read: float
+    first_step: float
 
 
 def write(file: Path, count: int) -> None:
@@ -38,14 +33,45 @@ def write(file: Path, count: int) -> None:
             output.writelines(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in rows)
 
 
+def attempt(model: Path, file: Path, output: Path, steps: int) -> Start:
+    """Trains the run in `output` on to step `steps`."""
+    job = tiny.policy_job(model, maxSteps=steps)
+    job["spec"]["data"] = {"train": {"uri": str(file)}}
+    manifest = file.with_name("job.yaml")
+    manifest.write_text(to_yaml(job))
+    command = [str(Path(sys.executable).with_name("rljob")), "run", str(manifest), "--output", str(output)]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        log = [(line, time.perf_counter() - start) for line in process.stderr]
+    if process.returncode:
+        raise RuntimeError("".join(line for line, _ in log))
+
+    def time_of(text: str) -> float:
+        return next(seconds for line, seconds in log if text in line)
+
+    return Start(time_of("data.train:"), time_of(f"step {steps}:"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--formats", nargs="+", choices=["jsonl", "csv"], default=["jsonl", "csv"])
+    parser.add_argument("--rows", type=int, nargs="+", default=[100, 100_000, 1_000_000])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny.make_model(Path(folder, "model"))
+        for suffix in options.formats:
+            for count in options.rows:
+                file = Path(folder, f"rows.{suffix}")
+                output = Path(folder, f"{suffix}-{count}")
+                write(file, count)
+                figures: dict[str, object] = {"format": suffix, "rows": count}
+                for steps, name in enumerate(("first_attempt", "second_attempt"), start=1):
+                    start = attempt(model, file, output, steps)
+                    figures[name] = {stage: round(seconds, 1) for stage, seconds in vars(start).items()}
+                figures["cache_mib"] = sum(path.stat().st_size for path in output.glob("data-cache/*")) // 2**20
+                print(json.dumps(figures), flush=True)
+
+
 if __name__ == "__main__":
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
-    ):
-        model = pool.submit(tiny.make_model, Path(folder, "model")).result()
-        for suffix in sys.argv[1:] or ["jsonl", "csv"]:
-            for count in (100_000, 1_000_000):
-                write(file := Path(folder, f"rows.{suffix}"), count)
-                seconds, megabytes = pool.submit(load, model, file).result()
-                print(f"{count:>9,} rows of {suffix}: {seconds:.1f} s, {megabytes:.0f} MiB", flush=True)
+    main()

@@ -36,7 +36,7 @@ def per_step(job: RLJob, peers: list[Peer]) -> tuple[dict[str, Any], Peer]:
     result: dict[str, Any] = {"rljob": own_figures(job, ours)}
     tokens = ours.mean("train", "tokens") if job.spec.reward_model else None  # the same pairs, so the same tokens
     runs = [run_trl(job, peer) for peer in peers]
-    best, fastest = min(zip(runs, peers, strict=True), key=lambda each: each[0].step_seconds)
+    best, fastest = min(zip(runs, peers, strict=True), key=lambda tried: tried[0].step_seconds)
     near = [run for run in runs if run.step_seconds <= 1.1 * best.step_seconds]
     result |= {
         "trl_by_micro_batch": {peer.micro_batch: figures(run, tokens) for peer, run in zip(peers, runs, strict=True)},
@@ -53,7 +53,7 @@ def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
     """Steps and validations, without start-up. It also times a step, over all the steps of all seeds."""
     jobs = [changed(job, seed=seed) for seed in range(seeds)]
     result: dict[str, Any] = {}
-    our_runs, their_runs = zip(*((run_rljob(each), run_trl(each, peer)) for each in jobs), strict=True)
+    our_runs, their_runs = zip(*((run_rljob(seeded), run_trl(seeded, peer)) for seeded in jobs), strict=True)
     ours = Measured.joined(our_runs)
     theirs = Measured.joined(their_runs)
     for name, runs in (("rljob_runs", our_runs), ("trl_runs", their_runs)):
@@ -69,7 +69,8 @@ def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
 
 
 def scaling(job: RLJob, steps: int) -> dict[str, Any]:
-    job, grpo = without_validation(job, steps), job.spec.grpo
+    job = without_validation(job, steps)
+    grpo = job.spec.grpo
     assert grpo
     one, ten = (run_rljob(changed(job, grpo=grpo.replace(prompts_per_step=n * grpo.prompts_per_step))) for n in (1, 10))
     ratios = {"time_ratio": ten.step_seconds / one.step_seconds, "memory_ratio": ten.peak_bytes / one.peak_bytes}

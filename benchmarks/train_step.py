@@ -26,9 +26,9 @@ def ours(shape: str, workload: Workload, spec: Spec, world: World) -> Json:
 
 def for_trl(samples: list[TrainingSample]) -> Json:
     return {
-        "prompt_ids": [each.token_ids[~each.loss_mask].tolist() for each in samples],
-        "completion_ids": [each.token_ids[each.loss_mask].tolist() for each in samples],
-        "logprobs": [each.sampler_logprobs[each.loss_mask].tolist() for each in samples],
+        "prompt_ids": [sample.token_ids[~sample.loss_mask].tolist() for sample in samples],
+        "completion_ids": [sample.token_ids[sample.loss_mask].tolist() for sample in samples],
+        "logprobs": [sample.sampler_logprobs[sample.loss_mask].tolist() for sample in samples],
     }
 
 
@@ -65,7 +65,7 @@ def main() -> None:
             result: dict[str, Any] = {"rljob": process.submit(ours, options.shape, workload, spec, world).result()}
         sizes = [] if options.lora else options.micro_batches
         result["trl"] = {size: theirs(workload, spec, Peer(size, options.trl)) for size in sizes}
-    if best := max((each["tokens_per_second"] for each in result["trl"].values()), default=0):
+    if best := max((run["tokens_per_second"] for run in result["trl"].values()), default=0):
         result["speed_ratio"] = result["rljob"]["tokens_per_second"] / best
     print(json.dumps(result))
 

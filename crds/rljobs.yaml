@@ -502,7 +502,7 @@ spec:
                           minimum: 0
                       type: object
                     exactMatch:
-                      description: 1 when the completion is the answer, apart from letter case and the spaces and punctuation around it.
+                      description: 1 when the completion is the answer, apart from letter case, spaces, quotes and a sentence's punctuation.
                       properties: {}
                       type: object
                     regex:
@@ -529,6 +529,14 @@ spec:
                           pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                           type: string
                           description: An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint.
+                        revision:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                          description: A branch, tag or commit on the hub.
+                        trustRemoteCode:
+                          description: Run the Python code in the reward model's repository.
+                          type: boolean
                       type: object
                       x-kubernetes-validations:
                       - message: set exactly one of name, fromJob
@@ -547,11 +555,16 @@ spec:
                           type: string
                           description: A ConfigMap whose keys are Python files. Unset, the module comes from the image.
                         timeoutSeconds:
-                          description: A call, which scores one group, fails the job if it takes longer. By default 120.
+                          description: A call, which scores one group, fails if it takes longer. errorPolicy says what happens then. By default 120.
                           exclusiveMinimum: true
                           maximum: 86400
                           type: number
                           minimum: 0
+                        concurrency:
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                          description: Calls in flight. By default 64 in one process if the function is async, and else up to 8, one a process.
                       required:
                       - function
                       type: object
@@ -561,6 +574,25 @@ spec:
                     rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) == 1'
                 maxItems: 16
                 type: array
+              errorPolicy:
+                description: What happens when a reward call fails. An edit counts from the next attempt.
+                properties:
+                  retries:
+                    default: 2
+                    description: A failed call is made again this often. Then its samples are left out of the loss and of their baseline.
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                  maxRate:
+                    default: 0.1
+                    description: The share of recent samples that may be left out. Above it, the attempt saves a checkpoint and ends.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                type: object
+                default:
+                  retries: 2
+                  maxRate: 0.1
               optimizer:
                 description: AdamW and its learning-rate schedule.
                 properties:
@@ -775,7 +807,7 @@ spec:
                     maxLength: 6
                   stepTimeoutSeconds:
                     default: 3600
-                    description: An attempt fails when a step or a validation takes longer.
+                    description: An attempt fails when a step, a validation, a checkpoint or a stage of the start takes longer.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -897,16 +929,16 @@ spec:
             - message: set exactly one of grpo, rewardModel
               rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) == 1'
             - message: 'rewards: grpo needs at least one, and rewardModel takes none'
-              rule: has(self.grpo) == (size(self.rewards) > 0)
+              rule: (has(self.grpo)) == (size(self.rewards) > 0)
             - message: 'stop needs a validation set to measure: add one to data.validation'
               rule: '!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) > 0'
             - message: stop.dataset must name one of data.validation
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
-            - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
-              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
             - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate'
               rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate']"
+            - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
+              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
             - message: 'stop.metric: a GRPO job with no math, exactMatch or regex reward reports only reward, mean_tokens, truncation_rate'
               rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && !self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate']"
             - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
@@ -918,41 +950,41 @@ spec:
             - message: 'generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server'
               rule: '!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
-              message: 'model cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'model cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
-              message: 'data cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'data cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.grpo) == has(oldSelf.grpo) && (!has(self.grpo) || self.grpo == oldSelf.grpo)
-              message: 'grpo cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'grpo cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.rewardModel) == has(oldSelf.rewardModel) && (!has(self.rewardModel) || self.rewardModel == oldSelf.rewardModel)
-              message: 'rewardModel cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'rewardModel cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
-              message: 'rewards cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'rewards cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
-              message: 'optimizer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'optimizer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)
-              message: 'validation cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'validation cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint) || self.checkpoint == oldSelf.checkpoint)
-              message: 'checkpoint cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'checkpoint cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.logging) == has(oldSelf.logging) && (!has(self.logging) || self.logging == oldSelf.logging)
-              message: 'logging cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'logging cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
-              message: 'seed cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'seed cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.trainer) == has(oldSelf.trainer) && (!has(self.trainer) || self.trainer == oldSelf.trainer)
-              message: 'trainer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'trainer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.engine) == has(oldSelf.generation.engine) && (!has(self.generation.engine) || self.generation.engine == oldSelf.generation.engine)
-              message: 'generation.engine cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.engine cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.gpus) == has(oldSelf.generation.gpus) && (!has(self.generation.gpus) || self.generation.gpus == oldSelf.generation.gpus)
-              message: 'generation.gpus cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.gpus cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.colocate) == has(oldSelf.generation.colocate) && (!has(self.generation.colocate) || self.generation.colocate == oldSelf.generation.colocate)
-              message: 'generation.colocate cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.colocate cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.weightTransfer) == has(oldSelf.generation.weightTransfer) && (!has(self.generation.weightTransfer) || self.generation.weightTransfer == oldSelf.generation.weightTransfer)
-              message: 'generation.weightTransfer cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.weightTransfer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.args) == has(oldSelf.generation.args) && (!has(self.generation.args) || self.generation.args == oldSelf.generation.args)
-              message: 'generation.args cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.args cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.generation.template) == has(oldSelf.generation.template) && (!has(self.generation.template) || self.generation.template == oldSelf.generation.template)
-              message: 'generation.template cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'generation.template cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              message: 'storage cannot be edited: only stop, maxSteps, generation.replicas, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'storage cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
           status:
             description: What the job is doing, and what it has reached.
             properties:

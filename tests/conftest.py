@@ -1,5 +1,7 @@
 import functools
 import os
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import hypothesis
 import pytest
@@ -53,3 +55,19 @@ def model(model_of):
 @pytest.fixture
 def runner(tmp_path, capfd):
     return Runner(tmp_path, capfd)
+
+
+@pytest.fixture
+def web_folder(tmp_path):
+    """A folder, and the address at which a web server on loopback serves it."""
+    folder = tmp_path / "web"
+    folder.mkdir()
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield folder, f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()

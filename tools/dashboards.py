@@ -114,12 +114,14 @@ def _job() -> str:
                 {"{{dataset}} {{metric}}": quality},
             ),
             _lines(
-                "Answers that teach nothing",
+                "Completions that teach nothing",
                 "percentunit",
-                "Near 100% the task is too easy, too hard or cut off.",
+                "Near 100% the task is too easy, too hard or cut off. A failed reward above errorPolicy.maxRate ends"
+                " the attempt.",
                 {
                     "zero advantage": _last("rljob_rollout_zero_advantage_rate"),
                     "truncated": _last("rljob_rollout_truncation_rate"),
+                    "reward failed": _last("rljob_rollout_error_rate"),
                 },
             ),
             _lines(
@@ -230,7 +232,7 @@ def _job() -> str:
             _lines(
                 "vLLM's cache",
                 "percentunit",
-                "A full cache makes vLLM preempt answers and compute them again.",
+                "A full cache makes vLLM preempt completions and compute them again.",
                 {
                     "used on {{pod}}": _last("vllm:kv_cache_usage_perc", "pod"),
                     "prefix hits": " / ".join(_rate(f"vllm:prefix_cache_{name}_total") for name in ("hits", "queries")),

@@ -67,8 +67,8 @@ async def _from_conda(packages: set[str]) -> None:
 def _environment(name: str, *requirements: str) -> Path:
     folder = TOOLS / name
     _run(sys.executable, "-m", "venv", folder)
-    for each in (TORCH, *requirements):
-        _run(folder / "bin" / "pip", "install", "--quiet", each)
+    for requirement in (TORCH, *requirements):
+        _run(folder / "bin" / "pip", "install", "--quiet", requirement)
     return folder
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from rljob_api.base import Json
-from rljob_operator.decide.merge import merge
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<end>", "<unk>", "<user>", "<assistant>", "<system>"]
 ANSWERS = {"red": "one", "green": "two", "blue": "three", "grey": "four"}
@@ -80,7 +79,7 @@ def data_map() -> Json:
 
 
 def policy_job(model: Path | str, /, name: str = "tiny", **changes: Any) -> Json:
-    """`changes` are merged into the spec; None removes a field, and a list replaces."""
+    """`changes` are a JSON merge patch of the spec: objects merge, None removes a field, and a list replaces."""
     spec = {
         "model": {"name": str(model), "dtype": "float32"},
         "data": _data("train.jsonl", "validation.jsonl"),
@@ -92,16 +91,26 @@ def policy_job(model: Path | str, /, name: str = "tiny", **changes: Any) -> Json
         "trainer": {"gpus": 0},
         "generation": {"engine": "transformers", "gpus": 0},
     }
-    spec = merge(spec | {"rewards": changes.pop("rewards", spec["rewards"])}, changes)
-    kept = {key: value for key, value in spec.items() if value is not None}
-    return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}, "spec": kept}
+    return _job(name, _patched(spec, changes))
 
 
 def reward_model_job(model: Path | str, /, name: str = "tiny-rm", **changes: Any) -> Json:
+    """`changes` are applied as in `policy_job`."""
     data = _data("pairs.jsonl", "held-out-pairs.jsonl")
-    job = policy_job(model, name, **{"grpo": None, "rewards": None, "rewardModel": {"pairsPerStep": 7}} | changes)
-    job["spec"]["data"] = data | changes.get("data", {})
-    return job
+    spec = policy_job(model, data=data, grpo=None, rewards=None, rewardModel={"pairsPerStep": 7})["spec"]
+    return _job(name, _patched(spec, changes))
+
+
+def _job(name: str, spec: Json) -> Json:
+    return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}, "spec": spec}
+
+
+def _patched(base: Any, patch: Any) -> Any:
+    if not isinstance(patch, dict):
+        return patch
+    base = base if isinstance(base, dict) else {}
+    merged = base | {key: _patched(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def _data(train: str, validation: str) -> Json:

@@ -32,6 +32,7 @@ class AlgorithmRow:
     metrics: tuple[str, ...]  # of a validation. The first that a job reports ranks its checkpoints by default
     shape: Callable[[Any], StepShape]  # from its settings
     generates: bool = False  # it samples rollouts, and so has rewards and an engine
+    has_signed_kl: Callable[[Any], bool] = lambda _: False  # from its settings: its KL metrics can be negative
     trains_reward_model: bool = False  # the model has a score head, and other jobs may use it as a reward
 
     def reported(self, *, verifiable: bool) -> list[str]:
@@ -60,6 +61,7 @@ ALGORITHMS = (
         metrics=("accuracy", "reward", "pass_at_k", "mean_tokens", "truncation_rate"),
         shape=_grpo_shape,
         generates=True,
+        has_signed_kl=lambda grpo: grpo.loss.kl_estimator == "k1",
     ),
     AlgorithmRow(
         field="reward_model",

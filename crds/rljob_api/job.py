@@ -155,8 +155,13 @@ class Spec(Model):
         return next(row for row in ALGORITHMS if getattr(self, row.field) is not None)
 
     @property
+    def algorithm_settings(self) -> Model:
+        settings: Model = getattr(self, self.algorithm.field)
+        return settings
+
+    @property
     def step_shape(self) -> StepShape:
-        return self.algorithm.shape(getattr(self, self.algorithm.field))
+        return self.algorithm.shape(self.algorithm_settings)
 
     @property
     def stop_metric(self) -> str | None:

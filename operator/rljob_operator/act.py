@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION
-from rljob_operator.api import MANAGER, Api, ApiError
-from rljob_operator.cache import Cache, Key
+from rljob_operator.api import MANAGER, Api, ApiError, Refused
+from rljob_operator.cache import Address, Cache
 from rljob_operator.decide import Plan, kueue, names
 from rljob_operator.decide.conditions import changes
 from rljob_operator.decide.observed import Child, Observed, Reason, to_time
@@ -18,14 +18,6 @@ from rljob_operator.decide.templates import TOKEN_KEY
 from rljob_operator.observe import classify, read_child
 
 log = logging.getLogger(__name__)
-
-
-class Refused(Exception):
-    """A write that the API server will go on refusing until someone changes something."""
-
-    def __init__(self, problem: Reason) -> None:
-        super().__init__(problem.message)
-        self.problem = problem
 
 
 @dataclass
@@ -47,7 +39,9 @@ class Actor:
         namespace = job.metadata.namespace
         # The status goes first, and only onto the version that was decided on: children follow from it.
         if plan.status != job.status:
-            self.write_status((namespace, job.metadata.name), job.metadata.resource_version, plan.status)
+            self.write_status(
+                Address("RLJob", namespace, job.metadata.name), job.metadata.resource_version, plan.status
+            )
         try:
             ledger.deleted &= {child.uid for child in plan.unwanted}
             for child in plan.unwanted:
@@ -64,12 +58,13 @@ class Actor:
         if plan.expired:
             self._delete(namespace, Child("RLJob", job.metadata.name, job.metadata.uid))
 
-    def write_status(self, key: Key, version: str, status: Status) -> None:
+    def write_status(self, job: Address, version: str, status: Status) -> None:
         patch = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "add", "path": "/status", "value": status.to_json()},
         ]
-        self._cache.put("RLJob", self._api.call("PATCH", "RLJob", key[0], f"{key[1]}/status", patch, "json-patch+json"))
+        written = self._api.call("PATCH", job.kind, job.namespace, f"{job.name}/status", patch, "json-patch+json")
+        self._cache.put(job.kind, written)
 
     def _ensure(self, job: RLJob, body: Json, existing: Child | None, ledger: Ledger) -> None:
         kind = body["kind"]

@@ -9,6 +9,7 @@ import kubernetes
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION, PLURAL
 from rljob_operator.decide import kueue
+from rljob_operator.decide.observed import Reason
 
 MANAGER = "rljob-operator"
 RESOURCES = {
@@ -34,6 +35,14 @@ class ApiError(Exception):
         super().__init__(f"{status}: {message}")
         self.status = status
         self.message = message
+
+
+class Refused(Exception):
+    """A write that the API server will go on refusing until someone changes something."""
+
+    def __init__(self, problem: Reason) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
 
 
 class Api:

@@ -16,9 +16,10 @@ from prometheus_client import generate_latest
 from rljob_api import pod
 from rljob_api.redact import redact
 from rljob_operator.api import RESOURCES, Api
-from rljob_operator.cache import SHARED_KINDS
-from rljob_operator.controller import Controller, watched_kinds
+from rljob_operator.cache import Address, Cache
 from rljob_operator.decide.observed import UID, Settings, to_time
+from rljob_operator.kinds import SHARED_KINDS, watched_kinds
+from rljob_operator.manager import Manager
 
 PORT = 8080
 SETTINGS = "RLJOB_SETTINGS"
@@ -42,7 +43,7 @@ class _Backoffs:
         return chain((0.5, 1, 2), repeat(3))
 
 
-def watches(controller: Controller, settings: Settings) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
+def watches(cache: Cache, settings: Settings) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
     registry = kopf.OperatorRegistry()
     options = kopf.OperatorSettings()
     options.posting.enabled = False
@@ -58,13 +59,12 @@ def watches(controller: Controller, settings: Settings) -> tuple[kopf.OperatorRe
 
     async def observe(event: Any, param: str, **_: Any) -> None:
         body = event["object"]
-        metadata = body["metadata"]
         if event["type"] == "DELETED":
             # An object that only lost our label is reported as deleted too, and will be back.
             gone = param == "Pod" or param in SHARED_KINDS
-            controller.cache.remove((param, metadata["namespace"], metadata["name"]), metadata["uid"], for_good=gone)
+            cache.remove(Address.of(param, body), body["metadata"]["uid"], for_good=gone)
         else:
-            controller.cache.put(param, body)
+            cache.put(param, body)
 
     for kind in watched_kinds(settings):
         kopf.on.event(*RESOURCES[kind], id=kind, param=kind, registry=registry)(observe)  # type: ignore[arg-type]
@@ -73,37 +73,38 @@ def watches(controller: Controller, settings: Settings) -> tuple[kopf.OperatorRe
     return registry, options
 
 
-async def serve(controller: Controller, address: str) -> None:
+def routes(manager: Manager) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
-        body = await asyncio.to_thread(generate_latest, controller.meters.registry)
+        body = await asyncio.to_thread(generate_latest, manager.meters.registry)
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def healthz(_: web.Request) -> web.Response:
-        return web.Response(status=200 if controller.alive else 503)
+        if stuck := manager.stuck():
+            return web.Response(status=503, text=f"Stuck: {', '.join(stuck)}")
+        return web.Response()
 
     async def readyz(_: web.Request) -> web.Response:
-        return web.Response(status=200 if controller.ready.is_set() else 503)
+        return web.Response(status=200 if manager.cache.ready.is_set() else 503)
 
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/healthz", healthz), web.get("/readyz", readyz)])
-    runner = web.AppRunner(app, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, address, PORT).start()
+    return app
 
 
 async def operate(settings: Settings, address: str) -> None:
-    controller = Controller(Api.connect(), settings)
-    controller.start()
-    await serve(controller, address)
-    registry, options = watches(controller, settings)
-    await kopf.operator(
-        registry=registry,
-        settings=options,
-        standalone=True,
-        identity=NAME,  # type: ignore[arg-type]
-        clusterwide=not settings.namespaces,
-        namespaces=settings.namespaces,
-    )
+    with Manager(Api.connect(), settings) as manager:
+        runner = web.AppRunner(routes(manager), access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, address, PORT).start()
+        registry, options = watches(manager.cache, settings)
+        await kopf.operator(
+            registry=registry,
+            settings=options,
+            standalone=True,
+            identity=NAME,  # type: ignore[arg-type]
+            clusterwide=not settings.namespaces,
+            namespaces=settings.namespaces,
+        )
 
 
 def main() -> None:

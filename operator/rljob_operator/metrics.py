@@ -12,6 +12,7 @@ from rljob_api.series import Gauge, families, gauges
 from rljob_api.status import Phase
 from rljob_operator.cache import Cache
 from rljob_operator.decide.observed import Pod
+from rljob_operator.kinds import as_parent
 
 
 class Meters:
@@ -35,11 +36,12 @@ class Meters:
         before = self._gpu_seconds
         elapsed = self._counted - since
         self._gpu_seconds = {
-            job.metadata.uid: before.get(job.metadata.uid, 0) + elapsed * self._gpus(job) for job in self._cache.jobs()
+            job.metadata.uid: before.get(job.metadata.uid, 0) + elapsed * self._gpus(job)
+            for job in self._cache.values("RLJob", RLJob)
         }
 
     def collect(self) -> Iterator[Any]:
-        jobs = self._cache.jobs()
+        jobs = self._cache.values("RLJob", RLJob)
         phases = Tally(job.status.phase or "Pending" for job in jobs)
         yield from families(("rljob_operator_jobs", {"phase": phase}, phases[phase]) for phase in get_args(Phase))
         yield from families(
@@ -58,7 +60,7 @@ class Meters:
         )
 
     def _gpus(self, job: RLJob) -> int:
-        pods = (member for member in self._cache.members(job) if isinstance(member, Pod))
+        pods = self._cache.members(as_parent(job), Pod)
         return sum(pod.gpus for pod in pods if pod.scheduled_at is not None and not pod.ended)
 
     def _gauges(self, job: RLJob) -> Iterator[Gauge]:

@@ -11,7 +11,6 @@ from rljob_operator.decide.observed import (
     ATTEMPT,
     JOB,
     ROLE,
-    TRAINER,
     Admission,
     Child,
     Claim,
@@ -20,6 +19,7 @@ from rljob_operator.decide.observed import (
     Reason,
     to_seconds,
 )
+from rljob_operator.decide.roles import runs_once
 from rljob_operator.decide.templates import is_gpu
 
 PROVISIONING_SECONDS = 15
@@ -53,7 +53,7 @@ def read_pod(body: Json) -> Pod:
             conditions.get("PodScheduled", {}).get("lastTransitionTime") or metadata["creationTimestamp"]
         )
     ended = (
-        role == TRAINER
+        runs_once(role)
         and bool(containers)
         and all("terminated" in container.get("state", {}) for container in containers)
     )
@@ -74,7 +74,7 @@ def read_pod(body: Json) -> Pod:
         deleting="deletionTimestamp" in metadata,
         ended=ended or status.get("phase") in ("Succeeded", "Failed"),
         disrupted=_holds(conditions, "DisruptionTarget") or status.get("reason") in ("Evicted", "Preempting"),
-        exit=_exit(state["terminated"]) if role == TRAINER and "terminated" in state else None,
+        exit=_exit(state["terminated"]) if runs_once(role) and "terminated" in state else None,
         problem=problem,
         patient_until=to_seconds(metadata["creationTimestamp"]) + PROVISIONING_SECONDS if unbound else 0,
     )

@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from rljob_api import Report, RLJob, pod
 from rljob_operator.api import Api
-from rljob_operator.decide import children
-from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Reason
+from rljob_operator.decide.observed import Observed, Reason
+from rljob_operator.decide.roles import pod_counts
 from rljob_operator.observe import classify
 
 MAX_REPORT_BYTES = 2**16
@@ -26,12 +26,11 @@ def read_progress(ip: str) -> Report | None:
 
 def suspects(job: RLJob, observed: Observed) -> list[str]:
     """The uids of children that lack pods, and of pods that have a node but no container."""
-    counts = children.roles(job)
     found = []
-    for child in observed.children:
-        role = {"Job": TRAINER, "StatefulSet": GENERATION}.get(child.kind, "")
-        if sum(job_pod.role == role for job_pod in observed.pods) < counts.get(role, 0):
-            found.append(child.uid)
+    for role, count in pod_counts(job).items():
+        keeper = observed.child(role.kind, role.keeper_name(job))
+        if keeper and sum(job_pod.role == role.name for job_pod in observed.pods) < count:
+            found.append(keeper.uid)
     placed = (job_pod for job_pod in observed.live_pods if job_pod.scheduled_at)
     return found + [job_pod.uid for job_pod in placed if not (job_pod.started or job_pod.ip or job_pod.problem)]
 

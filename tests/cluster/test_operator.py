@@ -62,10 +62,10 @@ def test_each_cause_of_a_stall_shows_in_a_condition_and_an_event(space, cluster)
         assert (event["type"], words in event["message"]) == ("Warning", True)
     assert condition(space.get("rlj", "claimunbound"), "Stalled")["reason"] == "ClaimUnbound"
     assert "ownerReferences" not in space.get("service", "nametaken-trainer")["metadata"]
-    # Pods that cannot work are given back. That counts as a failure only when the job is at fault.
+    # Pods that cannot work are released. That counts as a failure only when the job is at fault.
     assert "nowhere/typo:1" in condition(space.until_reason("BackoffLimitExceeded", "badimage"), "Failed")["message"]
     status = space.until(lambda job: job["status"]["lastFailure"], "unschedulable")["status"]
-    assert (status["failures"], "given back" in status["lastFailure"]) == (0, True)
+    assert (status["failures"], "were released" in status["lastFailure"]) == (0, True)
     assert space.until_pods(0, "badimage") == {}
 
 

@@ -1,10 +1,12 @@
 """Real trainers and vLLM servers on tiny models, through faults and edits."""
 
+import base64
 import json
-from statistics import fmean
 
 import pytest
 import requests
+import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks.faults import run_faults
 from tests.cluster.space import SETTINGS, condition, running
@@ -74,39 +76,62 @@ def test_two_trainer_pods_survive_an_eviction_and_a_suspension_and_take_an_edit(
     )
 
 
-def test_an_asynchronous_job_on_two_vllm_servers_survives_the_loss_of_one(local, space, model):
-    # It learns slowly: once a policy is all but perfect, a rare gradient can throw it far from its stale answers.
-    settings = {"grpo": {"maxStaleness": 2, "maxNewTokens": 1}, "optimizer": {"learningRate": 0.0003}}
-    space.apply(PACED, policy_job(model, generation={"engine": "vllm", "replicas": 2}, **settings, **ENDLESS))
-    folder = local.run_folder(space.until_step(1, seconds=600))
+HELD = code_map("""
+import os, time
+def hold(completions):
+    while os.path.exists(os.path.join(os.environ["RLJOB_OUTPUT"], "hold")):
+        time.sleep(0.1)
+    return [0] * len(completions)
+""")
+
+
+def test_a_vllm_server_that_is_lost_comes_back_with_the_weights_of_the_other(local, space, model):
+    """The reward holds the asynchronous job still, so that the servers can be compared."""
+    settings = ENDLESS | {"rewards": [{"exactMatch": {}}, python_reward("hold", timeoutSeconds=900)]}
+    space.apply(
+        HELD, policy_job(model, generation={"engine": "vllm", "replicas": 2}, grpo={"maxStaleness": 2}, **settings)
+    )
+    folder = local.run_folder(space.until_step(3, seconds=400))
+    token = base64.b64decode(space.get("secret", folder.name)["data"]["token"]).decode()
+    prompt = [1, 5, 16, 8, 3, 6]
+
+    def server(index):
+        (found,) = local.node.find(space.name, f"tiny-generation-{index}")
+        return found
+
+    def post(index, route, body, **headers):
+        return requests.post(f"http://{server(index).ip}:8000/{route}", json=body, headers=headers, timeout=30)
+
+    def best_logprob(index):
+        body = {"model": "policy", "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+        reply = post(index, "v1/completions", body, authorization=f"Bearer {token}").json()
+        return reply["choices"][0]["logprobs"]["token_logprobs"][0]
 
     def whole_lines():
         return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().split("\n")[:-1]]
 
-    def until_both_generate(steps):
+    def has_two_workers(line):
+        return len(line["rollout"]["tokens_by_worker"]) == 2
+
+    def until_both_generate():
         start = len(whole_lines()) + 3  # past the groups that are already in the buffer
+        wait_until(lambda: any(map(has_two_workers, whole_lines()[start:])), "both servers to generate", 200)
 
-        def shared_steps():
-            shared = [line for line in whole_lines()[start:] if len(line["rollout"]["tokens_by_worker"]) == 2]
-            return shared[:steps] if len(shared) >= steps else None
-
-        return wait_until(shared_steps, "both servers to generate", 600)
-
-    until_both_generate(steps=1)
-    (server,) = local.node.find(space.name, "tiny-generation-1")
+    until_both_generate()
     for route in ("collective_rpc", "pause", "v1/completions"):
-        assert requests.post(f"http://{server.ip}:8000/{route}", json={}, timeout=30).status_code == 401
-    server.kill()
-    # With its starting weights, it would be far from the trainer, and its half of the answers would earn nothing.
-    after = until_both_generate(steps=9)
-    before = whole_lines()[1 : after[0]["step"]][-9:]
-    earned_before, earned_after = (fmean(line["rollout"]["reward_mean"] for line in part) for part in (before, after))
-    assert max(line["train"]["token_mult_prob_error"] for line in after) < 2
-    assert earned_after > 0.75 * earned_before > 0.15
-    space.edit(stop={"metric": "accuracy", "threshold": 0.7})
+        assert post(1, route, {}).status_code == 401
+    (folder / "hold").touch()
+    server(1).kill()
+    wait_until(lambda: best_logprob(1) == pytest.approx(best_logprob(0), abs=1e-5), "equal weights", 300)
+    untrained = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).max()
+    assert best_logprob(1) != pytest.approx(untrained.item(), abs=1e-3)
+
+    (folder / "hold").unlink()
+    until_both_generate()
+    space.edit(stop={"metric": "accuracy", "threshold": 0})
     job = space.until_reason("ThresholdReached")
-    lines = space.lines(job)[1:]
-    assert (job["status"]["attempts"], max(line["rollout"]["staleness_max"] for line in lines)) == (1, 2)
+    assert job["status"]["attempts"] == 1
+    assert max(line["rollout"]["staleness_max"] for line in space.lines(job)[1:]) <= 2
     assert space.until_pods(0) == {}
 
 

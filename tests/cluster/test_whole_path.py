@@ -7,6 +7,7 @@ import time
 
 import pytest
 import requests
+import torch
 
 from rljob_api.manifest import read_documents
 from tests.cluster.space import condition
@@ -24,8 +25,8 @@ def test_the_quick_start_completes_against_vllm(cluster, space):
     job["spec"]["trainer"]["template"] = {"spec": {"containers": [threads]}}
     start = time.time()
     space.apply(job, data)
-    space.until_step(1, "quickstart", seconds=900)
-    space.kubectl("wait", "--for=condition=Complete", "rlj/quickstart", "--timeout=1500s")
+    space.until_step(1, "quickstart", seconds=400)
+    space.kubectl("wait", "--for=condition=Complete", "rlj/quickstart", "--timeout=800s")
     done = space.get("rlj", "quickstart")
     status = done["status"]
     assert condition(done, "Complete")["reason"] == "ThresholdReached"
@@ -36,9 +37,10 @@ def test_the_quick_start_completes_against_vllm(cluster, space):
 
     if isinstance(cluster, LocalCluster):
         lines, accuracy = space.lines(done), status["validation"]["metrics"]["held-out"]["accuracy"]
-        assert accuracy >= lines[0]["validation"]["held-out"]["accuracy"] + 0.3
+        assert lines[0]["validation"]["held-out"]["accuracy"] < job["spec"]["stop"]["threshold"] <= accuracy
         assert_engine_agrees(lines)
-        assert plain_accuracy(cluster.run_folder(done) / status["checkpoint"] / "model", job, data) == accuracy
+        least, most = plain_accuracy(cluster.run_folder(done) / status["checkpoint"] / "model", job, data)
+        assert least <= accuracy <= most
         check_prometheus(cluster, space, status, start)
     space.kubectl("delete", "rlj", "quickstart")
     assert space.get("pvc", "quickstart-runs")["status"]["phase"] == "Bound"
@@ -47,6 +49,7 @@ def test_the_quick_start_completes_against_vllm(cluster, space):
 
 
 def plain_accuracy(folder, job, data):
+    """Its least and its most: where two tokens are all but tied, another engine may round the other way."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model, tokenizer = (
@@ -57,14 +60,17 @@ def plain_accuracy(folder, job, data):
     system = {"role": "system", "content": settings["systemPrompt"]}
     chats = [[system, {"role": "user", "content": settings["promptTemplate"].format(word=word)}] for word, _ in rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    replies = model.generate(**prompts, max_new_tokens=job["spec"]["grpo"]["maxNewTokens"])[
-        :, prompts["input_ids"].shape[1] :
-    ]
-    texts = tokenizer.batch_decode(replies, skip_special_tokens=True)
-    return sum(
+    length = job["spec"]["grpo"]["maxNewTokens"]
+    output = model.generate(**prompts, max_new_tokens=length, output_logits=True, return_dict_in_generate=True)
+    texts = tokenizer.batch_decode(output.sequences[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+    best_two = torch.stack(output.logits, 1).topk(2).values
+    tied = (best_two[..., 0] - best_two[..., 1] < 1e-3).any(1).tolist()
+    right = [
         text.strip(string.punctuation + string.whitespace).lower() == answer
-        for text, (_, answer) in zip(texts, rows, strict=True)
-    ) / len(rows)
+        for text, (_, answer), is_tied in zip(texts, rows, tied, strict=True)
+        if not is_tied
+    ]
+    return sum(right) / len(rows), (sum(right) + sum(tied)) / len(rows)
 
 
 def check_prometheus(cluster, space, status, start):

@@ -10,14 +10,13 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from torch.distributed.tensor import DTensor
 from transformers.distributed.sharding_utils import DtensorShardOperation
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora, Pretrained
 from rljob_api.training import Optimizer
-from rljob_trainer.algorithms import reward_model
+from rljob_trainer.algorithms import grpo, reward_model
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
@@ -25,9 +24,12 @@ from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.checkpoints import Checkpoints, State
+from rljob_trainer.rollout.groups import pack_update
+from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runtime.world import World, join
-from rljob_trainer.types import Pair, StepRecord, TrainingSample
+from rljob_trainer.selftest.train_step import accumulate
+from rljob_trainer.types import StepRecord, TrainingSample
 
 READ_SHARD = DtensorShardOperation.shard_tensor
 CASES = {
@@ -63,7 +65,18 @@ def samples(longest=500):
 
 
 def pairs():
-    return [Pair(each.token_ids.tolist(), [*each.token_ids[~each.loss_mask], 20, 3]) for each in samples(60)[:7]]
+    """The token ids of a chosen and a rejected side."""
+    return [(each.token_ids.tolist(), [*each.token_ids[~each.loss_mask], 20, 3]) for each in samples(60)[:7]]
+
+
+def pair_shard(learner):
+    return learner.packer.pack([list(map(TrainingSample.to_score, pair)) for pair in pairs()])[learner.world.rank]
+
+
+def later_shard(learner, batch, loss, reference=None):
+    """As for an update that is not a step's first: with old log-probabilities, and any reference's."""
+    shard = pack_update(batch, loss, learner.packer)[learner.world.rank]
+    return grpo.with_fixed_logprobs(learner, reference, [shard, shard], loss)[1]
 
 
 def learner_for(
@@ -78,7 +91,9 @@ def learner_for(
 
 
 def logprobs_of(learner, *batch):
-    return torch.from_numpy(np.concatenate(learner.passes.evaluate(learner.network, [[each] for each in batch])))
+    (shard,) = learner.packer.pack([[each] for each in batch])
+    values = learner.passes.evaluate(learner.network, shard)
+    return torch.from_numpy(np.concatenate([values[each] for each in batch]))
 
 
 def answer(prompt, ids):
@@ -126,10 +141,14 @@ def one_update(folder, world, budget, case, layout=None, failure=None):
     learner = learner_for(folder, world, budget, reward_model=case == "pairs", layout=layout, source=source)
     with out_of_memory(learner.network, *failure) if failure else nullcontext():
         if case == "pairs":
-            stats = reward_model.accumulate(learner, pairs())
+            stats = reward_model.accumulate(learner, pair_shard(learner))
         else:
             options, part = CASES[case]
-            stats = PolicyUpdate(learner, None, samples()[part], Loss(**options), first=case != "lora").accumulate()
+            loss = Loss(**options)
+            if case == "lora":
+                stats = grpo.accumulate(learner, later_shard(learner, samples()[part], loss), loss)
+            else:
+                stats = accumulate(learner, samples()[part], loss)
     gradient, metrics = gradient_of(learner), learner.apply(stats, 1, 1).summary()
     # These two count work done, which does depend on what a micro-batch can share.
     metrics = {name: value for name, value in metrics.items() if not name.startswith("computed_")}
@@ -154,7 +173,7 @@ def updates_of_a_rank(folder, mixture, output, world, shards):
     assert reads.call_count, "no rank may read all the experts"
     results["experts"] = mixture, "token", gradient, metrics
     checkpoints = Checkpoints(output, world, Renderer(Pretrained(name=str(mixture))))
-    checkpoints.save(State(StepRecord(1), {}, None), learner, keep=list, last=False)
+    checkpoints.save(SavedState(StepRecord(1), {}, None), learner, keep=list, last=False)
     checkpoints.wait()
 
     export = Export(world, world.publish_group, backlog=1)

@@ -2,12 +2,12 @@ import random
 
 import pytest
 import torch
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
 from rljob_trainer.model import attention, compilation, head, parallelize
 from rljob_trainer.runtime.world import World
+from rljob_trainer.selftest.train_step import accumulate
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees
 from tests.trainer.gradients import answer, assert_same_gradient, gradient_of, learner_for, logprobs_of, samples
 from tools.tiny import policy_job
@@ -60,7 +60,7 @@ def test_all_layers_and_widths_share_one_unbroken_graph_with_the_uncompiled_grad
     learners = [learner_for(model_of(shape), source=source, compile=each) for each in (True, False)]
     for learner in learners:
         for batch in (samples(200), samples(20), samples(90)[:5]):
-            PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate()
+            accumulate(learner, batch, Loss())
     assert graphs() == 1
     assert_same_gradient(*map(gradient_of, learners), tolerance=0.02 if source else 1e-5)
 

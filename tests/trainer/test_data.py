@@ -1,10 +1,7 @@
-import functools
 import gzip
 import json
 import os
 import subprocess
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow
 import pyarrow.parquet
@@ -52,6 +49,7 @@ SAVED = {
     "semicolons.csv": "sep=;\n" + CSV.replace('",', '";').replace("n,a", "n;a").replace("m,1", "m;1"),
     "title.csv": "My questions, all of them\n,\n\n" + CSV.replace("Sum", "\n,\nSum"),
     "names.csv": CSV.replace("question,answer", " Problem , SOLUTION ,"),
+    "big-endian.csv": ("\ufeff" + CSV).encode("utf-16-be"),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": JSONL,
     "blank.jsonl": ("\n" + JSONL.replace("}\n", "}\r\n \r\n").replace("18", "18.0")).encode("utf-16"),
@@ -75,6 +73,14 @@ def test_verls_parquet_files_read_as_they_are_through_a_glob(tmp_path):
     assert read(tmp_path / "part-*.parquet") == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("text", ["é", "naïve – “quoted” €5", "Größe ÷ 2", "¿Qué año?", "It’s", "×", "SÃO PAULO"])
+@pytest.mark.parametrize("rows_before", [0, 5000])
+def test_a_single_row_with_accents_opens_wherever_it_is(tmp_path, encoding, text, rows_before):
+    content = "question,answer\n" + "plain,a\n" * rows_before + f"{text},b\n"
+    assert read_content(tmp_path, "a.csv", content.encode(encoding))[-1]["prompt"] == [user(text)]
+
+
 BROKEN = {
     "empty.csv": ("question,answer\n", "has no rows"),
     "hole.csv": ('question,answer\n"a\nb",1\nc,\n', 'hole.csv, line 4: column "answer" is empty'),
@@ -93,6 +99,9 @@ BROKEN = {
     "long.jsonl": ('{"question": "' + "a" * 17_000_000 + '"}', "at most 16,777,216 characters"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-9], "cannot be read"),
     "cut.parquet": (b"PAR1abc", "not a whole Parquet file"),
+    "stray.jsonl": (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}\n', "UTF-8"),
+    "stray.csv": (CSV.encode() + b"caf\xe9,a\n", "UTF-8"),
+    "stray.json": (json.dumps(OBJECTS, ensure_ascii=False).encode().replace(b"Sum", b"S\xfcm"), "UTF-8"),
     "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
 }
 
@@ -165,19 +174,14 @@ def test_a_template_replaces_columns_and_evaluates_nothing_else(tmp_path):
     assert prompt == user("{answer} $(HOME)\n{{ 7*7 }}" + r' {{ x }} {"k": 1} {0.__class__} \boxed{answer} \frac{a}{b}')
 
 
-def test_data_comes_from_a_web_server(tmp_path):
-    (tmp_path / "a.csv").write_text(CSV)
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        assert read(f"{address}/a.csv?signature=abc") == EXPECTED
-        with pytest.raises(InputError, match=r"/b.csv: no such file"):
-            read(f"{address}/b.csv?signature=abc")
-        server.shutdown()
+def test_data_comes_from_a_web_server(web_folder):
+    folder, address = web_folder
+    (folder / "a.csv").write_text(CSV)
+    assert read(f"{address}/a.csv?signature=abc") == EXPECTED
+    with pytest.raises(InputError, match=r"/b.csv: no such file"):
+        read(f"{address}/b.csv?signature=abc")
     with pytest.raises(JobError, match="a.csv cannot be fetched"):
-        read(f"{address}/a.csv")
+        read(f"http://127.0.0.1:{free_port()}/a.csv")
 
 
 @pytest.mark.slow

@@ -1,16 +1,17 @@
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from torch.overrides import TorchFunctionMode
 
 from rljob_api import Loss
 from rljob_api.inputs import Lora
-from rljob_trainer.algorithms import reward_model
+from rljob_trainer.algorithms import grpo, reward_model
 from rljob_trainer.model import attention, hardware, head
 from rljob_trainer.runtime.world import World
-from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_for, pairs, samples
+from rljob_trainer.selftest.train_step import accumulate
+from tests.trainer.gradients import assert_same_gradient, gradient_of, later_shard, learner_for, pair_shard, samples
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_a_peak_is_given_only_for_a_known_whole_gpu_in_bfloat16(name, tflops):
 def test_bfloat16_has_nearly_the_gradient_of_float32(model):
     learners = [learner_for(model, source={"dtype": dtype}) for dtype in ("bfloat16", "float32")]
     for learner in learners:
-        PolicyUpdate(learner, None, samples(200), Loss(), first=True).accumulate()
+        accumulate(learner, samples(200), Loss())
     assert learners[0].network.takes_trees
     assert_same_gradient(*map(gradient_of, learners), tolerance=0.05)
 
@@ -63,9 +64,11 @@ def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, 
     """Tensors on the meta device have no values, so whatever would wait for a GPU's raises here."""
     learner = learner_for(model, budget=16, reward_model=case == "pairs", sampling=(0.7, 0.9))
     options = {"ratio_level": "sequence", "normalize": "sequence", "kl_coefficient": 0.1} if case != "ppo" else {}
-    update = (
-        None if case == "pairs" else PolicyUpdate(learner, learner.network, samples(20), Loss(**options), first=False)
-    )
+    loss = Loss(**options)
+    if case == "pairs":
+        update = partial(reward_model.accumulate, learner, pair_shard(learner))
+    else:
+        update = partial(grpo.accumulate, learner, later_shard(learner, samples(20), loss, learner.network), loss)
     network = learner.network.to("meta")
     network.device, network.precision = torch.device("meta"), nullcontext
     monkeypatch.setitem(head.CHUNK_VALUES, "meta", 24 * 16)
@@ -73,10 +76,9 @@ def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, 
     monkeypatch.setattr(attention, "tree_attention", attention.FlexTreeAttention.of)
     monkeypatch.setattr(attention, "_flex_alone", lambda tree, query, *_: query)
     monkeypatch.setattr(World, "merge", lambda _, stats: stats)  # the one wait of an update
-    accumulate = update.accumulate if update else lambda: reward_model.accumulate(learner, pairs())
-    accumulate()  # the first also makes constants
+    update()  # the first also makes constants
     with NoListsBecomeTensors():
-        stats = accumulate()
+        stats = update()
     assert stats.entries["computed_tokens"].value > 3 * 16
     with pytest.raises(RuntimeError, match="meta"):
         stats.summary()

@@ -5,7 +5,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from rljob_trainer.algorithms.policy_update import PolicyUpdate
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TopPLogitsWarper
 
@@ -21,6 +20,7 @@ from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.checkpoints import Checkpoints
 from rljob_trainer.runtime.processes import free_port
 from rljob_trainer.runtime.world import World
+from rljob_trainer.selftest.train_step import accumulate
 from rljob_trainer.types import TrainingSample, spread
 from tests.trainer.gradients import (
     CASES,
@@ -31,6 +31,7 @@ from tests.trainer.gradients import (
     learner_for,
     logprobs_of,
     one_update,
+    pair_shard,
     pairs,
     plain_logprobs,
     samples,
@@ -72,7 +73,7 @@ def test_every_shortcut_together_gives_the_gradient_of_plain_rows(model_of, shap
     """Trees, chunked logits, skipped samples, recomputed layers and reused old log-probabilities."""
     monkeypatch.setitem(head.CHUNK_VALUES, device, 24 * 50)
     learner = learner_for(model_of(shape), World(device=torch.device(device)), recompute=True, sampling=(0.7, 1))
-    stats = PolicyUpdate(learner, None, samples(200), Loss(), first=True).accumulate().summary()
+    stats = accumulate(learner, samples(200), Loss()).summary()
     loss, entropies, gradient = plain_update(model_of(shape), samples(200), 0.7)
     assert learner.network.takes_trees == (shape in TREES)
     assert not learner.network.makes_own_logits
@@ -85,7 +86,7 @@ def test_every_shortcut_together_gives_the_gradient_of_plain_rows(model_of, shap
 def test_a_model_that_does_something_unknown_to_its_logits_makes_them_itself(model_of, monkeypatch):
     monkeypatch.setattr(loading, "distribution_of", lambda model, sampling: sampling)
     learner = learner_for(model_of("granite"), sampling=(0.7, 1))
-    PolicyUpdate(learner, None, samples(20), Loss(), first=True).accumulate()
+    accumulate(learner, samples(20), Loss())
     assert learner.network.makes_own_logits
     assert_same_gradient(gradient_of(learner), plain_update(model_of("granite"), samples(20), 0.7)[2])
 
@@ -99,7 +100,7 @@ def test_any_mask_and_an_advantage_for_each_token_give_the_plain_gradient(model)
         token_ids = np.array([int(digit, 16) for digit in ids], np.int32)
         batch.append(TrainingSample(token_ids, loss_mask, spread(loss_mask, -3.0), advantages))
     learner = learner_for(model)
-    stats = PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate().summary()
+    stats = accumulate(learner, batch, Loss()).summary()
     assert (stats["computed_tokens"], stats["computed_logits"], stats["tokens"]) == (12, 6, 8)
     assert_same_gradient(gradient_of(learner), plain_update(model, batch, 1)[2])
 
@@ -135,8 +136,8 @@ def test_pairs_get_the_gradient_of_plain_rows(model_of, shape):
     learner = learner_for(model_of(shape), reward_model=True)
     plain = AutoModelForSequenceClassification.from_pretrained(model_of(shape), num_labels=1)
     plain.load_state_dict(learner.network.model.state_dict())
-    reward_model.accumulate(learner, pairs())
-    margins = [plain(torch.tensor([p.chosen])).logits - plain(torch.tensor([p.rejected])).logits for p in pairs()]
+    reward_model.accumulate(learner, pair_shard(learner))
+    margins = [plain(torch.tensor([chosen])).logits - plain(torch.tensor([other])).logits for chosen, other in pairs()]
     (-torch.nn.functional.logsigmoid(torch.cat(margins)).mean()).backward()
     assert_same_gradient(gradient_of(learner), flat_gradient(plain))
 
@@ -168,7 +169,7 @@ def test_micro_batches_are_halved_down_to_one_sample_and_then_recomputed_before_
 
     learner.network.register_forward_pre_hook(never_fits)
     with pytest.raises(OutOfMemory, match="single sequence or pair, of up to 32 tokens"):
-        PolicyUpdate(learner, None, batch, Loss(), first=True).accumulate()
+        accumulate(learner, batch, Loss())
     assert tried == [(249, False), (94, False), (32, False), (32, True)]
 
 
@@ -243,7 +244,7 @@ def test_a_small_learning_rate_moves_weights_under_bfloat16(model):
     learner = learner_for(model, source={"dtype": "bfloat16"})
     weight = learner.trained["model.layers.0.mlp.up_proj.weight"]
     before = weight.detach().clone()
-    learner.apply(PolicyUpdate(learner, None, samples(20), Loss(), first=True).accumulate(), 1, 1)
+    learner.apply(accumulate(learner, samples(20), Loss()), 1, 1)
     assert learner.network.takes_trees
     assert (weight != before).float().mean() > 0.99
 

@@ -42,17 +42,19 @@ def test_a_tree_has_each_prefix_once_and_a_node_sees_only_its_own(sequences):
 
 @given(EXAMPLES, st.integers(1, 30), st.integers(1, 4), st.booleans())
 def test_every_example_is_packed_once_within_the_budget(examples, budget, ranks, trees):
-    shares = [Packer(budget, trees).pack(examples, rank, ranks) for rank in range(ranks)]
-    batches = [batch for share in shares for batch in share]
-    assert len({len(share) for share in shares}) == 1
-    assert sorted(at for batch in batches for at in batch.examples) == list(range(len(examples)))
+    shards = Packer(budget, trees, ranks=ranks).pack(examples)
+    batches = [batch for shard in shards for batch in shard.micro_batches]
+    assert len(shards) == ranks
+    assert len({len(shard.micro_batches) for shard in shards}) == 1
+    assert sorted(id(example) for shard in shards for example in shard.examples) == sorted(map(id, examples))
+    assert {shard.total_samples for shard in shards} == {sum(map(len, examples))}
     assert all(batch.token_ids.size <= max(budget, 2) for batch in batches if len(batch.examples) > 1)
 
 
 @given(EXAMPLES, st.booleans())
 def test_each_trained_token_is_predicted_from_exactly_the_tokens_before_it(examples, trees):
-    (batch,) = Packer(1000, trees, block=16).pack(examples)
-    samples = [sample for at in batch.examples for sample in examples[at]]
+    batch = Packer(1000, trees, block=16).lay_out(examples)
+    samples = [sample for example in examples for sample in example]
     expected = [each.token_ids[: at + 1].tolist() for each in samples for at in np.flatnonzero(each.loss_mask)]
     found = []
     for output in batch.token_outputs:
@@ -62,13 +64,13 @@ def test_each_trained_token_is_predicted_from_exactly_the_tokens_before_it(examp
             [*(seen_by(node, ids, batch.subtree_ends) if trees else ids[: node + 1]), batch.output_targets[output]]
         )
     assert found == expected
-    assert batch.advantages.tolist() == [len(ids) - 1 for ids in expected]
+    assert batch.trained(lambda sample: sample.advantages).tolist() == [len(ids) - 1 for ids in expected]
     assert batch.lengths.tolist() == [sample.trained_tokens for sample in samples]
 
 
 def test_ranks_get_even_shares():
     examples = [[TrainingSample.to_score([at] * 10)] for at in range(12)]
-    assert [len(chosen) for chosen in Packer(100, True).assign(examples, 2)] == [6, 6]
+    assert [len(chosen) for chosen in Packer(100, True, ranks=2).assign(examples)] == [6, 6]
 
 
 def long_groups(groups, length):
@@ -84,8 +86,8 @@ def long_groups(groups, length):
 def test_long_uneven_answers_fill_a_few_shapes_and_still_share_their_prompt(budget):
     draw = random.Random(0)
     examples = list(long_groups(32, lambda: min(4096, int(draw.lognormvariate(7.5, 0.6)))))
-    packer = Packer(budget, True, block=128)
-    batches = [batch for rank in range(8) for batch in packer.pack(examples, rank, 8)]
+    packer = Packer(budget, True, block=128, ranks=8)
+    batches = [batch for shard in packer.pack(examples) for batch in shard.micro_batches]
     used = sum(batch.used_nodes for batch in batches)
     assert used > 0.9 * sum(batch.token_ids.size for batch in batches)
     assert used - sum(sample.trained_tokens for (sample,) in examples) < 512 * len(examples) / 3

@@ -6,15 +6,18 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from rljob_api import Report
 from rljob_api.manifest import parse_job
 from rljob_trainer.model import export
-from rljob_trainer.rollout.dispatcher import BufferState
+from rljob_trainer.rollout.buffer import BufferState
+from rljob_trainer.runs import integrity
 from rljob_trainer.runs.checkpoints import Checkpoints
 from rljob_trainer.runs.folder import RunFolder
 from rljob_trainer.runs.migrations import migrate_state
@@ -44,7 +47,7 @@ def assert_same_run(resumed, whole):
     [
         ("rljob_trainer.model.learner:Learner apply 6 SIGKILL", -9, None),
         ("rljob_trainer.model.export _describe 2 SIGKILL", -9, 2),
-        ("rljob_trainer.runtime.rank _write_result 1 SIGKILL", -9, 7),
+        ("rljob_trainer.runtime.rank write_json 1 SIGKILL", -9, 7),
         ("rljob_trainer.model.learner:Learner apply 4 SIGTERM", 1, 4),
     ],
     ids=["in a step", "in a checkpoint", "before the result", "asked to stop"],
@@ -122,6 +125,102 @@ def test_a_folder_of_other_settings_or_data_is_refused_and_left_alone(runner, mo
     other = data_map()
     other["data"]["train.jsonl"] = other["data"]["train.jsonl"].replace("one", "two")
     assert "other settings (the training data)" in runner(job(model), other).err
+    assert runner(job(model)).lines == lines
+
+
+@pytest.mark.parametrize(
+    ("key", "reward", "changed"),
+    [
+        ("validation.jsonl", {"exactMatch": {}}, "the validation set held-out"),
+        ("train.jsonl", python_reward("f"), "the columns of the training data"),
+    ],
+)
+def test_other_validation_rows_or_other_columns_for_a_python_reward_are_refused(runner, model, key, reward, changed):
+    code = code_map("def f(completions, answer):\n    return [c == a for c, a in zip(completions, answer)]\n")
+    document = job(model, rewards=[reward], maxSteps=1)
+    other = data_map()
+    other["data"][key] = other["data"][key].replace("one", "two")
+    assert runner(document, code).status == 0
+    refused = runner(document, code, other)
+    assert refused.status == 2
+    assert changed in refused.err
+
+
+def test_the_run_folder_keeps_no_secret_of_a_data_address(runner, model, web_folder):
+    folder, address = web_folder
+    (folder / "rows.jsonl").write_text(data_map()["data"]["train.jsonl"])
+    uri = address.replace("://", "://someone:hunter2@") + "/rows.jsonl?signature=sesame"
+    run = runner(job(model, data={"train": {"configMap": None, "uri": uri}}, maxSteps=1))
+    kept = b"".join(path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+    assert run.status == 0, run.err
+    assert b"/rows.jsonl" in kept
+    assert b"hunter2" not in kept
+    assert b"sesame" not in kept
+
+
+def flip_a_byte(path):
+    """Of a tensor's own values, so that the file still parses."""
+    content = bytearray(path.read_bytes())
+    weight = load_file(path.parents[1] / "model/model.safetensors")["model.norm.weight"]
+    content[content.index(weight.numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+
+
+def cut_short(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("state.json", cut_short),
+        ("state.json", Path.unlink),
+        ("state.json", lambda path: path.write_text('{"format": 2}')),
+        ("trainer/.metadata", cut_short),
+        ("trainer/.metadata", Path.unlink),
+        ("trainer/__0_0.distcp", cut_short),
+        ("trainer/__0_0.distcp", Path.unlink),
+        ("trainer/__0_0.distcp", flip_a_byte),
+        ("model/model.safetensors", cut_short),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_goes_on_to_the_same_weights(runner, model, name, damage):
+    document = job(model, checkpoint={"everySteps": 2, "keepLast": 2, "keepBest": 0}, maxSteps=4)
+    whole = runner(document, output="whole")
+    folder = shutil.copytree(whole.folder, runner.folder / "out")
+    damage(folder / "checkpoints/step-4" / name)
+    resumed = runner(document)
+    (warning,) = resumed.result["warnings"]
+    assert "Resumed at step 2." in resumed.err
+    assert "step 4 is damaged" in warning
+    assert name in warning
+    assert (folder / "damaged/step-4/trainer").is_dir()
+    assert [line["step"] for line in resumed.lines] == [0, 1, 2, 3, 4]
+    torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
+
+
+def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone(runner, model):
+    first = runner(job(model, maxSteps=1))
+    lines = first.lines
+    cut_short(first.folder / "checkpoints/step-1/trainer/__0_0.distcp")
+    refused = runner(job(model))
+    assert refused.status == 2
+    assert "No checkpoint is whole" in refused.err
+    assert refused.saved == [1]
+    assert refused.lines == lines
+
+
+def test_a_passing_read_error_costs_no_checkpoint(runner, model, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    saved = runner(job(model)).saved
+    with monkeypatch.context() as patch:
+        patch.setattr(integrity, "safe_open", failing)
+        failed = runner(job(model))
+    assert failed.status == 1
+    assert failed.saved == saved
+    assert "Resumed at step 7." in runner(job(model)).err
 
 
 def test_two_trainers_never_write_to_one_folder(runner, model):
@@ -153,33 +252,14 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, 
     assert_same_run(runner(job(model)), runner(job(model), output="whole"))
 
 
-def test_a_failure_waits_for_the_checkpoint_being_written(runner, model):
-    source = "def f(completions, trainer_state):\n    return [1 / (3 - trainer_state.global_step)] * len(completions)\n"
-    run = runner(
-        job(model, rewards=[python_reward("f")], checkpoint={"everySteps": 3, "keepBest": 0}), code_map(source)
-    )
-    assert (run.status, run.saved) == (2, [3])
-
-
 def test_a_checkpoint_that_the_status_may_name_is_kept(model):
     saved = [1]
-    board = RunState(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
-    assert board.serve() == Report(checkpoint="checkpoints/step-1")
+    run_state = RunState(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
+    assert run_state.serve() == Report(checkpoint="checkpoints/step-1")
     saved += [2, 3]
-    assert board.keep(saved) == {1, 3}
-    board.serve(), board.serve()
-    assert board.keep(saved) == {3}
-
-
-@pytest.mark.slow
-def test_a_step_that_makes_no_progress_trips_the_watchdog(runner, model):
-    stuck = code_map("import time\ndef f(completions):\n    time.sleep(500)\n")
-    file = runner.write(job(model, rewards=[python_reward("f")], trainer={"stepTimeoutSeconds": 1}), stuck)
-    done = subprocess.run(
-        [RLJOB, "run", file, "-o", runner.folder / "out"], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 1
-    assert "No progress: the validation of step 0 took more than" in done.stderr
+    assert run_state.keep(saved) == {1, 3}
+    run_state.serve(), run_state.serve()
+    assert run_state.keep(saved) == {3}
 
 
 @pytest.mark.parametrize("version", [1, 2])

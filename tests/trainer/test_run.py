@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rljob_trainer.algorithms import policy_update
+from rljob_trainer.algorithms import grpo
 from rljob_trainer.model import loading
 from tests.helpers import assert_engine_agrees, code_map, python_reward, read_lines
 from tools.tiny import data_map, policy_job, reward_model_job
@@ -44,24 +44,32 @@ def test_a_job_stops_at_the_first_validation_that_passes_and_saves_that_step(run
     [
         {"grpo": {"updatesPerStep": 2, "loss": {"ratioLevel": "sequence", "normalize": "sequence"}}},
         {"grpo": {"updatesPerStep": 2, "loss": {"objective": "cispo"}}},
-        {"grpo": {"maxStaleness": 2}, "optimizer": {"learningRate": 0.001}},
         {"grpo": {"dynamicSampling": {"maxRounds": 2}, "loss": {"klCoefficient": 0.01}}},
         {"model": {"lora": {"rank": 8}}, "grpo": {"loss": {"klCoefficient": 0.01}}},
         {"model": {"dtype": "bfloat16"}},
         pytest.param({"model": {"dtype": "auto"}, "trainer": {"gpus": 1}}, marks=pytest.mark.gpu),
     ],
-    ids=["gspo", "cispo", "asynchronous", "dynamic sampling", "lora", "bfloat16", "gpu"],
+    ids=["gspo", "cispo", "dynamic sampling", "lora", "bfloat16", "gpu"],
 )
 def test_every_variant_learns(runner, model, changes):
     run = runner(policy_job(model, **changes, stop={"metric": "accuracy", "threshold": 0.7}, maxSteps=150))
-    grpo, steps = changes.get("grpo", {}), run.lines[1:]
+    settings = changes.get("grpo", {})
+    steps = run.lines[1:]
     assert run.result["reason"] == "ThresholdReached"
-    assert max(line["rollout"]["staleness_max"] for line in steps) == grpo.get("maxStaleness", 0)
-    assert any(line["train"]["probs_ratio_max"] > 1 for line in steps) == ("updatesPerStep" in grpo)
-    assert (steps[0]["train"]["kl_penalty"], steps[-1]["train"]["kl_penalty"] > 0) == (
-        pytest.approx(0, abs=1e-6),
-        "klCoefficient" in grpo.get("loss", {}),
-    )
+    assert any(line["train"]["probs_ratio_max"] > 1 for line in steps) == ("updatesPerStep" in settings)
+    assert steps[0]["train"]["kl_penalty"] == pytest.approx(0, abs=1e-6)
+    assert (steps[-1]["train"]["kl_penalty"] > 0) == ("klCoefficient" in settings.get("loss", {}))
+
+
+def test_an_asynchronous_job_trains_on_rollouts_that_are_as_old_as_allowed_and_no_older(runner, model):
+    """The first three steps' groups are one batch of the engine. How old the later ones are depends on timing."""
+    steps = runner(policy_job(model, grpo={"maxStaleness": 2}, data={"validation": []}, maxSteps=8)).lines[1:]
+    ages = [line["rollout"]["staleness_max"] for line in steps]
+    errors = [line["train"]["token_mult_prob_error"] for line in steps]
+    assert ages[:3] == [0, 1, 2]
+    assert max(ages) == 2
+    assert errors[0] < 1.001 < errors[1] < errors[2]
+    assert steps[2]["train"]["sampling_importance_ratio"] != 1
 
 
 @pytest.mark.parametrize("make_job", [policy_job, reward_model_job])
@@ -82,9 +90,11 @@ def test_a_model_that_already_passes_is_not_trained(runner, model):
 def test_the_last_step_is_validated_and_saved_with_fewer_rows_than_a_step(runner, model):
     second = {"name": "other", "configMap": {"name": "tiny", "key": "train.jsonl"}}
     data = {"train": {"limit": 3}, "validation": [second]}
-    grpo = {"maxNewTokens": 9, "temperature": 0.7, "topP": 0.9}
+    sampling = {"maxNewTokens": 9, "temperature": 0.7, "topP": 0.9}
     run = runner(
-        policy_job(model, maxSteps=3, data=data, grpo=grpo, validation={"samplesPerPrompt": 16}, logging={"samples": 2})
+        policy_job(
+            model, maxSteps=3, data=data, grpo=sampling, validation={"samplesPerPrompt": 16}, logging={"samples": 2}
+        )
     )
     other = run.result["validation"]["other"]
     assert (run.result["reason"], run.result["checkpoint"]) == ("MaxStepsReached", "checkpoints/step-3")
@@ -162,7 +172,8 @@ def test_a_job_that_never_earns_a_reward_says_so_and_ends(runner, model):
     run = runner(
         policy_job(model, rewards=[{"regex": {"pattern": "never"}}], maxSteps=500, validation={"everySteps": 500})
     )
-    assert (run.status, len(run.lines)) == (1, 50)
+    assert run.status == 1
+    assert run.saved[-1] == run.lines[-1]["step"] == 50
     assert "for 3 steps every completion in a group earned the same reward (mean 0)" in run.err
 
 
@@ -170,9 +181,9 @@ def test_a_job_that_never_earns_a_reward_says_so_and_ends(runner, model):
 def test_an_update_that_is_not_finite_is_skipped_and_several_fail_the_job(
     runner, model, monkeypatch, bad_steps, status
 ):
-    calls, real = iter(range(1, 99)), policy_update.policy_loss
+    calls, real = iter(range(1, 99)), grpo.policy_loss
     monkeypatch.setattr(
-        policy_update, "policy_loss", lambda x, **k: real(x * (torch.nan if next(calls) in bad_steps else 1), **k)
+        grpo, "policy_loss", lambda x, **k: real(x * (torch.nan if next(calls) in bad_steps else 1), **k)
     )
     run = runner(policy_job(model))
     assert run.status == status

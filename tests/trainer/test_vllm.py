@@ -7,6 +7,7 @@ import signal
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 import requests
@@ -14,15 +15,17 @@ from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
 
 from rljob_api import InputError, pod
 from rljob_cli import run as command
-from rljob_trainer.generation import driver, fleet
+from rljob_trainer.generation import driver, fleet, loaders
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.generation.plugin.rljob_vllm.guard import Guard
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.replica import Replica, Unreachable
-from rljob_trainer.generation.sync import files, streams
+from rljob_trainer.generation.sync import streams
 from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.model import weights
 from rljob_trainer.rollout import agreement
+from rljob_trainer.runtime import orchestrator
+from rljob_trainer.runtime.hosts import ThreadHost
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees, engine_errors
 from tools.cluster.process import wait_until
 from tools.tiny import policy_job
@@ -65,6 +68,12 @@ def borrow(servers, monkeypatch):
     return use
 
 
+@pytest.fixture
+def patchable(monkeypatch):
+    """The orchestrator runs on a thread, where the test's patches reach it."""
+    monkeypatch.setattr(orchestrator, "start_host", lambda *_: ThreadHost("orchestrator"))
+
+
 def after_step(monkeypatch, step, action):
     emit = Journal.emit
     monkeypatch.setattr(Journal, "emit", lambda self, record: (emit(self, record), record.step == step and action()))
@@ -84,17 +93,18 @@ def test_two_ranks_train_against_vllm_with_a_kl_term(runner, model, borrow, serv
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("patchable")
 def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_fails(
     runner, model, borrow, monkeypatch
 ):
     """The model has tied embeddings, its own top_k, and prompts that fill vLLM's prefix cache."""
-    load, body = files.FileSync.load, fleet.VllmEngine._body
+    load, body = loaders.FileLoader.load, fleet.VllmEngine._body
 
     async def until_step_4(self, replica, version):
         return await load(self, replica, version) if version < 4 else version
 
     borrow("full")
-    monkeypatch.setattr(files.FileSync, "load", until_step_4)
+    monkeypatch.setattr(loaders.FileLoader, "load", until_step_4)
     monkeypatch.setattr(fleet.VllmEngine, "_body", lambda self, request, at: body(self, request, 2 if at == 3 else at))
     monkeypatch.setattr(agreement, "FAIL_AFTER", 5)
     run = runner(job(model, grpo=SAMPLING | {"topP": 1}, data={"systemPrompt": "please " * 300}, maxSteps=30))
@@ -110,12 +120,13 @@ def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("patchable")
 def test_a_lora_job_sends_only_its_adapter_and_survives_a_failed_health_check(runner, model, borrow, monkeypatch):
-    load, check, loads, sent = files.AdapterSync.load, Replica.check, [], set()
+    load, check, loads, sent = loaders.AdapterLoader.load, Replica.check, [], set()
 
     async def spy(self, replica, version):
         loads.append(version)
-        sent.update(path.name for path in self.path(version).iterdir())
+        sent.update(path.name for path in Path(self._path(version)).iterdir())
         return await load(self, replica, version)
 
     async def fail_once(self):
@@ -127,7 +138,7 @@ def test_a_lora_job_sends_only_its_adapter_and_survives_a_failed_health_check(ru
         wait_until(lambda: loads.count(2) == 2, "the replica to be taken up again", 20)
 
     borrow("lora")
-    monkeypatch.setattr(files.AdapterSync, "load", spy)
+    monkeypatch.setattr(loaders.AdapterLoader, "load", spy)
     after_step(monkeypatch, 2, blip)
     run = runner(job(model, model=LORA))
     assert run.status == 0, run.err
@@ -142,13 +153,16 @@ def test_weights_reach_vllm_through_shared_memory_in_buckets(runner, model, borr
     set_sharing_strategy("file_system")
     borrow("full")
     monkeypatch.setattr(weights, "BUCKET_BYTES", 1)
-    monkeypatch.setattr(driver, "choose_sync", lambda context, view, loop: streams.IpcSync(view, context.world, loop))
+    monkeypatch.setattr(
+        driver, "choose_sync", lambda context, view: streams.IpcSync(view, context.world, context.orchestrator)
+    )
     run = runner(job(model))
     assert run.status == 0, run.err
     assert_engine_agrees(run.lines)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("patchable")
 def test_a_broadcast_goes_on_without_a_replica_that_hangs_or_dies_midway(runner, model, servers, borrow, monkeypatch):
     """The code for NCCL, over gloo. A frozen process leaves its sockets open, as one on a lost node does."""
     send, buckets, doomed = streams.BroadcastSync._send, {}, servers["doomed"].process.pid
@@ -158,15 +172,20 @@ def test_a_broadcast_goes_on_without_a_replica_that_hangs_or_dies_midway(runner,
             os.killpg(doomed, signal.SIGSTOP if self._version == 2 else signal.SIGKILL)
         send(self, tensors)
 
-    def broadcast(context, view, loop):
-        syncs.append(streams.BroadcastSync(view, context.world, loop, "127.0.0.1", 1))
-        return syncs[0]
+    def broadcast(context, view):
+        return streams.BroadcastSync(view, context.world, context.orchestrator, "127.0.0.1", 1)
+
+    async def ask(self, replica, version):
+        asked.append((replica.name, version))
+        return await load(self, replica, version)
 
     def thaw():
+        asked.clear()
         os.killpg(doomed, signal.SIGCONT)
-        wait_until(lambda: syncs[0]._asking, "the replica to ask again", 60)
+        wait_until(lambda: ("doomed", 2) in asked, "the replica to ask again", 60)
 
-    syncs = []
+    asked, load = [], loaders.StreamLoader.load
+    monkeypatch.setattr(loaders.StreamLoader, "load", ask)
     borrow("full", "doomed")
     monkeypatch.setattr(weights, "BUCKET_BYTES", 1)
     monkeypatch.setattr(streams, "DEADLINE_SECONDS", 5.0)
@@ -182,6 +201,7 @@ def test_a_broadcast_goes_on_without_a_replica_that_hangs_or_dies_midway(runner,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("patchable")
 def test_a_colocated_gemma_2_takes_its_weights_and_the_job_saves_when_vllm_dies(runner, model_of, monkeypatch):
     """vLLM's Gemma 2 has no output head of its own, and refuses one."""
     post, routes = Replica.post, []

@@ -112,7 +112,7 @@ class Node(threading.Thread):
 
     def _records(self, services: list[Json]) -> dict[str, list[str]]:
         records: dict[str, list[str]] = {}
-        for service in (each for each in services if each["spec"].get("selector")):
+        for service in (found for found in services if found["spec"].get("selector")):
             name = service["metadata"]["name"]
             namespace = service["metadata"]["namespace"]
             spec = service["spec"]

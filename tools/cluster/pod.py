@@ -101,7 +101,7 @@ class LocalPod(threading.Thread):
         self._sandbox = Sandbox(plane, body, ip)
         restarts = body["spec"]["restartPolicy"] == "Always"
         self.containers = [
-            Container(each, self._sandbox, ip, inherited, restarts) for each in body["spec"]["containers"]
+            Container(container, self._sandbox, ip, inherited, restarts) for container in body["spec"]["containers"]
         ]
         self.vanished = threading.Event()
         self._kill_at: float | None = None
@@ -132,7 +132,7 @@ class LocalPod(threading.Thread):
                 process.terminate()
         if self._kill_at and now > self._kill_at:
             self.kill()
-        if not stopping and now > self._mounted_at + 1 and not all(each.ended for each in self.containers):
+        if not stopping and now > self._mounted_at + 1 and not all(container.ended for container in self.containers):
             self._mount()
         for container in self.containers if self._mounted_at or stopping else []:
             container.tick(stopping=stopping)
@@ -140,7 +140,11 @@ class LocalPod(threading.Thread):
             body = {"metadata": {"uid": metadata["uid"]}, "status": status}
             self._plane.call("PATCH", f"{self._path}/status", body, "strategic-merge-patch+json")
             self._reported = status
-        if stopping and metadata["deletionGracePeriodSeconds"] and all(each.ended for each in self.containers):
+        if (
+            stopping
+            and metadata["deletionGracePeriodSeconds"]
+            and all(container.ended for container in self.containers)
+        ):
             self._plane.call("DELETE", self._path, {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}})
 
     def _mount(self) -> None:
@@ -157,10 +161,12 @@ class LocalPod(threading.Thread):
     def _status(self) -> Json:
         statuses = [dict(container.status) for container in self.containers]
         phase = (
-            "Running" if any("waiting" not in each["state"] or "lastState" in each for each in statuses) else "Pending"
+            "Running"
+            if any("waiting" not in status["state"] or "lastState" in status for status in statuses)
+            else "Pending"
         )
         if all(container.ended for container in self.containers):
-            phase = "Failed" if any(each["state"]["terminated"]["exitCode"] for each in statuses) else "Succeeded"
-        ready = {"type": "Ready", "status": str(all(each["ready"] for each in statuses))}
+            phase = "Failed" if any(status["state"]["terminated"]["exitCode"] for status in statuses) else "Succeeded"
+        ready = {"type": "Ready", "status": str(all(status["ready"] for status in statuses))}
         address = {"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self._mounted_at else {}
         return {"phase": phase, "conditions": [ready], "containerStatuses": statuses, **address}

@@ -73,7 +73,7 @@ class Sandbox:
         )
 
     def _volume(self, name: str) -> Path:
-        volume = next(each for each in self._pod["spec"]["volumes"] if each["name"] == name)
+        volume = next(entry for entry in self._pod["spec"]["volumes"] if entry["name"] == name)
         if claim := volume.get("persistentVolumeClaim"):
             return volume_path(self._plane, self._pod["metadata"]["namespace"], claim["claimName"])
         return self.folder / "volumes" / name

@@ -6,7 +6,8 @@ from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import ATTEMPT, GENERATION, JOB, ROLE, TRAINER, Settings
+from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, Settings
+from rljob_operator.decide.roles import ROLES, Role, pod_counts
 from rljob_operator.decide.templates import JOB_KEY
 
 DEFAULT_SIZE = "200Gi"
@@ -19,13 +20,8 @@ def owned(job: RLJob, api_version: str, kind: str, name: str, **body: object) ->
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata | {"ownerReferences": owners}, **body}
 
 
-def roles(job: RLJob) -> dict[str, int]:
-    counts = {TRAINER: job.spec.trainer.replicas, GENERATION: job.spec.vllm_replicas}
-    return {role: count for role, count in counts.items() if count}
-
-
 def access_mode(job: RLJob) -> str:
-    return "ReadWriteOnce" if max(roles(job).values()) == 1 else "ReadWriteMany"
+    return "ReadWriteOnce" if max(pod_counts(job).values()) == 1 else "ReadWriteMany"
 
 
 def claim(job: RLJob) -> Json:
@@ -48,11 +44,18 @@ def token(job: RLJob) -> Json:
 
 def supports(job: RLJob, settings: Settings) -> list[Json]:
     """What every attempt uses, and holds no GPU."""
-    return [_config(job), *(_service(job, role) for role in roles(job)), _network_policy(job, settings)]
+    return [_config(job), *(_service(job, role) for role in pod_counts(job)), _network_policy(job, settings)]
 
 
-def trainer(job: RLJob, template: Json) -> Json:
-    replicas = job.spec.trainer.replicas
+def keeper(job: RLJob, role: Role, template: Json, admitted: int) -> Json:
+    """The object that keeps a role's pods. Servers are held to the number that is `admitted`."""
+    replicas = role.replicas(job.spec)
+    if role.runs_once:
+        return _job(job, role, template, replicas)
+    return _stateful_set(job, role, template, min(replicas, admitted))
+
+
+def _job(job: RLJob, role: Role, template: Json, replicas: int) -> Json:
     spec = {
         "completionMode": "Indexed",
         "completions": replicas,
@@ -65,45 +68,44 @@ def trainer(job: RLJob, template: Json) -> Json:
         },
         "template": template,
     }
-    return owned(job, "batch/v1", "Job", names.trainer_job(job), spec=spec)
+    return owned(job, "batch/v1", "Job", role.keeper_name(job), spec=spec)
 
 
-def generation(job: RLJob, template: Json, replicas: int) -> Json:
-    name = names.service(job, GENERATION)
+def _stateful_set(job: RLJob, role: Role, template: Json, replicas: int) -> Json:
     spec = {
         "replicas": replicas,
-        "serviceName": name,
+        "serviceName": names.service(job, role.name),
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},  # a newer operator's template restarts nothing
-        "selector": {"matchLabels": names.labels(job) | {ROLE: GENERATION, ATTEMPT: str(job.status.attempts)}},
+        "selector": {"matchLabels": names.labels(job) | {ROLE: role.name, ATTEMPT: str(job.status.attempts)}},
         "template": template,
     }
-    return owned(job, "apps/v1", "StatefulSet", name, spec=spec)
+    return owned(job, "apps/v1", "StatefulSet", role.keeper_name(job), spec=spec)
 
 
 def _config(job: RLJob) -> Json:
     # Without defaults, so that a newer operator's new fields do not reach an older trainer.
-    spec = job.spec.model_dump(
-        mode="json", by_alias=True, exclude_defaults=True, exclude={TRAINER: {"template"}, GENERATION: {"template"}}
-    )
+    templates = {role.name: {"template"} for role in ROLES}
+    spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=templates)
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
     return owned(job, "v1", "ConfigMap", names.config(job), data={JOB_KEY: json.dumps(document)})
 
 
-def _service(job: RLJob, role: str) -> Json:
+def _service(job: RLJob, role: Role) -> Json:
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # ranks must find each other before any is ready
-        "selector": names.labels(job) | {ROLE: role},
-        "ports": [{"name": "http", "port": pod.TRAINER_PORT if role == TRAINER else pod.GENERATION_PORT}],
+        "selector": names.labels(job) | {ROLE: role.name},
+        "ports": [{"name": "http", "port": role.port}],
     }
-    return owned(job, "v1", "Service", names.service(job, role), spec=spec)
+    return owned(job, "v1", "Service", names.service(job, role.name), spec=spec)
 
 
 def _network_policy(job: RLJob, settings: Settings) -> Json:
     own = {"matchLabels": names.labels(job)}
     ingress: list[Json] = [{"from": [{"podSelector": own}]}, {"ports": [{"port": pod.TRAINER_PORT}]}]
     if settings.metrics_peers:
-        ingress.append({"from": settings.metrics_peers, "ports": [{"port": pod.GENERATION_PORT}]})
+        ports = sorted({role.port for role in ROLES if not role.runs_once})
+        ingress.append({"from": settings.metrics_peers, "ports": [{"port": port} for port in ports]})
     spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
     return owned(job, "networking.k8s.io/v1", "NetworkPolicy", names.config(job), spec=spec)

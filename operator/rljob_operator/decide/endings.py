@@ -7,7 +7,8 @@ from rljob_api import Report, RLJob
 from rljob_api.errors import FINAL_REASONS, Interrupted
 from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
 from rljob_operator.decide import kueue, names
-from rljob_operator.decide.observed import GENERATION, TRAINER, Observed, Pod, Reason, Settings, to_seconds
+from rljob_operator.decide.observed import TRAINER, Observed, Pod, Reason, Settings, to_seconds
+from rljob_operator.decide.roles import Role, pod_counts
 
 # The job is not at fault for these, so releasing pods does not count against backoffLimit.
 SHORTAGES = ("Unschedulable", "OverQuota")
@@ -79,21 +80,25 @@ def release_pods_at(job: RLJob, observed: Observed, settings: Settings) -> float
     """When a stalled job must let go of the pods that it has. One that is training keeps them."""
     stalled = job.status.condition("Stalled")
     held = [pod for pod in observed.live_pods if pod.scheduled_at is not None]
-    generating = not job.spec.vllm_replicas or any(pod.role == GENERATION and pod.ready for pod in held)
-    training = sum(pod.role == TRAINER and pod.started for pod in held) == job.spec.trainer.replicas
-    if not stalled or stalled.status != "True" or not held or (training and generating):
+    working = all(_is_at_work(role, count, held) for role, count in pod_counts(job).items())
+    if not stalled or stalled.status != "True" or not held or working:
         return None
     since = max(to_seconds(stalled.last_transition_time), min(pod.scheduled_at or 0 for pod in held))
     return since + settings.stall_timeout_seconds
 
 
 def release_pods(job: RLJob, problem: Reason, settings: Settings) -> AttemptFailure:
-    message = f"Pods were given back after {settings.stall_timeout_seconds} s. {problem.reason}: {problem.message}"
+    message = f"Pods were released after {settings.stall_timeout_seconds} s. {problem.reason}: {problem.message}"
     if problem.reason not in SHORTAGES:
         return AttemptFailure(message, counts=True, wait=backoff(job, settings))
     # Each job waits for a time of its own, or two would take half of the GPUs each for ever.
     share = random.Random(f"{job.metadata.uid}/{job.status.attempts}").uniform(0.1, 1)
     return AttemptFailure(message, counts=False, wait=1 + share * settings.stall_timeout_seconds)
+
+
+def _is_at_work(role: Role, count: int, pods: list[Pod]) -> bool:
+    own = [pod for pod in pods if pod.role == role.name]
+    return sum(pod.started for pod in own) == count if role.runs_once else any(pod.ready for pod in own)
 
 
 def _failure_priority(pod: Pod) -> int:

@@ -3,9 +3,10 @@
 from rljob_api import RLJob
 from rljob_api.base import Json
 from rljob_operator.decide import names
-from rljob_operator.decide.children import owned, roles
+from rljob_operator.decide.children import owned
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import Admission, Observed
+from rljob_operator.decide.roles import Role, pod_counts
 
 API_VERSION = "kueue.x-k8s.io/v1beta2"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -20,8 +21,10 @@ def admission_of(job: RLJob, observed: Observed) -> Admission | None:
     return child.admission if child else None
 
 
-def workload(job: RLJob, templates: dict[str, Json]) -> Json:
-    pod_sets = [{"name": role, "count": count, "template": templates[role]} for role, count in roles(job).items()]
+def workload(job: RLJob, templates: dict[Role, Json]) -> Json:
+    pod_sets = [
+        {"name": role.name, "count": count, "template": templates[role]} for role, count in pod_counts(job).items()
+    ]
     return owned(
         job, API_VERSION, "Workload", names.workload(job), spec={"queueName": queue_of(job), "podSets": pod_sets}
     )

@@ -9,6 +9,7 @@ from rljob_api.stop_rule import THRESHOLD_REACHED
 from rljob_operator.decide import children, endings, kueue, names
 from rljob_operator.decide.conditions import in_phase, with_condition
 from rljob_operator.decide.observed import Observed, Reason, Settings, to_seconds, to_time
+from rljob_operator.decide.roles import KEEPER_KINDS, pod_counts
 
 
 def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
@@ -50,11 +51,18 @@ def on_one_node(job: RLJob, observed: Observed) -> bool:
 
 
 def _with_progress(job: RLJob, status: Status, observed: Observed) -> Status:
-    pod = endings.leader(job, observed)
-    report = None if not pod else pod.exit.report if pod.exit else None if status.finished else observed.progress
+    report = _newest_report(job, observed)
     if not report or report.step is None:
         return status
     return status.replace(**{name: getattr(report, name) for name in Progress.model_fields})
+
+
+def _newest_report(job: RLJob, observed: Observed) -> Report | None:
+    """The leader's last words if it has ended, and else what was polled while the job ran."""
+    pod = endings.leader(job, observed)
+    if pod and pod.exit:
+        return pod.exit.report
+    return observed.progress if pod and not job.status.finished else None
 
 
 def _success(job: RLJob, report: Report) -> Reason:
@@ -67,15 +75,18 @@ def _success(job: RLJob, report: Report) -> Reason:
 
 def _upstream_failure(job: RLJob, observed: Observed) -> Reason | None:
     for name, other in observed.upstream.items():
-        if other and not job.status.attempts and (other.status.phase == "Failed" or not other.spec.reward_model):
-            what = "has failed" if other.spec.reward_model else "does not train a reward model"
-            return Reason(InputError.reason, f"fromJob: the RLJob {name} {what}.")
+        if not other or job.status.attempts:
+            continue
+        if not other.spec.algorithm.trains_reward_model:
+            return Reason(InputError.reason, f"fromJob: the RLJob {name} does not train a reward model.")
+        if other.status.phase == "Failed":
+            return Reason(InputError.reason, f"fromJob: the RLJob {name} has failed.")
     return None
 
 
 def _with_storage(job: RLJob, observed: Observed) -> Status:
     status = job.status.replace(run_folder=Location(claim_name=names.claim(job), path=names.instance(job)))
-    pods = sum(children.roles(job).values())
+    pods = sum(pod_counts(job).values())
     modes = list(observed.claim.modes if observed.claim else ())
     if on_one_node(job, observed) and (
         children.access_mode(job) == "ReadWriteMany" or (pods > 1 and "ReadWriteOncePod" in modes)
@@ -100,7 +111,7 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
             "BackingOff", f"The next attempt starts at {status.retry_time}. {status.last_failure or ''}".strip()
         )
     # This is what keeps two attempts from writing to the run folder at once.
-    old = [child.name for child in observed.children if child.kind in ("Job", "StatefulSet", "Workload")]
+    old = [child.name for child in observed.children if child.kind in (*KEEPER_KINDS, "Workload")]
     if old := [pod.name for pod in observed.live_pods] + old:
         return pending("WaitingForPods", f"{old[0]}, of the last attempt, has not gone yet.")
     if job.spec.storage.claim_name and not observed.claim:

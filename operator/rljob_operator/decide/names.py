@@ -5,7 +5,6 @@ from rljob_operator.decide.observed import JOB, UID
 
 
 def service(job: RLJob, role: str) -> str:
-    """Also the name of the generation StatefulSet."""
     return f"{job.metadata.name}-{role}"
 
 

@@ -8,7 +8,8 @@ from rljob_api import RLJob, Status
 from rljob_api.base import Json
 from rljob_operator.decide import children, endings, kueue, names
 from rljob_operator.decide.lifecycle import deadline, in_attempt, next_status, on_one_node
-from rljob_operator.decide.observed import GENERATION, TRAINER, Child, Observed, Settings, to_seconds
+from rljob_operator.decide.observed import Child, Observed, Settings, to_seconds
+from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
 
 
@@ -31,7 +32,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     wanted = _wanted(job, observed, settings)
     kept = {(body["kind"], body["metadata"]["name"]) for body in wanted}
     if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
-        kept |= {("Job", names.trainer_job(job)), ("StatefulSet", names.service(job, GENERATION))}
+        kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
     if in_attempt(status) or observed.live_pods:  # quota goes back only after the pods
         kept.add(("Workload", names.workload(job)))
     if status.phase == "Failed" and any(pod.ended for pod in endings.trainers(job, observed)):
@@ -39,7 +40,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     unwanted = [child for child in observed.children if (child.kind, child.name) not in kept and not child.deleting]
     # Pods are deleted directly: the garbage collector may be minutes behind, and they hold GPUs.
     pods = [pod for pod in observed.live_pods if not in_attempt(status) or pod.attempt != status.attempts]
-    ordered = [child for child in unwanted if child.kind in ("StatefulSet", "Job")]
+    ordered = [child for child in unwanted if child.kind in KEEPER_KINDS]
     ordered += [Child("Pod", pod.name) for pod in pods if not pod.deleting]
     ordered += [child for child in unwanted if child not in ordered]
 
@@ -64,7 +65,7 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
         return wanted
     if not observed.claim and not job.spec.storage.claim_name:
         wanted.insert(0, children.claim(job))
-    counts = children.roles(job)
+    counts = pod_counts(job)
     one_node = on_one_node(job, observed) and sum(counts.values()) > 1
     templates = {role: pod_template(job, role, settings, one_node=one_node) for role in counts}
     if kueue.queue_of(job):
@@ -73,17 +74,27 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
         if not admission or not admission.admitted:
             return wanted
         templates = {
-            role: kueue.placed(unplaced, role, admission, dict(observed.flavors))
+            role: kueue.placed(unplaced, role.name, admission, dict(observed.flavors))
             for role, unplaced in templates.items()
         }
-        counts = {role: min(count, admission.counts.get(role, count)) for role, count in counts.items()}
-    started = observed.child("Job", names.trainer_job(job))
-    pods = endings.trainers(job, observed)
-    # Secrets cannot be watched without the right to read them, so the token is made when it may be missing.
-    if not started or any(pod.problem and names.instance(job) in pod.problem.message for pod in observed.pods):
+        counts = {role: admission.counts.get(role.name, count) for role, count in counts.items()}
+    if _may_lack_token(job, observed):
         wanted.append(children.token(job))
-    if started or not pods:  # pods without their Job are never given a second set of ranks
-        wanted.append(children.trainer(job, templates[TRAINER]))
-    if GENERATION in counts:
-        wanted.append(children.generation(job, templates[GENERATION], counts[GENERATION]))
-    return wanted
+    return wanted + [
+        children.keeper(job, role, templates[role], count)
+        for role, count in counts.items()
+        if not _has_orphans(job, role, observed)
+    ]
+
+
+def _may_lack_token(job: RLJob, observed: Observed) -> bool:
+    """Secrets cannot be watched without the right to read them, so the token is made when it may be missing."""
+    is_named = any(pod.problem and names.instance(job) in pod.problem.message for pod in observed.pods)
+    return is_named or not observed.child("Job", names.trainer_job(job))
+
+
+def _has_orphans(job: RLJob, role: Role, observed: Observed) -> bool:
+    """Pods without their Job are never given a second set of ranks."""
+    if not role.runs_once or observed.child(role.kind, role.keeper_name(job)):
+        return False
+    return any(pod.role == role.name and pod.attempt == job.status.attempts for pod in observed.pods)

@@ -5,6 +5,8 @@ from typing import Protocol
 
 from rljob_trainer.types import Completion
 
+SERVED_NAME = "policy"  # of the model, in requests to vLLM
+
 
 @dataclass(frozen=True)
 class Request:

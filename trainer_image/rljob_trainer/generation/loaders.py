@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rljob_api.base import Json
+from rljob_trainer.generation.engine import SERVED_NAME
 from rljob_trainer.generation.replica import Refused, Replica
-from rljob_trainer.generation.server import SERVED_NAME
 
 STRAGGLER_SECONDS = 5.0  # a replica that asks later than this gets a round of its own
 Tied = Mapping[str, str]  # each weight that is not sent, and the one that it is tied to

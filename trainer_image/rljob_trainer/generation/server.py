@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
+from rljob_trainer.generation.engine import SERVED_NAME
 from rljob_trainer.runtime.pod_context import PodContext
 
-SERVED_NAME = "policy"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 

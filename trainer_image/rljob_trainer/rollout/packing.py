@@ -50,7 +50,7 @@ class Packer:
         """The least of a few fixed widths that holds a tree, so that the allocator and the kernels see few shapes."""
         return next((width for width in self._widths if width >= nodes), round_up(nodes, self._widths[3]))
 
-    def lay_out(self, examples: list[Example]) -> MicroBatch:
+    def lay_out(self, examples: Sequence[Example]) -> MicroBatch:
         """Without examples it is an idle micro-batch, with which a rank keeps up with the others' collectives."""
         samples = [sample for example in examples for sample in example]
         inputs = [sample.input_ids for sample in samples] or [np.zeros(2, np.int32)]
@@ -76,7 +76,7 @@ class Packer:
         # torch.compile treats a size of 0 or 1 as a case of its own.
         padded = np.pad(outputs, (0, round_up(len(outputs) or 1, 2) - len(outputs)))
         return MicroBatch(
-            examples=examples,
+            examples=list(examples),
             token_ids=token_ids,
             positions=positions,
             subtree_ends=subtree_ends,

@@ -41,7 +41,7 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     """On every rank. It fills in `run_state` as it goes, so that a failure's report says what was known by then."""
     spec = context.spec
     kind: type[Algorithm[Any]] = pkgutil.resolve_name(spec.algorithm.implementation)
-    settings = getattr(spec, spec.algorithm.field)
+    settings = spec.algorithm_settings
     data = _claim_folder(context, job, kind.encoder(spec, settings))
     checkpoints = _open_checkpoints(context)
 

@@ -86,7 +86,7 @@ class Endpoint:
         current = gauges(run_state.spec, record.step if record else None, last, validation)
         yield from families((name, self._labels | labels, value) for name, labels, value in current)
         yield from families(self._counters(running.summary()), "counter")
-        signed = run_state.spec.grpo and run_state.spec.grpo.loss.kl_estimator == "k1"
+        signed = run_state.spec.algorithm.has_signed_kl(run_state.spec.algorithm_settings)
         for name in TOKEN_TOTALS if signed else TOKEN_TOTALS + KL_TOTALS:
             if isinstance(mean := running.entries.get(name), Mean):
                 yield self._distribution(f"rljob_token_{name}", "summary", mean.total, mean.count)

@@ -1,0 +1,84 @@
+"""The table of roles: each kind of pod that a job may have."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from rljob_api import RLJob, Spec, pod
+from rljob_api.base import Json
+from rljob_api.resources import HostNeeds, generation_needs, trainer_needs
+from rljob_operator.decide import names
+from rljob_operator.decide.observed import GENERATION, TRAINER
+from rljob_operator.decide.pod_parts import generation_part, trainer_part
+
+
+class Placement(Protocol):
+    """A role's own field of the spec."""
+
+    @property
+    def gpus(self) -> int: ...
+
+    @property
+    def template(self) -> Json | None: ...
+
+
+@dataclass(frozen=True)
+class Role:
+    """Its name is that of its container and of its field of the spec, and its program is rljob-NAME."""
+
+    name: str
+    kind: Literal["Job", "StatefulSet"]  # of the object that keeps its pods
+    port: int  # of /health and /metrics
+    replicas: Callable[[Spec], int]  # 0 where a job has no use for it
+    placement: Callable[[Spec], Placement]
+    needs: Callable[[RLJob], HostNeeds]
+    own_part: Callable[[RLJob], Json]  # of its pod template
+
+    @property
+    def runs_once(self) -> bool:
+        """Its pods work together, are never restarted, and leave a report. Else they are servers: any one will do."""
+        return self.kind == "Job"
+
+    def keeper_name(self, job: RLJob) -> str:
+        """A Job is made anew for each attempt."""
+        service = names.service(job, self.name)
+        return f"{service}-{job.status.attempts}" if self.runs_once else service
+
+
+def _trainer_needs(job: RLJob) -> HostNeeds:
+    """Once an attempt has seen the model, its plan knows better than the spec."""
+    needs = trainer_needs(job.spec)
+    return replace(needs, memory_gib=job.status.plan.host_memory_gib) if job.status.plan else needs
+
+
+ROLES = (
+    Role(
+        name=TRAINER,
+        kind="Job",
+        port=pod.TRAINER_PORT,
+        replicas=lambda spec: spec.trainer.replicas,
+        placement=lambda spec: spec.trainer,
+        needs=_trainer_needs,
+        own_part=trainer_part,
+    ),
+    Role(
+        name=GENERATION,
+        kind="StatefulSet",
+        port=pod.GENERATION_PORT,
+        replicas=lambda spec: spec.vllm_replicas,
+        placement=lambda spec: spec.generation,
+        needs=lambda job: generation_needs(job.spec),
+        own_part=generation_part,
+    ),
+)
+KEEPER_KINDS = frozenset(role.kind for role in ROLES)
+
+
+def pod_counts(job: RLJob) -> dict[Role, int]:
+    """Of the roles that the job has."""
+    return {role: count for role in ROLES if (count := role.replicas(job.spec))}
+
+
+def runs_once(name: str) -> bool:
+    """Of the role that a pod's label names, which may be none of ours."""
+    return any(role.runs_once for role in ROLES if role.name == name)

@@ -1,0 +1,69 @@
+"""The operator's parts put together: one cache, a controller for each of our kinds, and their threads."""
+
+import time
+
+from rljob_operator import kinds
+from rljob_operator.api import Api
+from rljob_operator.cache import Cache
+from rljob_operator.controller import Controller
+from rljob_operator.decide.observed import UID, Settings
+from rljob_operator.jobs import JobReconciler
+from rljob_operator.metrics import Meters
+from rljob_operator.repeater import Repeater
+
+STOP_SECONDS = 5  # for the reconciles under way
+
+
+class Manager:
+    """It acts inside a `with` block, and only there. Whoever has watches feeds them into its `cache`."""
+
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api = api
+        self._settings = settings
+        self.cache = Cache(kinds.read)
+        self.meters = Meters(self.cache)
+        self._jobs = JobReconciler(api, self.cache, settings)
+        self._repeaters = [
+            Repeater("Listing", self._resync, settings.resync_seconds),
+            Repeater("Polling", self._poll, settings.poll_seconds),
+            *Controller(self._jobs, self.cache, self.meters).repeaters,
+        ]
+
+    def __enter__(self) -> "Manager":
+        for repeater in self._repeaters:
+            repeater.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        deadline = time.monotonic() + STOP_SECONDS
+        for repeater in self._repeaters:
+            repeater.stop()
+        for repeater in self._repeaters:
+            repeater.join(deadline - time.monotonic())
+        self._jobs.close()
+
+    def stuck(self) -> list[str]:
+        """The names of threads that hang. One is enough for a job never to free its GPUs."""
+        return [repeater.name for repeater in self._repeaters if repeater.stuck]
+
+    def _poll(self) -> None:
+        self.meters.count_gpu_time()
+        self._jobs.poll()
+
+    def _resync(self) -> None:
+        self.cache.age()
+        for kind in kinds.watched_kinds(self._settings):
+            for namespace in self._settings.namespaces or [""]:
+                self._list(kind, namespace)
+        self.cache.ready.set()
+
+    def _list(self, kind: str, namespace: str) -> None:
+        selector = {} if kind in kinds.SHARED_KINDS else {"labelSelector": UID}
+        listed = set()
+        version = 0
+        for page in self._api.pages(kind, namespace, **selector):
+            version = int(page["metadata"]["resourceVersion"])
+            for body in page["items"]:
+                listed.add(body["metadata"]["uid"])
+                self.cache.put(kind, body)
+        self.cache.prune(kind, namespace, listed, version)

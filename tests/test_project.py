@@ -35,18 +35,36 @@ def test_the_workflow_and_the_chart_pass_their_linters():
     assert (typo.returncode, "imag" in typo.stderr) == (1, True)
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / (path or page.name)
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
 def test_links_in_the_manual_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https:)([^)]+)", page.read_text())]
     assert len(links) > 20
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(page.name, link) for page, link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_readme_shows_the_example_that_it_applies():
+    (shown,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert (ROOT / "examples/gsm8k.yaml").read_text().endswith(shown)
 
 
 @pytest.mark.slow
-def test_the_wheel_has_the_files_that_are_not_modules(tmp_path):
+def test_the_wheel_has_every_module_and_the_files_that_are_none(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     assert {"rljob_cli/report.html", "rljob_trainer/generation/plugin/rljob_vllm/guard.py"} <= set(names)
+    modules = {path.relative_to(package.parent) for package in ROOT.glob("*/rljob_*") for path in package.rglob("*.py")}
+    assert set(map(str, modules)) <= set(names)
 
 
 def test_the_scaling_page_shows_what_the_plan_says():

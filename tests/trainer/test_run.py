@@ -142,20 +142,43 @@ def test_a_model_without_a_chat_template_is_refused(runner, model, tmp_path):
 
 
 OWN_CODE = """
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 class OwnConfig(LlamaConfig):
     model_type = "own"
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
+class OwnForSequenceClassification(LlamaForSequenceClassification):
+    config_class = OwnConfig
 """
 
 
-def test_a_models_own_code_runs_only_when_trusted_and_is_saved_with_it(runner, model, tmp_path):
-    folder = shutil.copytree(model, tmp_path / "own")
+def with_own_code(model, folder):
+    shutil.copytree(model, folder)
     (folder / "own.py").write_text(OWN_CODE)
-    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    classes = {
+        "AutoConfig": "own.OwnConfig",
+        "AutoModelForCausalLM": "own.OwnModel",
+        "AutoModelForSequenceClassification": "own.OwnForSequenceClassification",
+    }
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.slow
+def test_a_reward_models_own_code_runs_only_when_it_is_trusted_itself(runner, model, tmp_path):
+    trained = runner(reward_model_job(model, maxSteps=1), output="judge")
+    folder = with_own_code(trained.folder / "checkpoints/step-1/model", tmp_path / "own")
+    refused = runner(policy_job(model, model={"trustRemoteCode": True}, rewards=[{"model": {"name": str(folder)}}]))
+    assert refused.status == 2
+    assert "cannot be loaded: model" in refused.err
+    assert "Set model.trustRemoteCode" in refused.err
+    trusted = [{"model": {"name": str(folder), "trustRemoteCode": True}}]
+    assert runner(policy_job(model, rewards=trusted, maxSteps=1)).lines[1]["train"]["grad_norm"] > 0
+
+
+def test_a_models_own_code_runs_only_when_trusted_and_is_saved_with_it(runner, model, tmp_path):
+    folder = with_own_code(model, tmp_path / "own")
     assert "Set model.trustRemoteCode" in runner(policy_job(folder)).err
     run = runner(policy_job(folder, model={"trustRemoteCode": True}, maxSteps=1))
     assert (run.folder / run.result["checkpoint"] / "model/own.py").read_text() == OWN_CODE

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
@@ -90,6 +91,26 @@ def test_two_ranks_train_against_vllm_with_a_kl_term(runner, model, borrow, serv
     assert run.lines[1]["train"]["kl_penalty"] == pytest.approx(0, abs=1e-6)
     assert run.lines[-1]["train"]["kl_penalty"] > 1e-5
     assert not (run.folder / "weights").exists()
+
+
+@pytest.mark.slow
+def test_the_orchestrator_is_a_process_without_torch_and_the_job_saves_when_it_dies(runner, model, borrow, monkeypatch):
+    def kill_the_orchestrator():
+        (worker,) = psutil.Process(hosts[0]._process.pid).children()
+        libraries.extend(region.path for region in worker.memory_maps())
+        worker.kill()
+
+    hosts, libraries, start = [], [], orchestrator.start_host
+    borrow("full")
+    monkeypatch.setattr(orchestrator, "start_host", lambda *given: hosts.append(start(*given)) or hosts[0])
+    after_step(monkeypatch, 3, kill_the_orchestrator)
+    document = job(model, grpo=SAMPLING | {"maxStaleness": 1}, checkpoint={"keepBest": 0})
+    run = runner(document)
+    assert any("/tokenizers/" in path for path in libraries)
+    assert not any("/torch/" in path for path in libraries)
+    assert run.saved == [3]
+    assert "The orchestrator ended with status 137" in run.err.splitlines()[-1]
+    assert [line["step"] for line in runner(document).lines] == [0, 1, 2, 3, 4, 5]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""How much better each rollout is than the others of its group. docs/metrics.md has the formulas."""
+"""How much better each rollout is than the others of its group. docs/concepts.md has the formulas."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,0 +1,177 @@
+"""Whole runs in which something fails or hangs."""
+
+import json
+import os
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from rljob_api import pod
+from rljob_api.errors import InputError, JobError
+from rljob_api.inputs import Pretrained
+from rljob_trainer.algorithms.grpo import GrpoAlgorithm
+from rljob_trainer.generation.embedded import EmbeddedEngine
+from rljob_trainer.rendering.pretrained import load_config
+from rljob_trainer.rewards import scorer
+from tests.helpers import RLJOB, Run, code_map, python_reward
+from tools.tiny import policy_job
+
+NO_CHECKPOINTS = {"checkpoint": {"everySteps": 1000, "keepBest": 0}}
+JUDGE = """
+import os, time
+def f(completions, answer, prompts, trainer_state):
+    if {fails}:
+        {how}
+    return [float(text == right) for text, right in zip(completions, answer)]
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_pause_before_a_retry(monkeypatch):
+    monkeypatch.setattr(scorer, "FIRST_RETRY_SECONDS", 0)
+
+
+def judge(fails, how="raise ConnectionError('the judge is away')"):
+    return code_map(JUDGE.format(fails=fails, how=how))
+
+
+def job(model, **changes):
+    return policy_job(model, **{"rewards": [python_reward("f")], "maxSteps": 5} | NO_CHECKPOINTS | changes)
+
+
+def in_a_process(runner, *documents):
+    """For a run that may end with os._exit."""
+    command = [RLJOB, "run", runner.write(*documents), "-o", runner.folder / "out"]
+    variables = os.environ | {"TMPDIR": str(runner.folder)}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=variables)
+    return Run(done.returncode, done.stdout, done.stderr, runner.folder / "out")
+
+
+def test_a_reward_that_fails_on_a_few_rows_costs_only_those_and_is_counted(runner, model):
+    run = runner(job(model, maxSteps=3), judge("prompts[0] in ('say red', 'say say red')"))
+    assert run.result["step"] == 3
+    assert sorted(line["rollout"]["error_rate"] for line in run.lines[1:]) == [0, 1 / 8, 1 / 8]
+    assert {line["train"]["sequences"] for line in run.lines[1:]} == {112, 128}
+    assert run.result["validation"]["held-out"]["error_rate"] == 1 / 7
+    assert "ConnectionError: the judge is away (mine.py, line 5)" in run.err
+
+
+@pytest.mark.parametrize("step", [2, 3], ids=["in a validation", "in a step"])
+def test_an_outage_of_a_reward_saves_and_the_next_attempt_loses_nothing(runner, model, step):
+    failed = runner(job(model), judge(f"trainer_state.global_step >= {step}"))
+    assert failed.status == 1
+    assert failed.saved == [step]
+    assert "above errorPolicy.maxRate (0.1)" in failed.err.splitlines()[-1]
+    resumed = runner(job(model), judge(False))
+    whole = runner(job(model), judge(False), output="whole")
+    assert [line["validation"] for line in resumed.lines] == [line["validation"] for line in whole.lines]
+    torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks_save_together_when_a_reward_is_lost(runner, model):
+    failed = runner(job(model, trainer={"replicas": 2}), judge("trainer_state.global_step >= 3"))
+    assert failed.status == 1
+    assert failed.saved == [3]
+    assert "the judge is away" in failed.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("how", ["return {text: 1 for text in completions}", "return [-1.7e308] * len(completions)"])
+def test_a_reward_that_has_never_given_a_score_is_bad_input(runner, model, how):
+    run = runner(job(model), judge(True, how))
+    assert run.status == 2
+    assert "It failed for every sample." in run.err
+
+
+def test_a_fault_of_our_own_between_updates_saves_too(runner, model, monkeypatch):
+    publish = EmbeddedEngine.publish
+
+    async def failing(self, weights, version):
+        if version == 3:
+            raise ZeroDivisionError
+        await publish(self, weights, version)
+
+    monkeypatch.setattr(EmbeddedEngine, "publish", failing)
+    run = runner(policy_job(model, **NO_CHECKPOINTS))
+    assert run.status == 1
+    assert run.saved == [3]
+    assert "ZeroDivisionError" in run.err.splitlines()[-1]
+
+
+def test_weights_that_are_ahead_of_the_last_finished_step_are_never_saved_as_it(runner, model, monkeypatch):
+    step = GrpoAlgorithm.step
+
+    def failing(self, number, max_steps):
+        record = step(self, number, max_steps)
+        if number == 3:
+            raise JobError("after the update")
+        return record
+
+    monkeypatch.setattr(GrpoAlgorithm, "step", failing)
+    run = runner(policy_job(model, **NO_CHECKPOINTS))
+    assert run.status == 1
+    assert not (run.folder / "checkpoints").exists()
+
+
+@pytest.mark.slow
+def test_a_step_that_makes_no_progress_trips_the_watchdog_and_saves_the_one_before(runner, model):
+    stuck = judge("trainer_state.global_step == 3", "time.sleep(500)")
+    reward = python_reward("f", timeoutSeconds=600)
+    run = in_a_process(runner, job(model, rewards=[reward], trainer={"stepTimeoutSeconds": 10}), stuck)
+    assert run.status == 1
+    assert run.saved == [3]
+    assert "No progress: step 4 took more than trainer.stepTimeoutSeconds (10)" in run.err.splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["reading the data", "loading the rewards"])
+def test_a_start_that_hangs_trips_the_watchdog(runner, model, stage):
+    os.mkfifo(pipe := runner.folder / "rows.jsonl")
+    data = {"train": {"configMap": None, "uri": str(pipe)}} if stage == "reading the data" else {}
+    slow_import = code_map("import time\ntime.sleep(500)")
+    run = in_a_process(runner, job(model, data=data, trainer={"stepTimeoutSeconds": 5}), slow_import)
+    assert run.status == 1
+    assert f"No progress: {stage} took more than" in run.err
+
+
+@pytest.mark.slow
+def test_a_rank_that_never_meets_the_others_trips_the_watchdog(tmp_path, model):
+    (tmp_path / "job").write_text(json.dumps(policy_job(model, trainer={"replicas": 2, "stepTimeoutSeconds": 1})))
+    files = {pod.JOB_FILE: "job", pod.REPORT_FILE: "report", pod.OUTPUT: "out", pod.CONFIG_MAPS: "maps"}
+    variables = {name: str(tmp_path / file) for name, file in files.items()}
+    variables |= {pod.ADDRESS: "127.0.0.1", pod.LEADER: "127.0.0.1:0"}
+    assert subprocess.run([f"{RLJOB}-trainer"], env=os.environ | variables, timeout=120).returncode == 1
+    report = json.loads((tmp_path / "report").read_text())
+    assert report["reason"] == "NoProgress"
+    assert "meeting the other ranks" in report["message"]
+
+
+@pytest.mark.parametrize(
+    ("status", "raised"), [(404, InputError), (401, InputError), (403, InputError), (503, JobError)]
+)
+def test_only_an_answer_of_the_hub_that_would_be_repeated_is_final(monkeypatch, status, raised):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", "RepoNotFound" if status in (401, 404) else "")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+        with pytest.raises(JobError, match="model some/model cannot be loaded") as caught:
+            load_config(Pretrained(name="some/model"))
+        server.shutdown()
+    assert caught.type is raised

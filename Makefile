@@ -7,7 +7,7 @@ BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
 
-.PHONY: help demo test check quick generate bench images
+.PHONY: help demo test check lint quick generate bench images
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
@@ -22,11 +22,14 @@ demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vl
 	@$(BIN)/python -m tools.programs cluster $(filter vllm,$(ENGINE))
 	@exec $(BIN)/python -m tools.demo --engine $(ENGINE) $(MANIFEST)
 
-test: check ## Run every check and test
+test: lint ## Run every check and test
 	$(BIN)/python -m tools.programs cluster checks vllm
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15
 
-check: .venv/ready ## Run ruff, mypy and the import contracts
+check: lint ## Run lint and the unit tests
+	$(BIN)/pytest --quiet --numprocesses=2 -m unit
+
+lint: .venv/ready ## Run ruff, mypy and the import contracts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

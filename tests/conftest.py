@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("cluster" if clustered else "rest"))
         if clustered:
             item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("slow") and not {"runner", "graphs"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.unit)
 
 
 def pytest_runtest_setup(item):

@@ -96,8 +96,7 @@ def test_a_vllm_server_that_is_lost_comes_back_with_the_weights_of_the_other(loc
     prompt = [1, 5, 16, 8, 3, 6]
 
     def server(index):
-        (found,) = local.node.find(space.name, f"tiny-generation-{index}")
-        return found
+        return local.node.find(space.name, f"tiny-generation-{index}")[0]
 
     def post(index, route, body, **headers):
         return requests.post(f"http://{server(index).ip}:8000/{route}", json=body, headers=headers, timeout=30)

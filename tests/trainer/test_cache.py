@@ -30,7 +30,7 @@ def passes(monkeypatch):
     return made
 
 
-def load(model, uri, folder, data=None, **changes):
+def load(model, uri, folder, /, data=None, **changes):
     source = {"train": {"configMap": None, "uri": str(uri)}, "validation": []}
     spec = parse_job(policy_job(model, data=source | (data or {}), **changes)).spec
     return Datasets(spec, GrpoAlgorithm.encoder(spec, spec.grpo), Renderer(spec.model), folder).train

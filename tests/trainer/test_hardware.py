@@ -65,6 +65,7 @@ def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, 
     learner = learner_for(model, budget=16, reward_model=case == "pairs", sampling=(0.7, 0.9))
     options = {"ratio_level": "sequence", "normalize": "sequence", "kl_coefficient": 0.1} if case != "ppo" else {}
     loss = Loss(**options)
+    monkeypatch.setattr(attention, "block_size", lambda _: attention.FLEX_BLOCK)
     if case == "pairs":
         update = partial(reward_model.accumulate, learner, pair_shard(learner))
     else:
@@ -72,7 +73,6 @@ def test_no_micro_batch_waits_for_the_device_or_makes_a_tensor_of_a_list(model, 
     network = learner.network.to("meta")
     network.device, network.precision = torch.device("meta"), nullcontext
     monkeypatch.setitem(head.CHUNK_VALUES, "meta", 24 * 16)
-    monkeypatch.setattr(attention, "block_size", lambda _: attention.FLEX_BLOCK)
     monkeypatch.setattr(attention, "tree_attention", attention.FlexTreeAttention.of)
     monkeypatch.setattr(attention, "_flex_alone", lambda tree, query, *_: query)
     monkeypatch.setattr(World, "merge", lambda _, stats: stats)  # the one wait of an update

@@ -63,7 +63,7 @@ def test_every_variant_learns(runner, model, changes):
 
 def test_an_asynchronous_job_trains_on_rollouts_that_are_as_old_as_allowed_and_no_older(runner, model):
     """The first three steps' groups are one batch of the engine. How old the later ones are depends on timing."""
-    steps = runner(policy_job(model, grpo={"maxStaleness": 2}, data={"validation": []}, maxSteps=8)).lines[1:]
+    steps = runner(policy_job(model, grpo={"maxStaleness": 2}, validation={"everySteps": 8}, maxSteps=8)).lines[1:]
     ages = [line["rollout"]["staleness_max"] for line in steps]
     errors = [line["train"]["token_mult_prob_error"] for line in steps]
     assert ages[:3] == [0, 1, 2]
@@ -142,13 +142,19 @@ def test_a_model_without_a_chat_template_is_refused(runner, model, tmp_path):
 
 
 OWN_CODE = """
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, LlamaPreTrainedModel
 class OwnConfig(LlamaConfig):
     model_type = "own"
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
-class OwnForSequenceClassification(LlamaForSequenceClassification):
+class OwnForSequenceClassification(LlamaPreTrainedModel):
     config_class = OwnConfig
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = LlamaModel(config)
+        self.score = torch.nn.Linear(config.hidden_size, 1, bias=False)
+        self.post_init()
 """
 
 
@@ -174,7 +180,9 @@ def test_a_reward_models_own_code_runs_only_when_it_is_trusted_itself(runner, mo
     assert "cannot be loaded: model" in refused.err
     assert "Set model.trustRemoteCode" in refused.err
     trusted = [{"model": {"name": str(folder), "trustRemoteCode": True}}]
-    assert runner(policy_job(model, rewards=trusted, maxSteps=1)).lines[1]["train"]["grad_norm"] > 0
+    run = runner(policy_job(model, rewards=trusted, maxSteps=1))
+    assert run.status == 0, run.err
+    assert run.lines[1]["train"]["grad_norm"] > 0
 
 
 def test_a_models_own_code_runs_only_when_trusted_and_is_saved_with_it(runner, model, tmp_path):

@@ -81,6 +81,20 @@ def test_a_single_row_with_accents_opens_wherever_it_is(tmp_path, encoding, text
     assert read_content(tmp_path, "a.csv", content.encode(encoding))[-1]["prompt"] == [user(text)]
 
 
+def test_a_file_whose_start_is_all_ascii_is_utf_8(tmp_path, monkeypatch):
+    monkeypatch.setattr("rljob_api.text.SAMPLE_BYTES", 1000)
+    content = "question,answer\n" + "plain,a\n" * 200 + "Café,b\n"
+    assert read_content(tmp_path, "a.csv", content)[-1]["prompt"] == [user("Café")]
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_content(tmp_path, "a.csv", content.encode("cp1252"))
+
+
+def test_a_character_that_the_sample_of_a_file_cuts_in_half_is_still_utf_8(tmp_path, monkeypatch):
+    for size in range(1000, 1003):
+        monkeypatch.setattr("rljob_api.text.SAMPLE_BYTES", size)
+        assert read_content(tmp_path, "a.csv", f"question,answer\n{'語' * 500},b\n")[0]["prompt"] == [user("語" * 500)]
+
+
 BROKEN = {
     "empty.csv": ("question,answer\n", "has no rows"),
     "hole.csv": ('question,answer\n"a\nb",1\nc,\n', 'hole.csv, line 4: column "answer" is empty'),
@@ -102,6 +116,7 @@ BROKEN = {
     "stray.jsonl": (JSONL.encode() + b'{"question": "caf\xe9", "answer": "a"}\n', "UTF-8"),
     "stray.csv": (CSV.encode() + b"caf\xe9,a\n", "UTF-8"),
     "stray.json": (json.dumps(OBJECTS, ensure_ascii=False).encode().replace(b"Sum", b"S\xfcm"), "UTF-8"),
+    "nul.csv": (CSV.replace("Sum", "Sum\0"), "has NUL characters"),
     "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
 }
 

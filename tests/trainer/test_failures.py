@@ -4,19 +4,23 @@ import json
 import os
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from huggingface_hub import constants
 
-from rljob_api import pod
+from rljob_api import Report, pod
 from rljob_api.errors import InputError, JobError
 from rljob_api.inputs import Pretrained
+from rljob_trainer.algorithms import grpo
 from rljob_trainer.algorithms.grpo import GrpoAlgorithm
 from rljob_trainer.generation.embedded import EmbeddedEngine
 from rljob_trainer.rendering.pretrained import load_config
 from rljob_trainer.rewards import scorer
+from rljob_trainer.runtime.outcome import leave_report, read_report
+from rljob_trainer.runtime.pod_context import PodContext
 from tests.helpers import RLJOB, Run, code_map, python_reward
 from tools.tiny import policy_job
 
@@ -85,6 +89,27 @@ def test_a_reward_that_has_never_given_a_score_is_bad_input(runner, model, how):
     run = runner(job(model), judge(True, how))
     assert run.status == 2
     assert "It failed for every sample." in run.err
+
+
+def test_a_run_that_ends_without_one_finite_update_fails(runner, model, monkeypatch):
+    loss = grpo.policy_loss
+    monkeypatch.setattr(grpo, "policy_loss", lambda logprobs, **rest: loss(logprobs * torch.nan, **rest))
+    run = runner(policy_job(model, maxSteps=2))
+    assert run.status == 1
+    assert "2 updates in a row were not finite" in run.err.splitlines()[-1]
+
+
+def test_ranks_that_end_at_the_same_moment_leave_the_leaders_whole_report(tmp_path):
+    def end(rank):
+        together.wait()
+        leave_report(context, Report(reason="MaxStepsReached", step=None if rank else 7), leader=rank == 0)
+
+    together = threading.Barrier(8)
+    with ThreadPoolExecutor(together.parties) as ranks:
+        for run in range(200):
+            context = PodContext({pod.REPORT_FILE: str(tmp_path / str(run))})
+            list(ranks.map(end, range(together.parties)))
+            assert read_report(context) == Report(reason="MaxStepsReached", step=7)
 
 
 def test_a_fault_of_our_own_between_updates_saves_too(runner, model, monkeypatch):

@@ -1,4 +1,4 @@
-"""From a file in any format to records: a place, for messages, and the values by column."""
+"""From a file in any format to records."""
 
 import codecs
 import csv
@@ -9,7 +9,7 @@ from io import StringIO
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import ftfy
 import ijson
@@ -20,8 +20,14 @@ from rljob_trainer.data.files import local_files
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 64
-Record = tuple[str, dict[str, Any]]
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items)"\s*:\s*\[')
+
+
+class Record(NamedTuple):
+    """One row of a file."""
+
+    where: str  # the file and the line, for messages
+    values: dict[str, Any]  # by column
 
 
 def read_records(uri: str, wanted: Set[str]) -> Iterator[Record]:
@@ -47,7 +53,7 @@ def _text(text: TextIO, name: str, wanted: Set[str]) -> Iterator[Record]:
     head = text.read(1 << 16)
     text.seek(0)
     if "\0" in head:
-        raise UnicodeError
+        raise InputError(f"{name} has NUL characters. Remove them or, if it is in another encoding, save it as UTF-8.")
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     start = head.lstrip()
     if suffix == ".json" and (wrapper := _WRAPPER.match(head)):
@@ -140,7 +146,7 @@ def _record(where: str, value: Any) -> Record:
             for item in (parent_value.values() if isinstance(parent_value, dict) else parent_value)
         )
         if not (level := [item for item in items if isinstance(item, dict | list)]):  # type: ignore[misc]
-            return where, {key.strip(): item for key, item in value.items()}
+            return Record(where, {key.strip(): item for key, item in value.items()})
     raise InputError(f"{where}: a row may be nested at most {MAX_DEPTH} deep.")
 
 
@@ -181,7 +187,7 @@ def _table(text: TextIO, name: str, head: str, delimiters: str, wanted: Set[str]
                 )
             else:
                 cells += [""] * (len(header) - len(cells))
-                yield where, {column: cell for column, cell in zip(header, cells, strict=False) if column}
+                yield Record(where, {column: cell for column, cell in zip(header, cells, strict=False) if column})
     except csv.Error as error:
         raise InputError(
             f"{name}, line {line}: {error}. A cell that starts with a quote must end with one, and doubles any inside."

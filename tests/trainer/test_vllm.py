@@ -102,8 +102,8 @@ def test_the_orchestrator_is_a_process_without_torch_and_the_job_saves_when_it_d
 
     hosts, libraries, start = [], [], orchestrator.start_host
     borrow("full")
-    monkeypatch.setattr(orchestrator, "start_host", lambda *given: hosts.append(start(*given)) or hosts[0])
-    after_step(monkeypatch, 3, kill_the_orchestrator)
+    monkeypatch.setattr(orchestrator, "start_host", lambda *given: hosts.append(start(*given)) or hosts[-1])
+    after_step(monkeypatch, 3, lambda: len(hosts) == 1 and kill_the_orchestrator())
     document = job(model, grpo=SAMPLING | {"maxStaleness": 1}, checkpoint={"keepBest": 0})
     run = runner(document)
     assert any("/tokenizers/" in path for path in libraries)

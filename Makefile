@@ -7,10 +7,10 @@ BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
 
-.PHONY: help demo test check lint quick generate bench images
+.PHONY: help demo test test-node check lint quick generate bench images
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,10 @@ demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vl
 test: lint ## Run every check and test
 	$(BIN)/python -m tools.programs cluster checks vllm
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15
+
+test-node: .venv/ready ## Build both images, and run them under a real kubelet in QEMU; needs root
+	$(BIN)/python -m tools.programs cluster node vllm
+	$(BIN)/pytest tests/node --verbose --durations=0 -rP -o faulthandler_timeout=7200
 
 check: lint ## Run lint and the unit tests
 	$(BIN)/pytest --quiet --numprocesses=2 -m unit

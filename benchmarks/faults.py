@@ -18,66 +18,119 @@ from tools.cluster.cluster import SYSTEM, LocalCluster
 from tools.cluster.pod import LocalPod
 from tools.cluster.process import wait_until
 
-FRESH_STEPS = 20  # that each job must add after the last fault
-_PACE = "import time\ndef pace(completions):\n    time.sleep(0.05)\n    return [0] * len(completions)\n"
+FRESH_STEPS = 10  # that each job must add after the last fault
+# Of each twenty faults. vLLM takes a minute to start, so it is hit seldom enough to work in between.
+SHARES = {"trainer": 9, "operator": 5, "API server": 5, "generation": 1}
+STEPPING = "a step"
+SAVING = "a checkpoint"
+STARTING = "a start"
+_PACE = "import time\ndef pace(completions):\n    time.sleep(0.1)\n    return [0] * len(completions)\n"
 
 
 @dataclass
 class Outcome:
     faults: Counter[str] = field(default_factory=Counter)
+    during: Counter[str] = field(default_factory=Counter)  # what the victim's job was doing, or else any job
     jobs: dict[str, dict[str, int]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
 
-def _strike(cluster: LocalCluster, namespace: str, target: str, draw: random.Random) -> None:
-    if target == "API server":
-        cluster.plane.kill("kube-apiserver")
-        time.sleep(draw.uniform(0, 3))
-        cluster.plane.start("kube-apiserver")
-        return
+class Striker:
+    """Makes the faults, each at a moment of the kind that it has drawn."""
 
-    def victims() -> list[LocalPod]:
-        pods = cluster.node.find(SYSTEM if target == "operator" else namespace, "")
-        return sorted(
-            (p for p in pods if f"-{target}-" in p.body["metadata"]["name"]), key=lambda p: p.body["metadata"]["name"]
-        )
+    def __init__(self, cluster: LocalCluster, namespace: str, folders: dict[str, Path], draw: random.Random) -> None:
+        self._cluster = cluster
+        self._namespace = namespace
+        self._folders = folders
+        self._draw = draw
 
-    pod = draw.choice(wait_until(victims, f"a running {target}", 900))
-    if target != "operator" and draw.random() < 0.3:
-        cluster.plane.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/{pod.body['metadata']['name']}")
-    else:
-        pod.kill()
+    def strike(self, target: str) -> str:
+        """Returns what was under way. Three faults in four wait for a step or a checkpoint."""
+        wanted = self._draw.choice([STEPPING, STEPPING, SAVING, None])
+        role = "generation" if target == "generation" else "trainer"
+        pod, doing = self._wait_for(role, wanted)
+        if target == "API server":
+            self._cluster.plane.kill("kube-apiserver")
+            time.sleep(self._draw.uniform(0, 2))
+            self._cluster.plane.start("kube-apiserver")
+        elif target == "operator":
+            wait_until(lambda: self._cluster.node.find(SYSTEM, ""), "the operator")[0].kill()
+        else:
+            self._end(pod)
+        return doing
+
+    def _end(self, pod: LocalPod) -> None:
+        name = pod.body["metadata"]["name"]
+        path = f"/api/v1/namespaces/{self._namespace}/pods/{name}"
+        way = self._draw.random()
+        if way < 0.15:
+            self._cluster.plane.request("DELETE", path)
+        elif way < 0.3:
+            eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+            self._cluster.plane.request("POST", f"{path}/eviction", eviction)
+        else:
+            pod.kill()
+
+    def _wait_for(self, role: str, wanted: str | None) -> tuple[LocalPod, str]:
+        deadline = time.monotonic() + 900
+        while time.monotonic() < deadline:
+            pods = [pod for pod in self._live_pods(role) if wanted in (None, self._doing(pod))]
+            if pods:
+                pod = self._draw.choice(pods)
+                return pod, self._doing(pod)
+            time.sleep(0.01)
+        raise TimeoutError(f"No job with a {role} pod got to {wanted}.")
+
+    def _live_pods(self, role: str, job: str = "") -> list[LocalPod]:
+        pods = sorted(self._cluster.node.find(self._namespace, job), key=lambda pod: pod.body["metadata"]["name"])
+        staying = (pod for pod in pods if "deletionTimestamp" not in pod.body["metadata"])
+        return [pod for pod in staying if pod.containers[0].status["name"] == role]
+
+    def _doing(self, pod: LocalPod) -> str:
+        """A job is at work if its trainer is ready, and has logged a step within the last two seconds."""
+        job = pod.body["metadata"]["labels"]["rljob"]
+        folder = self._folders[job]
+        is_ready = any(trainer.containers[0].status["ready"] for trainer in self._live_pods("trainer", f"{job}-"))
+        if not is_ready or time.time() - (folder / "metrics.jsonl").stat().st_mtime > 2:
+            return STARTING
+        return SAVING if any(folder.glob("checkpoints/.step-*.partial")) else STEPPING
 
 
 def run_faults(
     cluster: LocalCluster, namespace: str, model: Path, *, engines: list[str], faults: int, seed: int, pause: float
 ) -> Outcome:
-    """One job an engine. `pause` is the mean of the seconds between faults."""
+    """One job for each of `engines`. `pause` is the mean of the seconds between faults, before any wait."""
     draw = random.Random(seed)
     outcome = Outcome()
     code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "pace"}, "data": {"slow.py": _PACE}}
-    rewards = [{"exactMatch": {}}, {"python": {"function": "slow:pace", "configMap": "pace"}}]
+    rewards = [{"exactMatch": {}}, {"python": {"function": "slow:pace", "configMap": "pace", "concurrency": 1}}]
     settings = {"rewards": rewards, "maxSteps": 10**6, "backoffLimit": 1000, "checkpoint": {"everySteps": 3}}
+    names = [f"{engine}{place}" for place, engine in enumerate(engines)]
     jobs = [
-        tiny.policy_job(model, engine, generation={"engine": engine}, grpo={"maxStaleness": 1}, **settings)
-        for engine in engines
+        tiny.policy_job(model, name, generation={"engine": engine}, grpo={"maxStaleness": 1}, **settings)
+        for name, engine in zip(names, engines, strict=True)
     ]
     cluster.apply(namespace, tiny.data_map(), code, *jobs)
 
     def status(name: str) -> Json:
         return cluster.get(namespace, "rlj", name)["status"]  # type: ignore[no-any-return]
 
-    wait_until(lambda: all(status(name)["step"] > 3 for name in engines), "the jobs to train", 900)
-    targets = ["trainer", "operator", "API server", *(["generation"] if "vllm" in engines else [])]
-    while outcome.faults.total() < faults:
-        for target in draw.sample(targets, len(targets))[: faults - outcome.faults.total()]:
-            time.sleep(draw.expovariate(1 / pause))
-            _strike(cluster, namespace, target, draw)
-            outcome.faults[target] += 1
-    for name in engines:
+    wait_until(lambda: all(status(name)["step"] > 3 for name in names), "the jobs to train", 900)
+    folders = {name: cluster.run_folder(cluster.get(namespace, "rlj", name)) for name in names}
+    striker = Striker(cluster, namespace, folders, draw)
+    shares = Counter({target: share for target, share in SHARES.items() if target != "generation" or "vllm" in engines})
+    targets = draw.sample(list(shares), len(shares))  # so that a short run has each
+    while len(targets) < faults:
+        targets += draw.sample(list(shares.elements()), shares.total())
+    for target in targets[:faults]:
+        time.sleep(draw.expovariate(1 / pause))
+        outcome.during[striker.strike(target)] += 1
+        outcome.faults[target] += 1
+        print(f"{outcome.faults.total()} of {faults} faults", end="\r", file=sys.stderr)
+    for name in names:
         patch = json.dumps({"spec": {"maxSteps": status(name)["step"] + FRESH_STEPS}})
         cluster.kubectl("patch", "-n", namespace, "rlj", name, "--type=merge", "-p", patch)
-    for name in engines:
+    for name in names:
         wait_until(lambda name=name: status(name)["phase"] in ("Complete", "Failed"), f"{name} to end", 1800)  # type: ignore[misc]
         job = cluster.get(namespace, "rlj", name)
         outcome.jobs[name] = {key: job["status"].get(key) for key in ("step", "attempts", "failures")}
@@ -94,15 +147,15 @@ def run_faults(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=52)
+    parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pause", type=float, default=10)
+    parser.add_argument("--pause", type=float, default=1)
     options = vars(parser.parse_args())
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder, closing(LocalCluster(Path(folder))) as cluster:
-        cluster.start("operator.resyncSeconds=20", "maxBackoffSeconds=5")
+        cluster.start("operator.resyncSeconds=20", "maxBackoffSeconds=1")
         model = tiny.make_model(Path(folder, "model"))
-        outcome = run_faults(cluster, "default", model, engines=["transformers", "vllm"], **options)
+        outcome = run_faults(cluster, "default", model, engines=["transformers", "transformers", "vllm"], **options)
     print(json.dumps(vars(outcome), indent=1))
     return int(bool(outcome.problems))
 

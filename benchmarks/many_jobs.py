@@ -12,7 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import hostile
 from rljob_api.base import Json
+from rljob_operator import shallow_json
 from tools import tiny
 from tools.cluster import node
 from tools.cluster.cluster import SYSTEM, LocalCluster
@@ -22,6 +24,7 @@ JOBS = "/apis/rljob.dev/v1alpha1/namespaces/default/rljobs"
 PODS = "/api/v1/namespaces/default/pods"
 IDLE_SECONDS = 20
 EXITS_A_SECOND = 5
+ENDED = 200  # jobs at most, first by themselves and then beside hostile ones
 
 
 class Load:
@@ -54,12 +57,26 @@ class Load:
 
     def set_state(self, job: str, phase: str, state: Json) -> None:
         container = {"name": "trainer", "image": "", "imageID": "", "restartCount": 0, "ready": "running" in state}
-        # Nothing listens at this address, so each poll for progress is refused at once.
-        status = {"phase": phase, "podIP": "127.0.0.9", "containerStatuses": [container | {"state": state}]}
+        # Nothing listens at an ordinary job's address, so each poll for its progress is refused at once.
+        address = hostile.ADDRESSES.get(job.partition("-")[0], "127.0.0.9")
+        status = {"phase": phase, "podIP": address, "containerStatuses": [container | {"state": state}]}
         self._plane.call("PATCH", f"{PODS}/{self.trainers[job]}/status", {"status": status})
 
-    def count(self, phase: str) -> int:
-        return list(self.phases.values()).count(phase)
+    def count(self, phase: str, prefix: str = "job-") -> int:
+        return sum(found == phase and name.startswith(prefix) for name, found in list(self.phases.items()))
+
+
+def stop_seconds(load: Load, names: list[str]) -> Json:
+    """From each of these trainers' exits to the deletion of its generation pod."""
+    ending = {"terminated": {"exitCode": 0, "message": json.dumps({"reason": "MaxStepsReached", "step": 4})}}
+    exits = {}
+    for name in names:
+        exits[name] = time.monotonic()
+        load.set_state(name, "Succeeded", ending)
+        time.sleep(1 / EXITS_A_SECOND)
+    wait_until(lambda: exits.keys() <= load.told_to_stop.keys(), "generation to be stopped", 600)
+    delays = sorted(load.told_to_stop[name] - at for name, at in exits.items())
+    return {"median": delays[len(delays) // 2], "p99": delays[-(-99 * len(delays) // 100) - 1]}
 
 
 def measure(cluster: LocalCluster, count: int) -> Json:
@@ -77,13 +94,11 @@ def measure(cluster: LocalCluster, count: int) -> Json:
     }
     plane.call("POST", "/api/v1/namespaces/default/persistentvolumeclaims", claim)
     placed = {"template": {"spec": {"nodeName": "empty"}}}
+    job = tiny.policy_job("a/b", trainer=placed, generation=placed | {"engine": "vllm"}, storage={"claimName": "runs"})
     start = time.monotonic()
     cpu = sum(operator.cpu_times()[:2])
     for name in names:
-        job = tiny.policy_job(
-            "a/b", name, trainer=placed, generation=placed | {"engine": "vllm"}, storage={"claimName": "runs"}
-        )
-        plane.call("POST", JOBS, job)
+        plane.call("POST", JOBS, job | {"metadata": {"name": name}})
     wait_until(lambda: load.count("Running") == count, "every job to run", 1800)
     result: Json = {"jobs": count, "seconds_to_running": time.monotonic() - start}
     result["operator_cpu_seconds"] = sum(operator.cpu_times()[:2]) - cpu
@@ -92,15 +107,11 @@ def measure(cluster: LocalCluster, count: int) -> Json:
     before = plane.operator_writes()
     time.sleep(IDLE_SECONDS)
     result |= {"writes_to_start": before, "idle_writes": plane.operator_writes() - before}
-    ending = {"terminated": {"exitCode": 0, "message": json.dumps({"reason": "MaxStepsReached", "step": 4})}}
-    exits = {}
-    for name in names[:200]:
-        exits[name] = time.monotonic()
-        load.set_state(name, "Succeeded", ending)
-        time.sleep(1 / EXITS_A_SECOND)
-    wait_until(lambda: exits.keys() <= load.told_to_stop.keys(), "generation to be stopped", 600)
-    delays = sorted(load.told_to_stop[name] - at for name, at in exits.items())
-    result["stop_seconds"] = {"median": delays[len(delays) // 2], "p99": delays[-(-99 * len(delays) // 100) - 1]}
+    result["stop_seconds"] = stop_seconds(load, names[: min(ENDED, count // 2)])
+    with hostile.hostile_jobs(plane, JOBS, job):
+        wait_until(lambda: load.count("Running", "slow") == load.count("Running", "lying") == hostile.EACH, "them")
+        result["stop_seconds_beside_hostile"] = stop_seconds(load, names[count // 2 :][:ENDED])
+    wait_until(lambda: load.count("Failed", "deep") == load.count("Failed", "huge") == hostile.EACH, "their failure")
     peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{operator.pid}/status").read_text())
     return result | {"operator_peak_mib": int(peak[0]) / 1024}
 
@@ -108,6 +119,7 @@ def measure(cluster: LocalCluster, count: int) -> Json:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="*", default=[100, 1000])
+    shallow_json.use_everywhere()
     for count in parser.parse_args().counts:
         with tempfile.TemporaryDirectory() as folder, closing(LocalCluster(Path(folder))) as cluster:
             print(json.dumps(measure(cluster, count)), flush=True)

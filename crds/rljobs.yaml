@@ -36,6 +36,9 @@ spec:
     - name: Threshold
       type: number
       jsonPath: .spec.stop.threshold
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Running")].reason
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -575,7 +578,7 @@ spec:
                 maxItems: 16
                 type: array
               errorPolicy:
-                description: What happens when a reward call fails. An edit counts from the next attempt.
+                description: What happens when a reward call fails.
                 properties:
                   retries:
                     default: 2
@@ -694,8 +697,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  required:
+                    default: false
+                    description: A job that gets to maxSteps first is Failed, with ThresholdMissed. Its checkpoints are kept.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
+                - message: required needs a metric and a threshold
+                  rule: '!self.required || has(self.threshold)'
                 - message: 'metric and threshold go together: set both or neither'
                   rule: has(self.metric) == has(self.threshold)
                 - message: 'this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%'
@@ -728,6 +737,23 @@ spec:
                   everySteps: 50
                   keepLast: 2
                   keepBest: 1
+              resumeFrom:
+                description: Go on from another run, with its optimizer state and its place in the data. That run is not changed.
+                properties:
+                  job:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                    description: An RLJob of this namespace. This job waits until it has finished or is suspended.
+                  path:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: A run folder, or one of its checkpoints, relative to the root of this job's claim.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of job, path
+                  rule: '(has(self.job) ? 1 : 0) + (has(self.path) ? 1 : 0) == 1'
               logging:
                 description: What is logged beside metrics.jsonl and Prometheus.
                 properties:
@@ -879,7 +905,7 @@ spec:
                   weightTransfer: volume
                   args: []
               storage:
-                description: The volume for checkpoints. It outlives the job.
+                description: The volume for checkpoints. It outlives the job, unless deleteWithJob is set.
                 properties:
                   claimName:
                     maxLength: 253
@@ -896,11 +922,25 @@ spec:
                     pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                     type: string
                     description: The class of a new claim.
+                  accessMode:
+                    enum:
+                    - ReadWriteOnce
+                    - ReadWriteMany
+                    type: string
+                    description: Of a new claim. ReadWriteOnce puts all pods on one node, and is the default for one pod of each kind.
+                    maxLength: 13
+                  deleteWithJob:
+                    default: false
+                    description: A new claim is deleted with the RLJob, checkpoints and all.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: claimName names an existing claim, so it takes neither size nor storageClassName
                   rule: '!has(self.claimName) || (!has(self.size) && !has(self.storageClassName))'
-                default: {}
+                - message: claimName names an existing claim, so it takes neither accessMode nor deleteWithJob
+                  rule: '!has(self.claimName) || (!has(self.accessMode) && !self.deleteWithJob)'
+                default:
+                  deleteWithJob: false
               suspend:
                 default: false
                 description: Save a checkpoint and free every pod until this is false again.
@@ -920,7 +960,7 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: The RLJob is deleted this long after it finished. Its checkpoints stay.
+                description: The RLJob is deleted this long after it finished. Its checkpoints stay, unless storage.deleteWithJob is set.
             required:
             - model
             - data
@@ -950,41 +990,25 @@ spec:
             - message: 'generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server'
               rule: '!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
-              message: 'model cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'model cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
-              message: 'data cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'data cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.grpo) == has(oldSelf.grpo) && (!has(self.grpo) || self.grpo == oldSelf.grpo)
-              message: 'grpo cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'grpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewardModel) == has(oldSelf.rewardModel) && (!has(self.rewardModel) || self.rewardModel == oldSelf.rewardModel)
-              message: 'rewardModel cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'rewardModel cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
-              message: 'rewards cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'rewards cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
-              message: 'optimizer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'optimizer cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)
-              message: 'validation cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.checkpoint) == has(oldSelf.checkpoint) && (!has(self.checkpoint) || self.checkpoint == oldSelf.checkpoint)
-              message: 'checkpoint cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.logging) == has(oldSelf.logging) && (!has(self.logging) || self.logging == oldSelf.logging)
-              message: 'logging cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'validation cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+            - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
+              message: 'resumeFrom cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
-              message: 'seed cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.trainer) == has(oldSelf.trainer) && (!has(self.trainer) || self.trainer == oldSelf.trainer)
-              message: 'trainer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.engine) == has(oldSelf.generation.engine) && (!has(self.generation.engine) || self.generation.engine == oldSelf.generation.engine)
-              message: 'generation.engine cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.gpus) == has(oldSelf.generation.gpus) && (!has(self.generation.gpus) || self.generation.gpus == oldSelf.generation.gpus)
-              message: 'generation.gpus cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.colocate) == has(oldSelf.generation.colocate) && (!has(self.generation.colocate) || self.generation.colocate == oldSelf.generation.colocate)
-              message: 'generation.colocate cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.weightTransfer) == has(oldSelf.generation.weightTransfer) && (!has(self.generation.weightTransfer) || self.generation.weightTransfer == oldSelf.generation.weightTransfer)
-              message: 'generation.weightTransfer cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.args) == has(oldSelf.generation.args) && (!has(self.generation.args) || self.generation.args == oldSelf.generation.args)
-              message: 'generation.args cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
-            - rule: has(self.generation.template) == has(oldSelf.generation.template) && (!has(self.generation.template) || self.generation.template == oldSelf.generation.template)
-              message: 'generation.template cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'seed cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              message: 'storage cannot be edited: only stop, maxSteps, generation.replicas, errorPolicy, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished can'
+              message: 'storage cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
           status:
             description: What the job is doing, and what it has reached.
             properties:
@@ -997,6 +1021,9 @@ spec:
                   step:
                     description: The step that was measured.
                     type: integer
+                  value:
+                    type: number
+                    description: The value of the stop metric.
                   metrics:
                     description: Each validation set's metrics.
                     type: object
@@ -1004,9 +1031,6 @@ spec:
                       type: object
                       additionalProperties:
                         type: number
-                  value:
-                    type: number
-                    description: The value of the stop metric.
                 required:
                 - step
                 - metrics
@@ -1114,6 +1138,9 @@ spec:
               failures:
                 type: integer
                 description: The attempts that count against backoffLimit.
+              releases:
+                type: integer
+                description: The attempts since the last step that gave their pods back for lack of room. Each doubles the wait.
               lastFailure:
                 type: string
                 description: Why the last attempt ended early.
@@ -1123,8 +1150,53 @@ spec:
               image:
                 type: string
                 description: The image of this attempt. An upgrade of the operator leaves it alone.
+              startedWith:
+                description: What the newest attempt keeps, whatever is edited.
+                properties:
+                  spec:
+                    description: The fields whose edits count from the next attempt, where they are not at their defaults.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  adopted:
+                    default: false
+                    description: An older operator started the attempt, so its trainer is sent no field that it may not know.
+                    type: boolean
+                required:
+                - spec
+                type: object
               runFolder:
                 description: A folder on a volume.
+                properties:
+                  claimName:
+                    description: The volume's claim.
+                    type: string
+                  path:
+                    description: The folder, relative to the volume's root.
+                    type: string
+                required:
+                - claimName
+                - path
+                type: object
+              claimUid:
+                type: string
+                description: Of the claim that holds the run folder. Another claim of the same name is not mistaken for it.
+              reader:
+                description: For the small pod through which `rljob fetch`, `logs` and `report` read the volume.
+                properties:
+                  image:
+                    description: Its image.
+                    type: string
+                  imagePullSecrets:
+                    default: []
+                    description: The Secrets to pull it with.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - image
+                type: object
+              resumedFrom:
+                description: The run folder of resumeFrom.job.
                 properties:
                   claimName:
                     description: The volume's claim.
@@ -1168,3 +1240,5 @@ spec:
         x-kubernetes-validations:
         - message: metadata.name also names Services and pods, so it must start with a letter and have at most 40 lower-case letters, digits and hyphens
           rule: self.metadata.name.matches('^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$')
+        - message: resumeFrom.job names this job itself. For an earlier job of the same name, use resumeFrom.path
+          rule: '!has(self.spec.resumeFrom) || !has(self.spec.resumeFrom.job) || self.spec.resumeFrom.job != self.metadata.name'

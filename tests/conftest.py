@@ -10,6 +10,7 @@ from tests.helpers import Runner
 from tools import tiny
 from tools.programs import TOOLS
 
+collect_ignore = ["node"]  # it is for `make test-node`, which names it
 os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
 # Tiny models gain nothing from threads, and several processes share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -16,14 +16,25 @@ CONDA = {
     "kube-controller-manager": "kubernetes-server 1.34.*",
     "kube-scheduler": "kubernetes-server 1.34.*",
     "kubectl": "kubernetes-client 1.34.*",
+    "kubelet": "kubernetes-server 1.34.*",
+    "kube-proxy": "kubernetes-server 1.34.*",
+    "coredns": "coredns",
     "helm": "kubernetes-helm",
     "prometheus": "prometheus",
     "actionlint": "actionlint",
     "minio": "minio-server",
 }
+DEBIAN = {
+    "chromium": "chromium",
+    "qemu-system-x86_64": "qemu-system-x86",
+    "mmdebstrap": "mmdebstrap",
+    "buildah": "buildah",
+    "mke2fs": "e2fsprogs",
+}
 GROUPS = {
     "cluster": ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "helm", "prometheus"],
     "checks": ["actionlint", "minio", "promtool", "chromium"],
+    "node": ["kubelet", "kube-proxy", "coredns", "qemu-system-x86_64", "mmdebstrap", "buildah", "mke2fs"],
     "vllm": ["vllm"],
     "trl": ["trl"],
 }
@@ -83,15 +94,18 @@ def _vllm() -> None:
 
 
 def _from_debian(name: str) -> None:
-    if not shutil.which("apt-get") or (name == "chromium" and os.geteuid()):
+    if not shutil.which("apt-get") or (name in DEBIAN and os.geteuid()):
         sys.exit(f"The tests need {name} on PATH. Install it with your system's package manager.")
     if not os.geteuid():
         _run("apt-get", "update", "-qq")
-    if name == "chromium":
-        _run("apt-get", "install", "-qq", "--yes", "--no-install-recommends", name)
+    if name in DEBIAN:
+        _run("apt-get", "install", "-qq", "--yes", "--no-install-recommends", DEBIAN[name])
         return
+    # promtool is a package of its own only in newer releases.
+    listed = subprocess.run(["apt-cache", "show", name], capture_output=True, text=True).stdout
+    package = name if f"Package: {name}\n" in listed else "prometheus"
     with tempfile.TemporaryDirectory() as scratch:  # unpacked, since installing would start a server
-        _run("apt-get", "download", "-qq", "prometheus", cwd=scratch)
+        _run("apt-get", "download", "-qq", package, cwd=scratch)
         _run("dpkg-deb", "--extract", next(Path(scratch).glob("*.deb")), TOOLS / "debian")
     _link(TOOLS / "debian" / "usr" / "bin" / name)
 

@@ -101,6 +101,11 @@ def reward_model_job(model: Path | str, /, name: str = "tiny-rm", **changes: Any
     return _job(name, _patched(spec, changes))
 
 
+def nested_json(document: Json, depth: int) -> bytes:
+    """With each "NESTED" replaced by lists that are too deep for json.dumps."""
+    return json.dumps(document).replace('"NESTED"', "[" * depth + "]" * depth).encode()
+
+
 def _job(name: str, spec: Json) -> Json:
     return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}, "spec": spec}
 

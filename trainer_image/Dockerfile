@@ -2,11 +2,16 @@
 # Build from the repository's root: docker build -f trainer_image/Dockerfile .
 ARG BASE=docker.io/vllm/vllm-openai:v0.32.0
 FROM ${BASE}
-COPY pyproject.toml README.md LICENSE /source/
+# A pod's root is read-only, so Python would compile every module again at each start.
+ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+# The dependencies are a layer of their own, which a change of our code leaves alone.
+COPY pyproject.toml /source/
+RUN uv pip install --python "$(command -v python3)" --requirements /source/pyproject.toml --extra trainer --extra sinks
+COPY README.md LICENSE /source/
 COPY crds /source/crds
 COPY operator /source/operator
 COPY trainer_image /source/trainer_image
 COPY cli /source/cli
-RUN uv pip install --no-cache --python "$(command -v python3)" '/source[trainer,sinks]' && rm -r /source
+RUN uv pip install --python "$(command -v python3)" --no-deps /source && rm -r /source
 USER 65532:65532
 ENTRYPOINT ["rljob-trainer"]

@@ -12,6 +12,8 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
+        with: {fetch-depth: 0} # the upgrade test installs an earlier release
+      - run: .github/free-disk.sh
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - run: make test
@@ -20,6 +22,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
+      - run: .github/free-disk.sh
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - uses: helm/kind-action@v1
@@ -30,7 +33,7 @@ jobs:
           docker build -f trainer_image/Dockerfile -t rljob-trainer:0.1.0 --build-arg BASE=docker.io/vllm/vllm-openai-cpu:v0.32.0 .
           kind load docker-image --name rljob rljob-operator:0.1.0 rljob-trainer:0.1.0
       - run: make .venv/ready
-      - run: RLJOB_TEST_KUBECONFIG="$HOME/.kube/config" .venv/bin/pytest tests/cluster
+      - run: RLJOB_TEST_KUBECONFIG="$HOME/.kube/config" .venv/bin/pytest tests/cluster --ignore=tests/cluster/test_upgrade.py
 
   publish:
     if: startsWith(github.ref, 'refs/tags/v')
@@ -43,6 +46,7 @@ jobs:
       TOKEN: ${{ secrets.GITHUB_TOKEN }}
     steps:
       - uses: actions/checkout@v4
+      - run: .github/free-disk.sh
       - name: Push both images and the chart
         run: |
           registry="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"

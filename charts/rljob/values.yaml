@@ -1,6 +1,8 @@
 operator:
   # No image is published: build both with `make images`. An empty tag is the chart's appVersion.
   image: {repository: rljob-operator, tag: "", pullPolicy: IfNotPresent}
+  # One acts, and any other stands by to take its Lease.
+  replicas: 1
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -14,7 +16,8 @@ operator:
 trainer:
   # For trainer and generation pods. A running attempt keeps the image that it started with.
   image: {repository: rljob-trainer, tag: "", pullPolicy: IfNotPresent}
-  # The group that may write the job's volume. Set it to null on OpenShift, which picks one.
+  # The group that the kubelet gives a ReadWriteOnce volume to. Most shared volumes ignore it: see docs/operations.md.
+  # Set it to null on OpenShift, which picks one.
   fsGroup: 65532
   # Job pods request the CPU and host memory that `rljob plan` says, unless their template sets its own.
   # Turn it off where a Kueue ClusterQueue covers GPUs alone, or a LimitRange has smaller default limits.

@@ -10,6 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rljob_api.errors import JobError
+from rljob_api.redact import printable
+from rljob_trainer.runs.disk import out_of_space
 
 
 def parser() -> argparse.ArgumentParser:
@@ -57,13 +59,33 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("file", metavar="FILE")
     sub.add_argument("--reward", required=True, choices=["math", "exactMatch"])
 
-    sub = command("watch", "watch:watch", "Follow an RLJob in a cluster until it ends.")
+    def in_cluster(sub: argparse.ArgumentParser, *, reads_volume: bool = False) -> argparse.ArgumentParser:
+        sub.add_argument("--namespace", "-n")
+        sub.add_argument("--context")
+        if reads_volume:
+            sub.add_argument("--image", help="for the pod that reads the job's volume: any with Python 3.10 or later")
+        return sub
+
+    sub = in_cluster(command("watch", "watch:watch", "Follow an RLJob in a cluster until it ends."))
     sub.add_argument("name", metavar="NAME")
-    sub.add_argument("--namespace", "-n")
-    sub.add_argument("--context")
+
+    sub = in_cluster(command("fetch", "fetch:fetch", "Copy a cluster job's best model here."), reads_volume=True)
+    sub.add_argument("name", metavar="NAME")
+    sub.add_argument("--output", "-o", type=Path, metavar="DIR", help="by default NAME")
+    what = sub.add_mutually_exclusive_group()
+    what.add_argument("--step", type=int, metavar="N", help="the model of this step")
+    what.add_argument("--all", action="store_true", help="the whole run folder, which `rljob run` can resume")
+
+    sub = in_cluster(command("logs", "logs:logs", "Print the log of each attempt of a cluster job."), reads_volume=True)
+    sub.add_argument("name", metavar="NAME")
+    sub.add_argument("--follow", "-f", action="store_true", help="follow its present pods instead, vLLM's too")
+
+    sub = in_cluster(command("clean", "clean:clean", "List the claims of jobs that are gone."))
+    sub.add_argument("--yes", action="store_true", help="delete them, with their checkpoints")
 
     sub = command("report", "report:report", "Write one HTML page that shows or compares runs.")
-    sub.add_argument("folders", type=Path, nargs="+", metavar="DIR")
+    in_cluster(sub, reads_volume=True)
+    sub.add_argument("folders", type=Path, nargs="+", metavar="DIR|NAME", help="run folders, or jobs in the cluster")
     sub.add_argument("--output", "-o", type=Path, default=Path("report.html"), metavar="FILE")
 
     sub = command("import", "nemo:convert", "Turn another trainer's config into an RLJob.")
@@ -81,13 +103,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return int(status or 0)
     except JobError as error:
-        print(f"rljob: {error}", file=sys.stderr)
+        print(printable(f"rljob: {error}"), file=sys.stderr)
         return error.exit_status
     except ModuleNotFoundError as error:
         print(f"rljob: this needs {error.name}, which comes with the extra rljob[trainer].", file=sys.stderr)
     except BrokenPipeError:  # the reader, such as head, has what it wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        print(printable(f"rljob: {out_of_space(error, Path('a file'), advice='') or error}"), file=sys.stderr)
     except KeyboardInterrupt:
         print("rljob: interrupted.", file=sys.stderr)
     return 1

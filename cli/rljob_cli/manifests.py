@@ -28,7 +28,9 @@ def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
     models = {
         name: Location(claim_name=f"{name}-runs", path="BEST-CHECKPOINT/model") for name in job.spec.upstream_jobs
     }
-    status = Status(attempts=1, reward_models=models or None)
+    resumed = job.spec.resumed_job
+    origin = Location(claim_name=f"{resumed}-runs", path="RUN-FOLDER") if resumed else None
+    status = Status(attempts=1, reward_models=models or None, resumed_from=origin)
     job = job.replace(
         metadata=job.metadata.replace(uid=PLACEHOLDER_UID), spec=job.spec.replace(suspend=False), status=status
     )

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import tempfile
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
@@ -15,10 +16,14 @@ from jinja2 import Environment
 
 from rljob_api import InputError, Spec
 from rljob_api.base import Json
+from rljob_api.errors import JobError
+from rljob_api.job import name_from
 from rljob_api.stop_rule import goal_of
-from rljob_trainer.runs.disk import read_json
+from rljob_cli.remote_run import open_run
+from rljob_trainer.runs.disk import out_of_space, read_json
 
 SAMPLES_SHOWN = 12
+FILES = ("job.json", "result.json", "metrics.jsonl", "samples.jsonl")
 CHARTS = {
     "Reward": ("rollout", "reward_mean"),
     "Training accuracy": ("train", "accuracy"),
@@ -81,6 +86,21 @@ def read_run(folder: Path, name: str) -> Run:
     return Run(name, spec, result, list(_json_lines(folder / "metrics.jsonl")), list(samples))
 
 
+def find_run(given: Path, name: str, arguments: Namespace) -> Run:
+    """What is no folder here, and could be a job's name, is looked for in the cluster."""
+    if given.exists() or str(given) != name_from(str(given)):
+        return read_run(given, name)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with open_run(arguments, str(given)) as run:
+                run.copy([file for file in run.files if file.path in FILES], Path(scratch))
+        except JobError as error:
+            raise InputError(f"{given} is no folder here, and cannot be read from the cluster: {error}") from None
+        if not Path(scratch, "metrics.jsonl").exists():
+            raise InputError(f"The job {given} has no metrics yet.")
+        return read_run(Path(scratch), name)
+
+
 def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -115,8 +135,8 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
 def report(arguments: Namespace) -> None:
     names = [folder.resolve().name for folder in arguments.folders]
     runs = [
-        read_run(f, name if names.count(name) == 1 else str(f))
-        for f, name in zip(arguments.folders, names, strict=True)
+        find_run(given, name if names.count(name) == 1 else str(given), arguments)
+        for given, name in zip(arguments.folders, names, strict=True)
     ]
     paths = [run.watched for run in runs]
     paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]
@@ -128,5 +148,6 @@ def report(arguments: Namespace) -> None:
     try:
         arguments.output.write_text(template.render(runs=runs, charts=charts), encoding="utf-8", errors="replace")
     except OSError as error:
-        raise InputError(f"{arguments.output} cannot be written: {error.strerror}.") from None
+        unwritable = InputError(f"{arguments.output} cannot be written: {error.strerror}.")
+        raise out_of_space(error, arguments.output, advice="") or unwritable from None
     print(arguments.output)

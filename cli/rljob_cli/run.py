@@ -10,11 +10,14 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from rljob_api import InputError, Report, RLJob, Spec, pod
-from rljob_api.errors import JobError
+from rljob_api.errors import JobError, ThresholdMissed
 from rljob_api.manifest import Manifest, read_manifest
+from rljob_api.stop_rule import THRESHOLD_MISSED, describe_ending
+from rljob_operator.decide import upstream
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.runtime.launch import exit_status, launch
@@ -43,6 +46,8 @@ def run(arguments: Namespace) -> None:
                 message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
                 raise (InputError if status == InputError.exit_status else JobError)(message)
             print((folder / "result.json").read_text(), end="", flush=True)
+            if report.reason == THRESHOLD_MISSED:
+                raise ThresholdMissed(describe_ending(job.spec, report))
             checkpoint = report.best.checkpoint if report.best else report.checkpoint
             (scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
 
@@ -62,9 +67,15 @@ def _in_order(manifest: Manifest) -> list[RLJob]:
         for other in job.spec.upstream_jobs:
             if other not in jobs or not jobs[other].spec.algorithm.trains_reward_model:
                 raise InputError(f"{name} has fromJob: {other}, but the file has no reward-model job of that name.")
+        if job.spec.resumed_job not in (None, *jobs):
+            raise InputError(f"{name} resumes {job.spec.resumed_job}, which is not in the file. Use resumeFrom.path.")
         if job.spec.uses_vllm:
             find_vllm()
-    return sorted(manifest.jobs, key=lambda job: bool(job.spec.upstream_jobs))
+    try:
+        order = TopologicalSorter({name: upstream.names_of(job) for name, job in jobs.items()}).static_order()
+        return [jobs[name] for name in order]
+    except CycleError as error:
+        raise InputError(f"These jobs wait for each other: {', '.join(error.args[1][1:])}.") from None
 
 
 def relative_to(spec: Spec, base: Path) -> Spec:
@@ -81,7 +92,8 @@ def relative_to(spec: Spec, base: Path) -> Spec:
     ]
     model = spec.model.replace(name=folder(spec.model.name))
     data = spec.data.replace(train=train, validation=validation)
-    return spec.replace(model=model, data=data, rewards=rewards)
+    resume_from = spec.resume_from and spec.resume_from.replace(path=path(spec.resume_from.path))
+    return spec.replace(model=model, data=data, rewards=rewards, resume_from=resume_from)
 
 
 def on_gpus(spec: Spec, available: int) -> Spec:
@@ -119,6 +131,8 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
         pod.ADDRESS: "127.0.0.1",
         pod.LEADER: f"127.0.0.1:{free_port()}",
     }
+    if spec.resumed_job:
+        variables[pod.RESUME_FROM] = str(folder.with_name(spec.resumed_job))
     crashed: list[str] = []
     with ExitStack() as exits:
         servers = (exits.enter_context(_vllm(spec, at, variables, crashed)) for at in range(spec.vllm_replicas))

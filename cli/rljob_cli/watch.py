@@ -1,16 +1,15 @@
 """`rljob watch`: a job's progress, through the user's own kubectl."""
 
-import json
-import subprocess
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 
 from rljob_api import InputError, RLJob
-from rljob_api.errors import JobError
-from rljob_api.manifest import parse_job
-from rljob_api.stop_rule import goal_of
+from rljob_api.errors import JobError, ThresholdMissed
+from rljob_api.redact import printable
+from rljob_api.stop_rule import THRESHOLD_MISSED, goal_of
+from rljob_cli.kubectl import Kubectl
 
 POLL_SECONDS = 2
 Points = Sequence[tuple[float, float]]
@@ -57,18 +56,17 @@ def describe(job: RLJob, times: Points, values: Points) -> str:
             else f"{seconds:.0f} s"
         )
         parts.append(f"estimate: {span} to {target}")
-    return "  ".join(parts)
+    return printable("  ".join(parts))
 
 
 def watch(arguments: Namespace) -> int:
-    command = ["kubectl", "get", "rljobs.rljob.dev", "--output=json"]
-    command += [f"--{flag}={value}" for flag in ("namespace", "context") if (value := getattr(arguments, flag))]
+    kubectl = Kubectl.of(arguments)
     times: dict[float, float] = {}
     values: dict[float, float] = {}
     shown = None
     warned = set[str]()
     while True:
-        if job := _fetch([*command, "--", arguments.name], first=shown is None):
+        if job := _fetch(kubectl, arguments.name, first=shown is None):
             status = job.status
             if status.phase != "Running" or (status.step or 0) < max(times, default=0):
                 times = {}
@@ -79,23 +77,25 @@ def watch(arguments: Namespace) -> int:
                 values[status.validation.step] = status.validation.value
             for warning in set(status.warnings or ()) - warned:
                 warned.add(warning)
-                print(f"Warning: {warning}", file=sys.stderr)
+                print(printable(f"Warning: {warning}"), file=sys.stderr)
             if (line := describe(job, sorted(times.items()), sorted(values.items()))) != shown:
                 print(shown := line, file=sys.stdout if status.finished else sys.stderr, flush=True)
             if status.finished:
-                return int(status.phase == "Failed")
+                failed = status.condition("Failed")
+                return (
+                    ThresholdMissed.exit_status if failed and failed.reason == THRESHOLD_MISSED else int(bool(failed))
+                )
         time.sleep(POLL_SECONDS)
 
 
-def _fetch(command: list[str], *, first: bool) -> RLJob | None:
+def _fetch(kubectl: Kubectl, name: str, *, first: bool) -> RLJob | None:
+    """None while the cluster is away for a moment."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True)
-    except FileNotFoundError:
-        raise JobError("watch needs kubectl on PATH.") from None
-    if not done.returncode:
-        return parse_job(json.loads(done.stdout))
-    if "NotFound" in done.stderr:
-        raise InputError(done.stderr.strip())
-    if first:
-        raise JobError(done.stderr.strip())
-    return None  # the cluster is away for a moment
+        job = kubectl.job(name)
+    except JobError as error:
+        if first or isinstance(error, InputError):
+            raise
+        return None
+    if not job:
+        raise InputError(f"There is no RLJob named {name}.")
+    return job

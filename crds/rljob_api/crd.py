@@ -1,6 +1,7 @@
 """The CustomResourceDefinition, generated from the models."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from rljob_api.base import Json
 from rljob_api.job import EDITABLE, GROUP, PLURAL, VERSION, RLJob
@@ -11,6 +12,7 @@ _COLUMNS = (
     ("Metric", "string", ".spec.stop.metric"),
     ("Value", "number", ".status.validation.value"),
     ("Threshold", "number", ".spec.stop.threshold"),
+    ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason'),
     ("Age", "date", ".metadata.creationTimestamp"),
 )
 
@@ -48,12 +50,15 @@ def schema() -> Json:
     fields |= {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     del fields["status"]["default"]
     root["required"] = ["spec"]
-    fields["spec"]["x-kubernetes-validations"] += _frozen(fields["spec"], "")
+    fields["spec"]["x-kubernetes-validations"] += _frozen(fields["spec"])
     return root
 
 
+_shared_schema = cache(schema)  # which nothing may change
+
+
 def field_names(path: Sequence[str | int]) -> list[str]:
-    node = schema()
+    node = _shared_schema()
     for part in path:
         node = node["items"] if isinstance(part, int) else node["properties"][part]
     return list(node.get("properties", ()))
@@ -102,19 +107,12 @@ def _without_defaults_in_lists(node: Json, in_list: bool = False) -> Json:
     return node
 
 
-def _frozen(node: Json, prefix: str) -> list[Json]:
-    rules = []
-    for name, field in node["properties"].items():
-        path = prefix + name
-        if any(editable.startswith(f"{path}.") for editable in EDITABLE):
-            rules += _frozen(field, f"{path}.")
-        elif path not in EDITABLE:
-            new = f"self.{path}"
-            old = f"oldSelf.{path}"
-            rules.append(
-                {
-                    "rule": f"has({new}) == has({old}) && (!has({new}) || {new} == {old})",
-                    "message": f"{path} cannot be edited: only {', '.join(EDITABLE)} can",
-                }
-            )
-    return rules
+def _frozen(spec: Json) -> list[Json]:
+    return [
+        {
+            "rule": f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})",
+            "message": f"{name} cannot be edited: only {', '.join(EDITABLE)} can",
+        }
+        for name in spec["properties"]
+        if name not in EDITABLE
+    ]

@@ -51,6 +51,13 @@ class NoProgress(JobError):
     reason = "NoProgress"
 
 
+class ThresholdMissed(JobError):
+    """A job with stop.required has got to maxSteps. Its last step is saved."""
+
+    reason = "ThresholdMissed"
+    exit_status = 3
+
+
 class Interrupted(JobError):
     """The process was asked to stop, and can be resumed."""
 

@@ -11,22 +11,26 @@ from rljob_api.base import Count, Model, Natural, Rule, exactly_one
 from rljob_api.inputs import Data, Pretrained, Reward
 from rljob_api.placement import Generation, Storage, Trainer
 from rljob_api.status import Status
-from rljob_api.training import Checkpoint, ErrorPolicy, Grpo, Logging, Optimizer, RewardModel, Stop, Validation
+from rljob_api.training import (
+    Checkpoint,
+    ErrorPolicy,
+    Grpo,
+    Logging,
+    Optimizer,
+    ResumeFrom,
+    RewardModel,
+    Stop,
+    Validation,
+)
 
 GROUP = "rljob.dev"
 VERSION = "v1alpha1"
 PLURAL = "rljobs"
 API_VERSION = f"{GROUP}/{VERSION}"
-EDITABLE = (
-    "stop",
-    "maxSteps",
-    "generation.replicas",
-    "errorPolicy",
-    "suspend",
-    "backoffLimit",
-    "activeDeadlineSeconds",
-    "ttlSecondsAfterFinished",
-)
+EDITABLE_AT_ONCE = ("stop", "maxSteps", "suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+# A running attempt keeps the values that it started with, except for generation.replicas.
+EDITABLE_BY_ATTEMPT = ("trainer", "generation", "checkpoint", "logging", "errorPolicy")
+EDITABLE = (*EDITABLE_AT_ONCE, *EDITABLE_BY_ATTEMPT)
 
 _NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
 _VERIFIABLE = "self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))"
@@ -81,6 +85,7 @@ class Spec(Model):
     validation: Validation = Validation()
     stop: Stop | None = None
     checkpoint: Checkpoint = Checkpoint()
+    resume_from: ResumeFrom | None = None
     logging: Logging = Logging()
     max_steps: Count = 1000
     """The job ends here if the stop rule has not ended it. May be edited while the job runs."""
@@ -96,7 +101,7 @@ class Spec(Model):
     active_deadline_seconds: Count | None = None
     """The job fails this long after it started or was last resumed."""
     ttl_seconds_after_finished: Natural | None = None
-    """The RLJob is deleted this long after it finished. Its checkpoints stay."""
+    """The RLJob is deleted this long after it finished. Its checkpoints stay, unless storage.deleteWithJob is set."""
 
     rules = (
         exactly_one(*(row.field for row in ALGORITHMS)),
@@ -205,7 +210,12 @@ class Spec(Model):
 
     @property
     def upstream_jobs(self) -> list[str]:
+        """Those whose reward models it uses."""
         return sorted({r.model.from_job for r in self.rewards if r.model and r.model.from_job})
+
+    @property
+    def resumed_job(self) -> str | None:
+        return self.resume_from.job if self.resume_from else None
 
 
 class Metadata(Model):
@@ -244,5 +254,11 @@ class RLJob(Model):
             " lower-case letters, digits and hyphens",
             f"self.metadata.name.matches('{_NAME}')",
             lambda self: re.fullmatch(_NAME, self.metadata.name),
+        ),
+        Rule(
+            "resumeFrom.job names this job itself. For an earlier job of the same name, use resumeFrom.path",
+            "!has(self.spec.resumeFrom) || !has(self.spec.resumeFrom.job)"
+            " || self.spec.resumeFrom.job != self.metadata.name",
+            lambda self: self.spec.resumed_job != self.metadata.name,
         ),
     )

@@ -74,7 +74,12 @@ def parse_job(document: Json) -> RLJob:
     try:
         return RLJob.model_validate(document, by_name=False)
     except ValidationError as error:
-        raise InputError("; ".join(_explain(fault) for fault in error.errors())) from None
+        raise InputError(explain(error)) from None
+
+
+def explain(error: ValidationError) -> str:
+    """An RLJob's faults, each after the path of its field."""
+    return "; ".join(_explain(fault) for fault in error.errors())
 
 
 def to_yaml(*documents: Any) -> str:

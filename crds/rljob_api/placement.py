@@ -1,10 +1,34 @@
 """Where a job runs: its pods and its volume."""
 
+import json
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rljob_api.base import Count, Json, Line, Model, ObjectName, Rule
+
+MAX_TEMPLATE_DEPTH = 32
+MAX_TEMPLATE_KIB = 256
+
+
+def _within_limits(template: Json) -> Json:
+    """The API server cannot check these, since CEL does not see into a field without a schema."""
+    level: list[object] = [template]
+    for _ in range(MAX_TEMPLATE_DEPTH):
+        level = [
+            item
+            for parent in level
+            if isinstance(parent, dict | list)
+            for item in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    if any(isinstance(item, dict | list) for item in level):
+        raise ValueError(f"a template may be nested at most {MAX_TEMPLATE_DEPTH} deep")
+    if len(json.dumps(template, default=str)) > MAX_TEMPLATE_KIB * 1024:
+        raise ValueError(f"a template may have at most {MAX_TEMPLATE_KIB} KiB, as JSON")
+    return template
+
+
+Template = Annotated[Json, AfterValidator(_within_limits)]
 
 
 class Trainer(Model):
@@ -22,7 +46,7 @@ class Trainer(Model):
     """Compile the layers and the output head with torch.compile. auto does so on GPUs."""
     step_timeout_seconds: Count = 3600
     """An attempt fails when a step, a validation, a checkpoint or a stage of the start takes longer."""
-    template: Json | None = None
+    template: Template | None = None
     """A partial pod template, merged into the pod. The container is named trainer."""
 
     @property
@@ -45,12 +69,12 @@ class Generation(Model):
     """How new weights reach vLLM pods: as files on the volume, or broadcast from GPU to GPU."""
     args: list[Line] = Field([], max_length=128)
     """More arguments for vllm serve."""
-    template: Json | None = None
+    template: Template | None = None
     """A partial pod template, merged into the pod. The container is named generation."""
 
 
 class Storage(Model):
-    """The volume for checkpoints. It outlives the job."""
+    """The volume for checkpoints. It outlives the job, unless deleteWithJob is set."""
 
     claim_name: ObjectName | None = None
     """An existing claim. Unset, the operator makes one."""
@@ -58,11 +82,20 @@ class Storage(Model):
     """The size of a new claim. By default 200Gi."""
     storage_class_name: ObjectName | None = None
     """The class of a new claim."""
+    access_mode: Literal["ReadWriteOnce", "ReadWriteMany"] | None = None
+    """Of a new claim. ReadWriteOnce puts all pods on one node, and is the default for one pod of each kind."""
+    delete_with_job: bool = False
+    """A new claim is deleted with the RLJob, checkpoints and all."""
 
     rules = (
         Rule(
             "claimName names an existing claim, so it takes neither size nor storageClassName",
             "!has(self.claimName) || (!has(self.size) && !has(self.storageClassName))",
             lambda self: not (self.claim_name and (self.size or self.storage_class_name)),
+        ),
+        Rule(
+            "claimName names an existing claim, so it takes neither accessMode nor deleteWithJob",
+            "!has(self.claimName) || (!has(self.accessMode) && !self.deleteWithJob)",
+            lambda self: not (self.claim_name and (self.access_mode or self.delete_with_job)),
         ),
     )

@@ -10,6 +10,7 @@ JOB_FILE = "RLJOB_FILE"
 OUTPUT = "RLJOB_OUTPUT"
 CONFIG_MAPS = "RLJOB_CONFIG_MAPS"  # a folder with one folder for each ConfigMap
 REWARD_MODELS = "RLJOB_REWARD_MODELS"  # a folder with one model for each fromJob
+RESUME_FROM = "RLJOB_RESUME_FROM"  # the run folder of resumeFrom.job, until this job has a checkpoint of its own
 REPORT_FILE = "RLJOB_REPORT_FILE"
 TOKEN = "RLJOB_TOKEN"
 ADDRESS = "RLJOB_ADDRESS"  # the one address that this pod's servers bind

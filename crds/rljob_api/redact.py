@@ -1,29 +1,53 @@
-"""Keeping secrets out of logs and of the job's status."""
+"""Keeping secrets out of logs and of the job's status, in time that is linear in the text."""
 
 import logging
 import os
 import re
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
-_ADDRESS = re.compile(r"(\w+://)(?:[^/\s@]*:[^/\s@]*@)?([^\s?'\"]*)(\?[^\s'\"]*=[^\s'\",]*)?")
+_AFTER_SCHEME = re.compile(r"(?<=://)\S+")
+_HOST = re.compile(r"(\[[^\]]*\]|[^:@?#]*)(:\d*)?([?#].*)?")  # with a port or a query, and no user
+_ERROR = re.compile(r"(?:Error|error|Exception): ")
+_SENTENCE_ENDS = ".,:;)]}>'\""
 
 
 def redact(text: str) -> str:
-    """Removes the values of secret-looking environment variables, and passwords and queries from addresses."""
+    """Removes the values of secret-looking environment variables, and all of an address but scheme, host and path."""
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
             text = text.replace(value, "***")
-    return _ADDRESS.sub(r"\1\2", text)
+    return _AFTER_SCHEME.sub(lambda found: _host_and_path(found[0]), text)
+
+
+def _host_and_path(word: str) -> str:
+    """urlsplit would take the start of a password that has an unescaped / or ? for the host."""
+    address = word.rstrip(_SENTENCE_ENDS)
+    punctuation = word[len(address) :]
+    authority = address.partition("/")[0]
+    if not _HOST.fullmatch(authority):
+        user_end = authority.rfind("@") if "@" in authority else address.rfind("@")
+        address = address[user_end + 1 :]
+    return re.split("[?#]", address, maxsplit=1)[0] + punctuation
 
 
 def error_lines(log: str) -> list[str]:
-    """The lines of a log that name an error, without anything that looks like a key."""
-    lines = re.findall(r"\w*(?:Error|error|Exception): .*", log)
-    return [re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(line))[:400] for line in lines]
+    """The lines of a log that name an error, from that name on, without anything that looks like a key."""
+    errors = []
+    for line in log.splitlines():
+        if found := _ERROR.search(line):
+            before = line[: found.start()]
+            name_start = re.split(r"\W", before[-60:])[-1]
+            errors.append(re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(name_start + line[found.start() :]))[:400])
+    return errors
 
 
 class RedactingFormatter(logging.Formatter):
-    """Formats log records without the secrets that `redact` knows."""
+    """Formats log records without the secrets that `redact` knows, and without what a terminal would obey."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+        return printable(redact(super().format(record)))
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, other than tabs and line feeds."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)

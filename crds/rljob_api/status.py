@@ -5,11 +5,13 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from rljob_api.base import Model
+from rljob_api.base import Json, Model
 
 Metrics = dict[str, dict[str, float]]
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Complete", "Failed"]
 TERMINATION_MESSAGE_BYTES = 4096
+# In a pod of more than three containers the kubelet keeps only the start of a termination message.
+_MOST_IMPORTANT_FIRST = ("reason", "step", "checkpoint", "best", "message", "validation", "plan", "warnings", "metrics")
 
 
 class Observation(Model):
@@ -22,10 +24,10 @@ class Validated(Observation):
 
     step: int
     """The step that was measured."""
-    metrics: Metrics
-    """Each validation set's metrics."""
     value: float | None = None
     """The value of the stop metric."""
+    metrics: Metrics
+    """Each validation set's metrics."""
 
 
 class Best(Observation):
@@ -82,7 +84,9 @@ class Report(Progress):
             {"metrics": None, "warnings": None, "message": message[:1500]},
             {"metrics": None, "warnings": None, "message": message[:500], "validation": headline},
         ):
-            text = json.dumps(self.replace(**changes).to_json(), separators=(",", ":"), ensure_ascii=False)
+            fields = self.replace(**changes).to_json()
+            ordered = {name: fields[name] for name in _MOST_IMPORTANT_FIRST if name in fields}
+            text = json.dumps(ordered | fields, separators=(",", ":"), ensure_ascii=False)
             encoded = text.encode(errors="replace")
             if len(encoded) <= TERMINATION_MESSAGE_BYTES:
                 break
@@ -113,6 +117,24 @@ class Location(Observation):
     """The folder, relative to the volume's root."""
 
 
+class StartedWith(Observation):
+    """What the newest attempt keeps, whatever is edited."""
+
+    spec: Json
+    """The fields whose edits count from the next attempt, where they are not at their defaults."""
+    adopted: bool = False
+    """An older operator started the attempt, so its trainer is sent no field that it may not know."""
+
+
+class Reader(Observation):
+    """For the small pod through which `rljob fetch`, `logs` and `report` read the volume."""
+
+    image: str
+    """Its image."""
+    image_pull_secrets: list[str] = []
+    """The Secrets to pull it with."""
+
+
 class Status(Progress):
     """What the job is doing, and what it has reached."""
 
@@ -124,13 +146,21 @@ class Status(Progress):
     """How many times the job's pods have been started."""
     failures: int | None = None
     """The attempts that count against backoffLimit."""
+    releases: int | None = None
+    """The attempts since the last step that gave their pods back for lack of room. Each doubles the wait."""
     last_failure: str | None = None
     """Why the last attempt ended early."""
     retry_time: str | None = None
     """Set between attempts: the next one starts no earlier."""
     image: str | None = None
     """The image of this attempt. An upgrade of the operator leaves it alone."""
+    started_with: StartedWith | None = None
     run_folder: Location | None = None
+    claim_uid: str | None = None
+    """Of the claim that holds the run folder. Another claim of the same name is not mistaken for it."""
+    reader: Reader | None = None
+    resumed_from: Location | None = None
+    """The run folder of resumeFrom.job."""
     reward_models: dict[str, Location] | None = None
     """The model that each fromJob reward uses."""
     start_time: str | None = None

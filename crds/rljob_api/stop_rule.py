@@ -4,12 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rljob_api.errors import ThresholdMissed
 from rljob_api.job import Spec
-from rljob_api.status import Metrics
+from rljob_api.status import Metrics, Report
 from rljob_api.training import LOWER_IS_BETTER, Stop
 
 THRESHOLD_REACHED = "ThresholdReached"
 MAX_STEPS_REACHED = "MaxStepsReached"
+THRESHOLD_MISSED = ThresholdMissed.reason
+ENDINGS = (THRESHOLD_REACHED, MAX_STEPS_REACHED, THRESHOLD_MISSED)  # of a run that has done all its work
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,23 @@ def judge(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> str | No
         recent = sorted(validations)[-spec.stop.consecutive :]
         if sum(goal.passes(validations[at], spec.stop.threshold) for at in recent) == spec.stop.consecutive:
             return THRESHOLD_REACHED
-    return MAX_STEPS_REACHED if step >= spec.max_steps else None
+    return at_max_steps(spec) if step >= spec.max_steps else None
+
+
+def at_max_steps(spec: Spec) -> str:
+    return THRESHOLD_MISSED if spec.stop and spec.stop.required else MAX_STEPS_REACHED
+
+
+def describe_ending(spec: Spec, report: Report) -> str:
+    """In a sentence, for a report whose reason is one of ENDINGS."""
+    value = report.validation.value if report.validation else None
+    if value is None or not spec.stop or spec.stop.threshold is None:
+        return f"The job ended at step {report.step}."
+    measured = f"{spec.stop_metric} was {value:g} at step {report.step}"
+    if report.reason == THRESHOLD_REACHED:
+        return f"{measured}."
+    in_a_row = f" {spec.stop.consecutive} times in a row" if spec.stop.consecutive > 1 else ""
+    return f"{measured}, the last. The threshold of {spec.stop.threshold:g} was not reached{in_a_row}."
 
 
 def validates(spec: Spec, step: int) -> bool:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rljob_api.base import Count, Label, Line, Model, Natural, Rule
+from rljob_api.base import Count, Label, Line, Model, Natural, ObjectName, Rule, exactly_one
 
 
 class Advantage(Model):
@@ -196,8 +196,15 @@ class Stop(Model):
     """By default AtMost for loss and truncation_rate, else AtLeast."""
     consecutive: Count = 1
     """This many validations in a row must pass."""
+    required: bool = False
+    """A job that gets to maxSteps first is Failed, with ThresholdMissed. Its checkpoints are kept."""
 
     rules = (
+        Rule(
+            "required needs a metric and a threshold",
+            "!self.required || has(self.threshold)",
+            lambda self: not self.required or self.threshold is not None,
+        ),
         Rule(
             "metric and threshold go together: set both or neither",
             "has(self.metric) == has(self.threshold)",
@@ -218,7 +225,7 @@ class Stop(Model):
 
 
 class ErrorPolicy(Model):
-    """What happens when a reward call fails. An edit counts from the next attempt."""
+    """What happens when a reward call fails."""
 
     retries: int = Field(2, ge=0, le=100)
     """A failed call is made again this often. Then its samples are left out of the loss and of their baseline."""
@@ -235,6 +242,17 @@ class Checkpoint(Model):
     """How many of the newest are kept."""
     keep_best: Natural = 1
     """How many of the best validated steps are saved and kept as well."""
+
+
+class ResumeFrom(Model):
+    """Go on from another run, with its optimizer state and its place in the data. That run is not changed."""
+
+    job: ObjectName | None = None
+    """An RLJob of this namespace. This job waits until it has finished or is suspended."""
+    path: Line | None = None
+    """A run folder, or one of its checkpoints, relative to the root of this job's claim."""
+
+    rules = (exactly_one("job", "path"),)
 
 
 class Wandb(Model):

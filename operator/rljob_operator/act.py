@@ -1,23 +1,22 @@
 """Carrying out a plan."""
 
 import json
-import logging
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from rljob_api import InputError, RLJob, Status
+from rljob_api import InputError, Status
 from rljob_api.base import Json
-from rljob_api.job import API_VERSION
+from rljob_api.job import Metadata
+from rljob_api.status import Progress
 from rljob_operator.api import MANAGER, Api, ApiError, Refused
-from rljob_operator.cache import Address, Cache
-from rljob_operator.decide import Plan, kueue, names
+from rljob_operator.cache import Cache
+from rljob_operator.decide import Plan, kueue
 from rljob_operator.decide.conditions import changes
-from rljob_operator.decide.observed import Child, Observed, Reason, to_time
+from rljob_operator.decide.observed import TOLD, Child, Observed, Pod, Reason, to_time
 from rljob_operator.decide.templates import TOKEN_KEY
+from rljob_operator.events import Events
 from rljob_operator.observe import classify, read_child
-
-log = logging.getLogger(__name__)
+from rljob_operator.reports import brief
 
 
 @dataclass
@@ -26,6 +25,7 @@ class Ledger:
 
     applied: dict[tuple[str, str], tuple[int, str]] = field(default_factory=dict)  # its hash, and the revision it made
     deleted: set[str] = field(default_factory=set)
+    events: Events = field(default_factory=Events)
 
 
 class Actor:
@@ -35,38 +35,48 @@ class Actor:
         self._api = api
         self._cache = cache
 
-    def carry_out(self, job: RLJob, plan: Plan, observed: Observed, ledger: Ledger) -> None:
-        namespace = job.metadata.namespace
+    def carry_out(self, job: Metadata, before: Status, plan: Plan, observed: Observed, ledger: Ledger) -> None:
         # The status goes first, and only onto the version that was decided on: children follow from it.
-        if plan.status != job.status:
-            self.write_status(
-                Address("RLJob", namespace, job.metadata.name), job.metadata.resource_version, plan.status
-            )
+        status = before if plan.status == before else self._update_status(job, before, plan.status)
         try:
             ledger.deleted &= {child.uid for child in plan.unwanted}
             for child in plan.unwanted:
                 if child.uid not in ledger.deleted:
-                    self._delete(namespace, child)
+                    self._delete(job.namespace, child)
                     ledger.deleted |= {child.uid} - {""}
                     ledger.applied.pop((child.kind, child.name), None)
             for body in plan.wanted:
                 self._ensure(job, body, observed.child(body["kind"], body["metadata"]["name"]), ledger)
-            self._tell_kueue(job.replace(status=plan.status), observed)
+            if plan.untold:
+                self._tell_kubelet(job, plan.untold)
+            if plan.ready_workload:
+                self._tell_kueue(job, plan.ready_workload, observed.now)
         finally:
-            for kind, event in changes(job.status, plan.status):
-                self._record(job, kind, event, observed.now)
+            for kind, event in changes(before, status):
+                ledger.events.record(self._api, job, kind, event, observed.now)
         if plan.expired:
-            self._delete(namespace, Child("RLJob", job.metadata.name, job.metadata.uid))
+            self._delete(job.namespace, Child("RLJob", job.name, job.uid))
 
-    def write_status(self, job: Address, version: str, status: Status) -> None:
+    def _update_status(self, job: Metadata, before: Status, status: Status) -> Status:
+        """What was written. The trainer's part is dropped if it is refused, or the job could never free its GPUs."""
+        try:
+            self._write_status(job, status)
+        except ApiError as error:
+            if error.status not in (400, 413, 422):
+                raise
+            status = status.replace(**{name: getattr(before, name) for name in Progress.model_fields})
+            self._write_status(job, status)
+        return status
+
+    def _write_status(self, job: Metadata, status: Status) -> None:
         patch = [
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": job.resource_version},
             {"op": "add", "path": "/status", "value": status.to_json()},
         ]
-        written = self._api.call("PATCH", job.kind, job.namespace, f"{job.name}/status", patch, "json-patch+json")
-        self._cache.put(job.kind, written)
+        written = self._api.call("PATCH", "RLJob", job.namespace, f"{job.name}/status", patch, "json-patch+json")
+        self._cache.put("RLJob", written)
 
-    def _ensure(self, job: RLJob, body: Json, existing: Child | None, ledger: Ledger) -> None:
+    def _ensure(self, job: Metadata, body: Json, existing: Child | None, ledger: Ledger) -> None:
         kind = body["kind"]
         name = body["metadata"]["name"]
         digest = hash(json.dumps(body))
@@ -81,16 +91,16 @@ class Actor:
                 raise Refused(classify(error.message, "Forbidden")) from None
             if error.status in (400, 422) and not existing:
                 reason = "Forbidden" if "denied" in error.message else InputError.reason  # a policy may change
-                raise Refused(Reason(reason, f"The API server refused the {kind}: {error.message}")) from None
+                raise Refused(Reason(reason, f"The API server refused the {kind}: {brief(error.message)}")) from None
             raise
         if written:
             self._cache.put(kind, written)
             ledger.applied[kind, name] = digest, read_child(kind, written).revision
 
-    def _create(self, job: RLJob, body: Json) -> Json | None:
+    def _create(self, job: Metadata, body: Json) -> Json | None:
         """Never by apply, which would take over whatever has the name."""
         kind = body["kind"]
-        namespace = job.metadata.namespace
+        namespace = job.namespace
         name = body["metadata"]["name"]
         if kind == "Secret":
             body = body | {"stringData": {TOKEN_KEY: secrets.token_urlsafe(32)}}
@@ -106,18 +116,17 @@ class Actor:
         if kind == "PersistentVolumeClaim":
             self._cache.put(kind, found)
             raise ApiError(409, "the claim exists, which calls for a new decision")
-        if job.metadata.uid not in [owner["uid"] for owner in found["metadata"].get("ownerReferences", [])]:
+        if job.uid not in [owner["uid"] for owner in found["metadata"].get("ownerReferences", [])]:
             raise Refused(Reason("NameTaken", f"A {kind} named {name} exists, and does not belong to this job."))
         return self._update(job, body, read_child(kind, found))
 
-    def _update(self, job: RLJob, body: Json, existing: Child) -> Json:
+    def _update(self, job: Metadata, body: Json, existing: Child) -> Json:
         kind = body["kind"]
-        namespace = job.metadata.namespace
+        namespace = job.namespace
         metadata = body["metadata"] | {"uid": existing.uid}
         if kind in ("Job", "Workload"):  # their pod templates cannot change, and a newer operator's may differ
-            spec = {
-                key: value for key, value in body["spec"].items() if key in ("parallelism", "suspend", "backoffLimit")
-            }
+            ours = ("parallelism", "backoffLimit", *(() if existing.queued else ("suspend",)))
+            spec = {key: value for key, value in body["spec"].items() if key in ours}
             return self._api.call(
                 "PATCH", kind, namespace, existing.name, {"metadata": metadata, "spec": spec}, "merge-patch+json"
             )
@@ -134,32 +143,12 @@ class Actor:
             if answer["kind"] == "Pod":
                 self._cache.put("Pod", answer)
 
-    def _tell_kueue(self, job: RLJob, observed: Observed) -> None:
-        """With waitForPodsReady on, Kueue evicts a Workload that is never told this."""
-        admission = kueue.admission_of(job, observed)
-        pods = observed.live_pods
-        if admission and admission.admitted and not admission.pods_ready and job.status.phase == "Running" and pods:
-            condition = {"type": "PodsReady", "status": "True", "reason": "Started", "message": "The job is training."}
-            status = {"conditions": [condition | {"lastTransitionTime": to_time(observed.now)}]}
-            body = {"apiVersion": kueue.API_VERSION, "kind": "Workload", "status": status}
-            self._cache.put(
-                "Workload", self._api.apply("Workload", job.metadata.namespace, f"{names.workload(job)}/status", body)
-            )
+    def _tell_kubelet(self, job: Metadata, pod: Pod) -> None:
+        patch = {"metadata": {"annotations": {TOLD: str(job.generation)}}}
+        self._cache.put("Pod", self._api.call("PATCH", "Pod", job.namespace, pod.name, patch, "merge-patch+json"))
 
-    def _record(self, job: RLJob, kind: str, event: Reason, now: float) -> None:
-        metadata = job.metadata
-        subject = {"apiVersion": API_VERSION, "kind": "RLJob", "namespace": metadata.namespace, "name": metadata.name}
-        log.info("%s: %s", event.reason, event.message, extra={"rljob": f"{metadata.namespace}/{metadata.name}"})
-        body = {
-            "metadata": {"generateName": f"{metadata.name}."},
-            "involvedObject": subject | {"uid": metadata.uid},
-            "type": kind,
-            "reason": event.reason,
-            "message": event.message[:1024],
-            "source": {"component": MANAGER},
-            "firstTimestamp": to_time(now),
-            "lastTimestamp": to_time(now),
-            "count": 1,
-        }
-        with suppress(ApiError):  # the status has the same, so a lost Event loses nothing
-            self._api.call("POST", "Event", metadata.namespace, body=body)
+    def _tell_kueue(self, job: Metadata, workload: str, now: float) -> None:
+        condition = {"type": "PodsReady", "status": "True", "reason": "Started", "message": "The job is training."}
+        status = {"conditions": [condition | {"lastTransitionTime": to_time(now)}]}
+        body = {"apiVersion": kueue.API_VERSION, "kind": "Workload", "status": status}
+        self._cache.put("Workload", self._api.apply("Workload", job.namespace, f"{workload}/status", body))

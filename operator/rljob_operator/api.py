@@ -23,6 +23,7 @@ RESOURCES = {
     "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
     "Secret": ("v1", "secrets"),
     "Event": ("v1", "events"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
     "Workload": (kueue.API_VERSION, "workloads"),
     "ResourceFlavor": (kueue.API_VERSION, "resourceflavors"),
 }

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from rljob_operator.api import ApiError, Refused
@@ -36,7 +37,8 @@ class Controller:
     It does nothing but on its `repeaters`, which whoever made it starts and stops.
     """
 
-    def __init__(self, reconciler: Reconciler, cache: Cache, meters: Meters) -> None:
+    def __init__(self, reconciler: Reconciler, cache: Cache, meters: Meters, may_act: Callable[[], bool]) -> None:
+        self._may_act = may_act
         self._reconciler = reconciler
         self._cache = cache
         self._meters = meters
@@ -61,7 +63,9 @@ class Controller:
                 self._queue.add(address)
 
     def _work(self) -> None:
-        if not self._cache.ready.wait(TICK_SECONDS):  # a decision on half a picture could start a second set of ranks
+        # A decision on half a picture could start a second set of ranks.
+        if not (self._cache.ready.is_set() and self._may_act()):
+            time.sleep(TICK_SECONDS)
             return
         with self._queue.take(TICK_SECONDS) as address:
             if address:

@@ -3,40 +3,40 @@
 import logging
 import math
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import partial
 
-from rljob_api import InputError, Report, RLJob, Status
+from rljob_api import Report, RLJob
 from rljob_api.base import Json
-from rljob_operator import probes
+from rljob_api.job import Metadata
 from rljob_operator.act import Actor, Ledger
 from rljob_operator.api import Api, Refused
 from rljob_operator.cache import Address, Cache
-from rljob_operator.decide import decide, endings, kueue, names
+from rljob_operator.decide import Plan, decide, endings, give_up, kueue, names, upstream
 from rljob_operator.decide.conditions import in_phase
-from rljob_operator.decide.lifecycle import in_attempt
+from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.observed import Child, Claim, Observed, Pod, Reason, Settings
 from rljob_operator.kinds import Unreadable, as_parent
+from rljob_operator.pod_warnings import PodWarnings, suspects
+from rljob_operator.progress import ProgressReader
 
 log = logging.getLogger(__name__)
-POLLERS = 8
 
 
 @dataclass(frozen=True)
 class Polled:
-    """What no watch tells, as of the last poll."""
+    """What the leader of an attempt last said."""
 
     attempt: int | None = None
     progress: Report | None = None
-    warning: Reason | None = None
 
 
 @dataclass
 class Memory:
     """What is known of a job beside the cluster's objects. Losing it costs a few reads and writes, and no more.
 
-    Only the poller writes `polled` and `polling`, and only the job's worker writes the rest.
+    Only polls write `polled` and `polling`, and only the job's worker writes the rest.
     """
 
     uid: str
@@ -57,7 +57,8 @@ class JobReconciler:
         self._cache = cache
         self._settings = settings
         self._actor = Actor(api, cache)
-        self._pollers = ThreadPoolExecutor(POLLERS)
+        self._progress = ProgressReader()
+        self._warnings = PodWarnings(api, cache.touch)
         self._memories: dict[Address, Memory] = {}
 
     def is_urgent(self, cause: object) -> bool:
@@ -69,7 +70,7 @@ class JobReconciler:
         if not job:
             self._memories.pop(address, None)
             if unreadable := self._cache.get(address, Unreadable):
-                self._fail(address, unreadable)
+                self._set_aside(unreadable)
             return math.inf
         memory = self._memories.get(address)
         if not memory or memory.uid != job.metadata.uid:
@@ -78,7 +79,7 @@ class JobReconciler:
         observed = self._with_flavors(job, self._observe(job, memory), memory)
         plan = decide(job, observed, self._settings)
         try:
-            self._actor.carry_out(job, plan, observed, memory.ledger)
+            self._actor.carry_out(job.metadata, job.status, plan, observed, memory.ledger)
         except Refused as refused:
             memory.refusal = refused.problem
             raise
@@ -88,58 +89,65 @@ class JobReconciler:
         return plan.wake_at
 
     def poll(self) -> None:
-        """Starts to read the progress of each running job, unless that job's last poll is still under way."""
-        warnings_in = cache(self._read_warnings)
+        """Starts to read what no watch tells. It waits for no answer."""
+        suspects_by_job = {}
         for address, memory in list(self._memories.items()):
             job = self._cache.get(address, RLJob)
-            if not job or not in_attempt(job.status) or (memory.polling and not memory.polling.done()):
+            if not job or not in_attempt(job.status):
                 continue
-            observed = self._observe(job, memory)
-            suspects = probes.suspects(job, observed)
-            found = warnings_in(address.namespace) if suspects else {}
-            warning = observed.warning if found is None else next(filter(None, map(found.get, suspects)), None)
-            polled = Polled(job.status.attempts, warning=warning)
+            observed = self._members(job.metadata)
+            if uids := suspects(job, observed):
+                suspects_by_job[address] = uids
             leader = endings.leader(job, observed)
-            memory.polling = self._pollers.submit(self._poll_leader, address, memory, leader, polled)
+            if leader and leader.ip and leader.ready and (not memory.polling or memory.polling.done()):
+                memory.polling = self._progress.read(leader.ip, partial(self._note, address, memory, leader.attempt))
+        self._warnings.refresh(suspects_by_job)
 
     def close(self) -> None:
-        """Waits for the polls under way."""
-        self._pollers.shutdown(cancel_futures=True)
+        self._progress.close()
+        self._warnings.close()
 
-    def _fail(self, address: Address, job: Unreadable) -> None:
-        log.error("This RLJob cannot be read: %s", job.cause, extra={"rljob": f"{address.namespace}/{address.name}"})
-        if not job.has_phase:
-            status = in_phase(Status(), "Failed", Reason(InputError.reason, job.cause), time.time())
-            self._actor.write_status(address, job.version, status)
+    def _set_aside(self, job: Unreadable) -> None:
+        """A job with fields that only a newer CRD has keeps its pods, for the newer operator that is on its way."""
+        metadata = job.metadata
+        log.error("This RLJob cannot be read: %s", job.cause, extra={"rljob": f"{metadata.namespace}/{metadata.name}"})
+        observed = self._members(metadata)
+        if not job.is_newer:
+            plan = give_up(job.status, job.cause, observed)
+        elif not job.status.phase:
+            why = Reason("OperatorOutdated", f"The CRD is newer than the operator. Upgrade it. {job.cause}")
+            plan = Plan(in_phase(job.status, "Pending", why, observed.now, why))
+        else:
+            return
+        self._actor.carry_out(metadata, job.status, plan, observed, Ledger())
 
-    def _read_warnings(self, namespace: str) -> dict[str, Reason] | None:
-        try:
-            return probes.read_warnings(self._api, namespace)
-        except Exception as error:  # progress is still worth reading, and what was known of a stall still holds
-            log.error("Listing the Events of %s failed: %s", namespace, error)
-            return None
-
-    def _poll_leader(self, address: Address, memory: Memory, leader: Pod | None, polled: Polled) -> None:
-        if leader and leader.ip and leader.ready:
-            polled = replace(polled, progress=probes.read_progress(leader.ip))
-        if polled != memory.polled:
+    def _note(self, address: Address, memory: Memory, attempt: int, progress: Report | None) -> None:
+        if (polled := Polled(attempt, progress)) != memory.polled:
             memory.polled = polled
             self._cache.touch(address)
 
-    def _observe(self, job: RLJob, memory: Memory) -> Observed:
-        polled = memory.polled
-        if polled.attempt != job.status.attempts or not in_attempt(job.status):
-            polled = Polled()
+    def _members(self, job: Metadata) -> Observed:
         members = self._cache.members(as_parent(job), object)  # in one look, so that pods and children agree
         return Observed(
             now=time.time(),
             pods=[member for member in members if isinstance(member, Pod)],
             children=[member for member in members if isinstance(member, Child)],
+        )
+
+    def _observe(self, job: RLJob, memory: Memory) -> Observed:
+        observed = replace(
+            self._members(job.metadata),
             claim=self._cache.get(_claim_of(job), Claim),
             upstream={address.name: self._cache.get(address, RLJob) for address in _upstream_of(job)},
-            progress=polled.progress,
-            warning=polled.warning,
             refusal=memory.refusal,
+        )
+        if not in_attempt(job.status):
+            return observed
+        polled = memory.polled
+        return replace(
+            observed,
+            progress=polled.progress if polled.attempt == job.status.attempts else None,
+            warning=self._warnings.about(job.metadata.namespace, suspects(job, observed)),
         )
 
     def _with_flavors(self, job: RLJob, observed: Observed, memory: Memory) -> Observed:
@@ -156,4 +164,4 @@ def _claim_of(job: RLJob) -> Address:
 
 
 def _upstream_of(job: RLJob) -> list[Address]:
-    return [Address("RLJob", job.metadata.namespace, name) for name in job.spec.upstream_jobs]
+    return [Address("RLJob", job.metadata.namespace, name) for name in upstream.names_of(job)]

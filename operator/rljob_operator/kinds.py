@@ -3,12 +3,16 @@
 import logging
 from dataclasses import dataclass
 
-from rljob_api import InputError, RLJob
+from pydantic import ValidationError
+
+from rljob_api import RLJob, Status
 from rljob_api.base import Json
-from rljob_api.manifest import parse_job
+from rljob_api.job import Metadata
+from rljob_api.manifest import explain
 from rljob_operator import observe
 from rljob_operator.cache import Address, Parent, Reading
 from rljob_operator.decide.observed import JOB, UID, Settings
+from rljob_operator.reports import brief
 
 log = logging.getLogger(__name__)
 SHARED_KINDS = ("RLJob", "PersistentVolumeClaim")  # watched whatever their labels
@@ -18,9 +22,10 @@ SHARED_KINDS = ("RLJob", "PersistentVolumeClaim")  # watched whatever their labe
 class Unreadable:
     """An RLJob that the API server took and the models do not."""
 
+    metadata: Metadata
+    status: Status
     cause: str
-    version: str
-    has_phase: bool
+    is_newer: bool  # its only fault is fields that this operator does not know
 
 
 def watched_kinds(settings: Settings) -> list[str]:
@@ -28,26 +33,37 @@ def watched_kinds(settings: Settings) -> list[str]:
     return [*SHARED_KINDS, *owned, *(["Workload"] if settings.kueue else [])]
 
 
-def as_parent(job: RLJob) -> Parent:
-    return Parent(Address("RLJob", job.metadata.namespace, job.metadata.name), job.metadata.uid)
+def as_parent(job: Metadata) -> Parent:
+    return Parent(Address("RLJob", job.namespace, job.name), job.uid)
 
 
 def read(kind: str, body: Json) -> Reading:
     metadata = body["metadata"]
     if kind == "RLJob":
-        try:
-            return Reading(parse_job(body))
-        except InputError as error:
-            return Reading(Unreadable(str(error), metadata["resourceVersion"], "phase" in body.get("status", {})))
+        return Reading(_read_job(body))
     try:
         if kind == "PersistentVolumeClaim":
             return Reading(observe.read_claim(body))
         value = observe.read_pod(body) if kind == "Pod" else observe.read_child(kind, body)
-    except (KeyError, ValueError):
+    except Exception:  # one object must not end the list or the watch that it came in
         log.exception("%s %s has our labels, but cannot be read.", kind, metadata["name"])
         return Reading(None)
     job = Address("RLJob", metadata["namespace"], metadata.get("labels", {}).get(JOB, ""))
     return Reading(value, Parent(job, _owner(kind, metadata)))
+
+
+def _read_job(body: Json) -> RLJob | Unreadable:
+    try:
+        return RLJob.model_validate(body, by_name=False)
+    except ValidationError as error:
+        faults = error.errors(include_url=False)
+        has_status = "status" in body and not any(fault["loc"][:1] == ("status",) for fault in faults)
+        return Unreadable(
+            metadata=Metadata.model_validate(body["metadata"]),
+            status=Status.model_validate(body["status"]) if has_status else Status(),
+            cause=brief(explain(error)),
+            is_newer=all(fault["type"] == "extra_forbidden" for fault in faults),
+        )
 
 
 def _owner(kind: str, metadata: Json) -> str:

@@ -5,6 +5,7 @@ import asyncio
 import json
 import logging
 import os
+import secrets
 from importlib.metadata import version
 from itertools import chain, repeat
 from typing import Any
@@ -15,6 +16,7 @@ from prometheus_client import generate_latest
 
 from rljob_api import pod
 from rljob_api.redact import redact
+from rljob_operator import shallow_json
 from rljob_operator.api import RESOURCES, Api
 from rljob_operator.cache import Address, Cache
 from rljob_operator.decide.observed import UID, Settings, to_time
@@ -24,6 +26,7 @@ from rljob_operator.manager import Manager
 PORT = 8080
 SETTINGS = "RLJOB_SETTINGS"
 WATCH_SECONDS = 300
+MAX_LOG_LINE = 20_000
 NAME = "rljob-operator"  # or kopf asks for the name of the user, who has no entry in /etc/passwd
 
 
@@ -32,7 +35,7 @@ class JsonFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": to_time(record.created), "level": record.levelname, "logger": record.name}
-        line["message"] = redact(super().format(record))
+        line["message"] = redact(super().format(record)[:MAX_LOG_LINE])
         return json.dumps(line | ({"rljob": record.rljob} if hasattr(record, "rljob") else {}))
 
 
@@ -92,7 +95,8 @@ def routes(manager: Manager) -> web.Application:
 
 
 async def operate(settings: Settings, address: str) -> None:
-    with Manager(Api.connect(), settings) as manager:
+    identity = os.environ.get(pod.WORKER) or secrets.token_hex(8)  # a pod's next container need not wait for the Lease
+    with Manager(Api.connect(), settings, identity) as manager:
         runner = web.AppRunner(routes(manager), access_log=None)
         await runner.setup()
         await web.TCPSite(runner, address, PORT).start()
@@ -113,6 +117,7 @@ def main() -> None:
     parser.parse_args()
     if SETTINGS not in os.environ:
         parser.error(f"{SETTINGS} is not set")
+    shallow_json.use_everywhere()
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -8,6 +8,7 @@ from rljob_operator.cache import Cache
 from rljob_operator.controller import Controller
 from rljob_operator.decide.observed import UID, Settings
 from rljob_operator.jobs import JobReconciler
+from rljob_operator.lease import RENEW_SECONDS, Lease
 from rljob_operator.metrics import Meters
 from rljob_operator.repeater import Repeater
 
@@ -15,18 +16,20 @@ STOP_SECONDS = 5  # for the reconciles under way
 
 
 class Manager:
-    """It acts inside a `with` block, and only there. Whoever has watches feeds them into its `cache`."""
+    """It acts inside a `with` block, while it holds the Lease. Whoever has watches feeds them into its `cache`."""
 
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, settings: Settings, identity: str = "") -> None:
         self._api = api
         self._settings = settings
+        self._lease = Lease(api, settings.lease, identity) if settings.lease else None
         self.cache = Cache(kinds.read)
-        self.meters = Meters(self.cache)
+        self.meters = Meters(self.cache, self._may_act)
         self._jobs = JobReconciler(api, self.cache, settings)
         self._repeaters = [
             Repeater("Listing", self._resync, settings.resync_seconds),
             Repeater("Polling", self._poll, settings.poll_seconds),
-            *Controller(self._jobs, self.cache, self.meters).repeaters,
+            *([Repeater("Renewing the Lease", self._lease.renew, RENEW_SECONDS)] if self._lease else []),
+            *Controller(self._jobs, self.cache, self.meters, self._may_act).repeaters,
         ]
 
     def __enter__(self) -> "Manager":
@@ -41,14 +44,20 @@ class Manager:
         for repeater in self._repeaters:
             repeater.join(deadline - time.monotonic())
         self._jobs.close()
+        if self._lease and time.monotonic() < deadline:  # else a worker may still be writing
+            self._lease.release()
 
     def stuck(self) -> list[str]:
         """The names of threads that hang. One is enough for a job never to free its GPUs."""
         return [repeater.name for repeater in self._repeaters if repeater.stuck]
 
+    def _may_act(self) -> bool:
+        return not self._lease or self._lease.is_held()
+
     def _poll(self) -> None:
         self.meters.count_gpu_time()
-        self._jobs.poll()
+        if self._may_act():
+            self._jobs.poll()
 
     def _resync(self) -> None:
         self.cache.age()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -16,9 +16,10 @@ from rljob_operator.kinds import as_parent
 
 
 class Meters:
-    """A Prometheus collector that reads the cache at each scrape."""
+    """A Prometheus collector that reads the cache. A standby has no series of jobs, or sums would double."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, is_active: Callable[[], bool]) -> None:
+        self._is_active = is_active
         self._cache = cache
         self.registry = CollectorRegistry()
         self.reconciling = Histogram(
@@ -41,6 +42,8 @@ class Meters:
         }
 
     def collect(self) -> Iterator[Any]:
+        if not self._is_active():
+            return
         jobs = self._cache.values("RLJob", RLJob)
         phases = Tally(job.status.phase or "Pending" for job in jobs)
         yield from families(("rljob_operator_jobs", {"phase": phase}, phases[phase]) for phase in get_args(Phase))
@@ -60,7 +63,7 @@ class Meters:
         )
 
     def _gpus(self, job: RLJob) -> int:
-        pods = self._cache.members(as_parent(job), Pod)
+        pods = self._cache.members(as_parent(job.metadata), Pod)
         return sum(pod.gpus for pod in pods if pod.scheduled_at is not None and not pod.ended)
 
     def _gauges(self, job: RLJob) -> Iterator[Gauge]:

@@ -2,15 +2,16 @@
 
 import re
 
-from pydantic import ValidationError
-
 from rljob_api import Report
 from rljob_api.base import Json
-from rljob_api.redact import error_lines, redact
+from rljob_api.redact import error_lines
+from rljob_api.status import TERMINATION_MESSAGE_BYTES
+from rljob_operator.decide.kueue import QUEUE_LABEL
 from rljob_operator.decide.observed import (
     ATTEMPT,
     JOB,
     ROLE,
+    TOLD,
     Admission,
     Child,
     Claim,
@@ -21,8 +22,10 @@ from rljob_operator.decide.observed import (
 )
 from rljob_operator.decide.roles import runs_once
 from rljob_operator.decide.templates import is_gpu
+from rljob_operator.reports import brief, read_last_words
 
 PROVISIONING_SECONDS = 15
+PHASE_SECONDS = 15  # a kubelet gives DisruptionTarget only with the final phase, which may follow the exit
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _CAUSES = (
@@ -35,7 +38,8 @@ _CAUSES = (
 
 
 def classify(message: str, otherwise: str) -> Reason:
-    return Reason(next((reason for reason, sign in _CAUSES if re.search(sign, message)), otherwise), redact(message))
+    message = brief(message)
+    return Reason(next((reason for reason, sign in _CAUSES if re.search(sign, message)), otherwise), message)
 
 
 def read_pod(body: Json) -> Pod:
@@ -43,7 +47,8 @@ def read_pod(body: Json) -> Pod:
     status = body.get("status", {})
     conditions = _conditions(body)
     labels = metadata["labels"]
-    role = metadata["labels"].get(ROLE, "")
+    annotations = metadata.get("annotations", {})
+    role = labels.get(ROLE, "")
     containers = status.get("containerStatuses", [])
     main: Json = next((container for container in containers if container["name"] == role), {})
     state = main.get("state", {})
@@ -60,23 +65,27 @@ def read_pod(body: Json) -> Pod:
     limits = [container.get("resources", {}).get("limits", {}) for container in body["spec"]["containers"]]
     problem = _problem(metadata["name"], status, conditions)
     unbound = problem and problem.reason == "ClaimUnbound"
+    is_final = status.get("phase") in ("Succeeded", "Failed")
+    terminated = state.get("terminated") if runs_once(role) else None
     return Pod(
         name=metadata["name"],
         uid=metadata.get("uid", ""),
         role=role,
-        attempt=int(labels.get(ATTEMPT, 0)),
-        index=int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0)),
-        gpus=sum(int(n) for limit in limits for name, n in limit.items() if is_gpu(name) and str(n).isdigit()),
+        attempt=_number(labels.get(ATTEMPT)),
+        index=_number(annotations.get("batch.kubernetes.io/job-completion-index")),
+        gpus=sum(_number(amount) for limit in limits for name, amount in limit.items() if is_gpu(name)),
         ip=status.get("podIP"),
         scheduled_at=scheduled,
         started="running" in state,
         ready=bool(main.get("ready")),
         deleting="deletionTimestamp" in metadata,
-        ended=ended or status.get("phase") in ("Succeeded", "Failed"),
+        ended=ended or is_final,
         disrupted=_holds(conditions, "DisruptionTarget") or status.get("reason") in ("Evicted", "Preempting"),
-        exit=_exit(state["terminated"]) if runs_once(role) and "terminated" in state else None,
+        exit=_exit(terminated) if terminated else None,
         problem=problem,
         patient_until=to_seconds(metadata["creationTimestamp"]) + PROVISIONING_SECONDS if unbound else 0,
+        unexplained_until=_unexplained_until(terminated) if terminated and not is_final else 0,
+        told=annotations.get(TOLD, "")[:20],
     )
 
 
@@ -95,11 +104,26 @@ def read_child(kind: str, body: Json) -> Child:
         deleting="deletionTimestamp" in metadata,
         outcome=outcome,
         admission=_admission(body, conditions) if kind == "Workload" else None,
+        queued=QUEUE_LABEL in metadata.get("labels", {}),
+        suspended=bool(body.get("spec", {}).get("suspend")),
     )
 
 
 def read_claim(body: Json) -> Claim:
-    return Claim(body["spec"].get("accessModes", []), body["metadata"].get("labels", {}).get(JOB))
+    metadata = body["metadata"]
+    owners = [owner["uid"] for owner in metadata.get("ownerReferences", []) if owner.get("kind") == "RLJob"]
+    return Claim(
+        modes=body["spec"].get("accessModes", []),
+        made_for=metadata.get("labels", {}).get(JOB),
+        uid=metadata["uid"],
+        owner=next(iter(owners), None),
+        deleting="deletionTimestamp" in metadata,
+    )
+
+
+def _number(text: object) -> int:
+    """0 for anything but a small whole number: a template may set any label or annotation."""
+    return int(str(text)) if re.fullmatch("[0-9]{1,9}", str(text)) else 0
 
 
 def _conditions(body: Json) -> dict[str, Json]:
@@ -111,20 +135,22 @@ def _holds(conditions: dict[str, Json], kind: str) -> bool:
 
 
 def _exit(terminated: Json) -> Exit:
-    report: Report | None
-    try:
-        report = Report.model_validate_json(terminated.get("message", ""))
-    except ValidationError:
-        line = _error_line(terminated)
-        report = Report(message=line) if line else None
+    report = read_last_words(terminated.get("message", ""))
+    if not report and (line := _error_line(terminated)):
+        report = Report(message=line)
     return Exit(terminated["exitCode"], terminated.get("reason", ""), report)
+
+
+def _unexplained_until(terminated: Json) -> float:
+    is_signalled = terminated["exitCode"] in (137, 143) and terminated.get("reason") != "OOMKilled"
+    return to_seconds(terminated["finishedAt"]) + PHASE_SECONDS if is_signalled and terminated.get("finishedAt") else 0
 
 
 def _error_line(terminated: Json) -> str:
     """Of the log's end, only the line that names the error."""
     if terminated["exitCode"] > 128:  # a signal ended it, whatever it last logged
         return ""
-    return next(reversed(error_lines(terminated.get("message", ""))), "")
+    return next(reversed(error_lines(terminated.get("message", "")[-TERMINATION_MESSAGE_BYTES:])), "")
 
 
 def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Reason | None:
@@ -135,8 +161,8 @@ def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Reason | N
         waiting = container.get("state", {}).get("waiting", {})
         last = container.get("lastState", {}).get("terminated")
         if waiting.get("reason") in _BAD_IMAGE:
-            detail = redact(waiting.get("message", ""))
-            return Reason("BadImage", f"Pod {name} cannot pull {container['image']}: {waiting['reason']}: {detail}")
+            detail = f"{container['image']}: {waiting['reason']}: {waiting.get('message', '')}"
+            return Reason("BadImage", brief(f"Pod {name} cannot pull {detail}"))
         if waiting.get("reason") in _CANNOT_START:
             return classify(f"Pod {name}: {waiting.get('message', '')}", "ContainerCannotStart")
         looping = waiting.get("reason") == "CrashLoopBackOff" or container.get("restartCount", 0) >= 2
@@ -146,7 +172,7 @@ def _problem(name: str, status: Json, conditions: dict[str, Json]) -> Reason | N
             if looping:
                 cause = f"exit status {last['exitCode']}. {_error_line(last)}".strip()
                 return Reason("CrashLoop", f"Container {container['name']} of pod {name} keeps crashing, with {cause}")
-    return Reason(status["reason"], redact(status.get("message", ""))) if status.get("reason") else None
+    return Reason(status["reason"][:100], brief(status.get("message", ""))) if status.get("reason") else None
 
 
 def _admission(body: Json, conditions: dict[str, Json]) -> Admission:
@@ -157,8 +183,10 @@ def _admission(body: Json, conditions: dict[str, Json]) -> Admission:
     return Admission(
         admitted=_holds(conditions, "Admitted") and not evicted,
         evicted=evicted,
+        timed_out=evicted and conditions["Evicted"].get("reason") == "PodsReadyTimeout",
+        active=body["spec"].get("active", True),
         pods_ready=_holds(conditions, "PodsReady"),
-        message=conditions.get("Evicted" if evicted else "QuotaReserved", {}).get("message", ""),
+        message=brief(conditions.get("Evicted" if evicted else "QuotaReserved", {}).get("message", "")),
         counts={pod_set["name"]: pod_set["count"] for pod_set in body["spec"]["podSets"]},
         flavors={assignment["name"]: sorted(set(assignment.get("flavors", {}).values())) for assignment in assignments},
         updates={

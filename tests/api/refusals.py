@@ -54,6 +54,11 @@ REFUSED = {
     "servers that do not divide a pod": (colocated(trainer=6, server=4), "must be a multiple"),
     "unknown way to compile": (job(trainer={"compile": "yes"}), "always"),
     "claim and size": (job(storage={"claimName": "mine", "size": "1Gi"}), "neither size"),
+    "claim and access mode": (job(storage={"claimName": "mine", "accessMode": "ReadWriteMany"}), "neither accessMode"),
+    "deleting the user's claim": (job(storage={"claimName": "mine", "deleteWithJob": True}), "nor deleteWithJob"),
+    "required without a threshold": (job(stop={"required": True}), "required needs a metric"),
+    "two runs to resume": (job(resumeFrom={"job": "a", "path": "b"}), "exactly one of job, path"),
+    "resuming itself": (job(resumeFrom={"job": "tiny"}), "names this job itself"),
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
 ACCEPTED = {

@@ -84,3 +84,37 @@ def test_secrets_are_removed_from_messages(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up-value")
     text = "made-up-value at https://me:word@example.com/a.csv?signature=abc, line 3"
     assert redact(text) == "*** at https://example.com/a.csv, line 3"
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://SECRET@example.com:8/a.csv",
+        "https://me:SECRET@SECRET@example.com:8/a.csv",
+        "https://me:SECRET/SECRET?SECRET@example.com:8/a.csv",
+        "https://me:SECRET'SECRET@example.com:8/a.csv",
+        "https://example.com:8/a.csv?SECRET",
+        "https://example.com:8/a.csv?a=SECRET,SECRET&b=me@SECRET/SECRET",
+        "https://example.com:8/a.csv#SECRET",
+    ],
+)
+def test_of_an_address_only_scheme_host_and_path_are_kept(address):
+    assert redact(f"url='{address}'.") == "url='https://example.com:8/a.csv'."
+
+
+@pytest.mark.parametrize(
+    "address", ["hf://datasets/a/b@v1/c.csv", "http://[::1]:80/a@b", "file:///a/b@c", "s3://a/*.csv"]
+)
+def test_an_address_without_secrets_stays_as_it_is(address):
+    assert redact(address) == address
+
+
+def test_a_template_is_taken_up_to_its_stated_depth_and_size():
+    def nested(depth):
+        return {"a": nested(depth - 1)} if depth else 1
+
+    assert parse_job(job(trainer={"template": nested(32)}, generation={"template": {"a": "x" * 260_000}}))
+    with pytest.raises(InputError, match="spec.trainer.template: a template may be nested at most 32 deep"):
+        parse_job(job(trainer={"template": nested(33)}))
+    with pytest.raises(InputError, match="spec.generation.template: a template may have at most 256 KiB"):
+        parse_job(job(generation={"template": {"a": "x" * 263_000}}))

@@ -1,5 +1,6 @@
 import json
 
+from rljob_api import Report
 from tests.helpers import read_lines
 from tools.cluster.process import wait_until
 from tools.tiny import data_map, policy_job
@@ -18,13 +19,55 @@ def idle_job(name="tiny", trainer=None, generation=None, **changes):
     return policy_job("some/model", name, trainer=trainer, generation=generation, **changes)
 
 
+def sidecar(name, image="rljob-trainer:0.1.0"):
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return {"name": name, "image": image, "command": ["sleep", "999"], "securityContext": restricted}
+
+
+def leaving(message):
+    """A trainer's template that only leaves this termination message."""
+    variables = [{"name": "MESSAGE", "value": message}]
+    return running("trainer", "sh", "-c", 'printf %s "$MESSAGE" >"$RLJOB_REPORT_FILE"', env=variables)
+
+
+def check_a_cut_report_completes_its_job(space, image):
+    """A kubelet shares 12 KiB of termination messages among a pod's containers."""
+    metrics = {"train": {f"metric_number_{number}": 1 / 3 for number in range(90)}}
+    report = Report(reason="MaxStepsReached", step=4, checkpoint="checkpoints/step-4", metrics=metrics)
+    template = leaving(report.to_termination_message())
+    template["spec"]["containers"] += [sidecar(f"side-{number}", image) for number in range(5)]
+    template["spec"]["terminationGracePeriodSeconds"] = 1
+    space.apply(idle_job("cut", {"template": template}, {"engine": "transformers"}))
+    status = space.until_reason("MaxStepsReached", "cut")["status"]
+    assert (status["attempts"], status["checkpoint"]) == (1, "checkpoints/step-4")
+    assert 0 < len(status["metrics"]["train"]) < 90
+
+
+def check_a_deleted_token_is_replaced_for_all_pods_at_once(space):
+    stoppable = {"spec": running("trainer", "sleep", "999")["spec"] | {"terminationGracePeriodSeconds": 1}}
+    space.apply(idle_job("token", {"template": stoppable}, backoffLimit=0))
+
+    def tokens():
+        pods = space.pods("token")
+        return len(pods) == 2 and {space.kubectl("exec", pod, "--", "printenv", "RLJOB_TOKEN") for pod in pods}
+
+    (before,) = wait_until(tokens, "two running pods", 600)
+    space.kubectl("delete", "secret", "-lrljob=token")
+    space.kubectl("delete", "pod", "token-generation-0", "--wait=false")
+    status = space.until(lambda job: job["status"]["attempts"] == 2, "token")["status"]
+    assert (status["failures"], "with the job's token, was deleted" in status["lastFailure"]) == (0, True)
+    (after,) = wait_until(tokens, "two new pods", 600)
+    assert after != before
+
+
 def condition(job, kind):
     return next((each for each in job.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
 
 class Space:
-    def __init__(self, cluster, name):
-        self.cluster, self.name = cluster, name
+    def __init__(self, cluster, name, patience=1):
+        """`patience` multiplies every wait."""
+        self.cluster, self.name, self._patience = cluster, name, patience
         cluster.add_namespace(name)
         self.apply(data_map())
 
@@ -36,6 +79,13 @@ class Space:
 
     def get(self, *what):
         return self.cluster.get(self.name, *what)
+
+    def rljob(self, command, *arguments):
+        return self.cluster.rljob(command, "-n", self.name, *arguments)
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self.cluster.plane.call("POST", f"/api/v1/namespaces/{self.name}/pods/{pod}/eviction", eviction)
 
     def edit(self, name="tiny", **spec):
         self.kubectl("patch", "rlj", name, "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -51,7 +101,7 @@ class Space:
             assert job.get("status", {}).get("phase") not in ("Complete", "Failed"), job["status"]
             return None
 
-        return wait_until(check, f"{name} to get there", seconds)
+        return wait_until(check, f"{name} to get there", seconds * self._patience)
 
     def until_reason(self, reason, name="tiny", seconds=180):
         return self.until(lambda job: condition(job, "Running")["reason"] == reason, name, seconds)
@@ -62,7 +112,7 @@ class Space:
         )
 
     def until_pods(self, count, name="tiny"):
-        wait_until(lambda: len(self.pods(name)) == count, f"{count} pods")
+        wait_until(lambda: len(self.pods(name)) == count, f"{count} pods", 120 * self._patience)
         return self.pods(name)
 
     def events(self, name="tiny"):

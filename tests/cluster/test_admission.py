@@ -55,12 +55,13 @@ def test_only_the_editable_fields_can_be_edited(space):
     document = idle_job(suspend=True)
     space.apply(document)
     space.edit(maxSteps=9, stop={"metric": "reward", "threshold": 2}, generation={"replicas": 3}, backoffLimit=1)
+    space.edit(trainer={"gpus": 2}, generation={"args": ["-O0"]}, checkpoint={"keepLast": 9}, logging={"samples": 1})
     frozen = {
         "seed": {"seed": 1},
         "model": {"model": {"lora": {}}},
         "optimizer": {"optimizer": {"learningRate": 1}},
-        "generation.gpus": {"generation": {"gpus": 2}},
-        "trainer": {"trainer": {"template": {"spec": {"nodeName": "other"}}}},
+        "storage": {"storage": {"deleteWithJob": True}},
+        "resumeFrom": {"resumeFrom": {"job": "other"}},
     }
     for field, patch in frozen.items():
         with pytest.raises(CommandFailed, match=f"{field} cannot be edited"):

@@ -7,11 +7,22 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
-from tests.cluster.space import SETTINGS, Space, condition, idle_job, running
+from tests.cluster.space import (
+    SETTINGS,
+    Space,
+    check_a_cut_report_completes_its_job,
+    check_a_deleted_token_is_replaced_for_all_pods_at_once,
+    condition,
+    idle_job,
+    leaving,
+    running,
+)
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
 from tools.programs import ROOT
+from tools.tiny import nested_json
 
 pytestmark = pytest.mark.usefixtures("local")
 # A folder with Kueue's and the Prometheus Operator's own CRDs, to use instead of ones that accept anything.
@@ -61,6 +72,7 @@ def test_each_cause_of_a_stall_shows_in_a_condition_and_an_event(space, cluster)
         event = wait_until(lambda selector=selector: space.get("events", selector)["items"], reason)[0]
         assert (event["type"], words in event["message"]) == ("Warning", True)
     assert condition(space.get("rlj", "claimunbound"), "Stalled")["reason"] == "ClaimUnbound"
+    assert "ClaimMissing" in space.kubectl("get", "rlj", "claimmissing")
     assert "ownerReferences" not in space.get("service", "nametaken-trainer")["metadata"]
     # Pods that cannot work are released. That counts as a failure only when the job is at fault.
     assert "nowhere/typo:1" in condition(space.until_reason("BackoffLimitExceeded", "badimage"), "Failed")["message"]
@@ -123,6 +135,120 @@ def test_limits_end_a_job_and_free_its_pods(space):
         {},
         ["Failed"],
     )
+
+
+def test_a_template_past_a_limit_fails_its_job_alone_and_the_operator_starts_beside_it(local, space):
+    jobs = f"/apis/rljob.dev/v1alpha1/namespaces/{space.name}/rljobs"
+    space.apply(idle_job(), idle_job("edited"))
+    space.until_pods(2, "edited")
+    deep = {"trainer": {"template": {"spec": {"affinity": "NESTED"}}}}
+    huge = {"template": {"metadata": {"labels": {"a": "x" * 400_000}}}}
+    refused = {"template": {"metadata": {"labels": {"a": "x" * 200_000}}}}
+    for method, path, body in (
+        ("POST", jobs, nested_json(idle_job("deep", **deep), 1200)),
+        ("PATCH", f"{jobs}/edited", nested_json({"spec": deep}, 9000)),
+        ("POST", jobs, idle_job("huge", huge)),
+        ("POST", jobs, idle_job("refused", refused)),
+    ):
+        assert local.plane.request(method, path, body).ok
+
+    def failure(name):
+        return space.kubectl("get", "rlj", name, '-o=jsonpath={.status.conditions[?(@.type=="Failed")].message}')
+
+    causes = {"deep": "32 deep", "edited": "32 deep", "huge": "256 KiB", "refused": "The API server refused the Job"}
+    for name, words in causes.items():
+        assert words in wait_until(lambda name=name: failure(name), f"{name} to fail")
+    assert space.until_pods(0, "edited") == {}
+    (operator,) = local.node.find(SYSTEM, "rljob-operator")
+    restarts = operator.containers[0].status["restartCount"]
+    operator.kill()
+    space.edit(suspend=True)
+    space.until_reason("Suspended")
+    assert operator.containers[0].status["restartCount"] == restarts + 1
+
+
+def test_a_report_that_the_status_cannot_hold_frees_the_gpus(space):
+    lie = json.dumps({"reason": "ThresholdReached", "step": 10**30})
+    space.apply(idle_job(trainer={"template": leaving(lie)}, backoffLimit=0))
+    assert "left no result" in space.until_reason("BackoffLimitExceeded")["status"]["lastFailure"]
+    wait_until(lambda: "tiny-generation-0" not in space.pods(), "the generation pod to go")
+
+
+def test_a_cut_report_completes_its_job(space):
+    check_a_cut_report_completes_its_job(space, "rljob-trainer:0.1.0")
+
+
+def test_a_deleted_token_is_replaced_for_all_pods_at_once(space):
+    check_a_deleted_token_is_replaced_for_all_pods_at_once(space)
+
+
+def test_a_job_whose_claim_is_deleted_fails_and_gets_no_new_one(space):
+    space.apply(idle_job(trainer={"template": leaving('{"reason":"Interrupted","step":7}')}))
+    space.until(lambda job: job["status"]["step"] == 7)
+    space.kubectl("delete", "pvc", "tiny-runs", "--wait=false")
+    assert (
+        "The claim tiny-runs was deleted at step 7" in condition(space.until_reason("ClaimLost"), "Failed")["message"]
+    )
+    wait_until(lambda: not space.get("pvc,pods")["items"], "the claim and the pods to go")
+
+
+def test_a_claim_has_the_access_mode_that_is_asked_for_and_may_go_with_its_job(space):
+    space.apply(idle_job(storage={"accessMode": "ReadWriteMany", "deleteWithJob": True}))
+    assert not any("affinity" in pod["spec"] for pod in space.until_pods(2).values())
+    assert space.get("pvc", "tiny-runs")["spec"]["accessModes"] == ["ReadWriteMany"]
+    space.kubectl("delete", "rlj", "tiny")
+    wait_until(lambda: not space.get("pvc")["items"], "the claim to go")
+
+
+def test_an_edit_repairs_a_job_that_cannot_start(space):
+    space.apply(idle_job(trainer={"gpus": 4}, generation={"gpus": 1}))
+    assert "need 5 GPUs on one node" in condition(space.until_reason("Unschedulable"), "Stalled")["message"]
+    space.edit(trainer={"gpus": 1})
+    assert space.until(lambda job: job["status"]["attempts"] == 2)["status"]["failures"] == 0
+    wait_until(lambda: [pod["status"]["phase"] for pod in space.pods().values()] == ["Running"] * 2, "both pods")
+
+
+def test_a_repeated_event_is_counted(space):
+    space.apply(idle_job(suspend=True))
+    for _ in range(3):
+        space.until_reason("Suspended")
+        space.edit(suspend=False)
+        space.until_reason("Starting")
+        space.edit(suspend=True)
+
+    def counts():
+        return [event["count"] for event in space.get("events", "--field-selector=reason=Suspended")["items"]]
+
+    wait_until(lambda: counts() == [4], "one Event that counts four")
+
+
+def test_of_two_operators_one_acts_and_the_other_takes_over(local, space):
+    def holder():
+        return local.get(SYSTEM, "lease/rljob-operator")["spec"]["holderIdentity"]
+
+    def serves_jobs(pod):
+        return "rljob_operator_jobs" in requests.get(f"http://{pod.ip}:8080/metrics", timeout=30).text
+
+    try:
+        local.kubectl("scale", "-n", SYSTEM, "deployment/rljob-operator", "--replicas=2")
+        local.wait_for_operator()
+        active, standby = sorted(
+            local.node.find(SYSTEM, "rljob-op"), key=lambda pod: pod.body["metadata"]["name"] != holder()
+        )
+        space.apply(idle_job())
+        space.until_pods(2)
+        assert (serves_jobs(active), serves_jobs(standby), space.events()) == (True, False, ["Starting"])
+        frozen = psutil.Process(active.containers[0].process.pid)
+        frozen.suspend()
+        try:
+            space.edit(suspend=True)
+            space.until_reason("Suspended")
+        finally:
+            frozen.resume()
+        assert (holder(), serves_jobs(active)) == (standby.body["metadata"]["name"], False)
+    finally:
+        local.kubectl("scale", "-n", SYSTEM, "deployment/rljob-operator", "--replicas=1")
+        wait_until(lambda: len(local.node.find(SYSTEM, "rljob-operator")) == 1, "one operator")
 
 
 def install_crds(cluster):
@@ -221,7 +347,8 @@ def check_kueue(space):
     serving = running(
         "trainer", "python", "-m", "http.server", "9400", "--bind", "$(RLJOB_ADDRESS)", readinessProbe=ready
     )
-    job = idle_job("queued", {"gpus": 1, "template": serving}, {"gpus": 1, "replicas": 2})
+    answering = {"spec": {"containers": [serving["spec"]["containers"][0] | {"name": "generation"}]}}
+    job = idle_job("queued", {"gpus": 1, "template": serving}, {"gpus": 1, "replicas": 2, "template": answering})
     job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "research"}
     space.apply(flavor, job)
     workload = wait_until(lambda: space.get("workload/rljob-queued-1"), "the Workload")["spec"]
@@ -242,3 +369,13 @@ def check_kueue(space):
     status = space.get("rlj", "queued")["status"]
     assert (status["failures"], status["lastFailure"]) == (0, "Kueue evicted the job: Evicted")
     assert space.pods("queued") == {}
+
+    def activate(active):
+        space.kubectl(
+            "patch", "workload/rljob-queued-2", "--type=merge", "-p", json.dumps({"spec": {"active": active}})
+        )
+
+    activate(False)
+    assert "rljob-queued-2" in condition(space.until_reason("Deactivated", "queued"), "Running")["message"]
+    activate(True)
+    wait_until(lambda: space.get("workload/rljob-queued-3"), "a Workload after the reactivation")

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections import Counter
 
 import pytest
 import requests
@@ -9,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.faults import run_faults
-from tests.cluster.space import SETTINGS, condition, running
+from tests.cluster.space import SETTINGS, condition, running, sidecar
 from tests.helpers import code_map, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
@@ -48,12 +49,12 @@ def test_two_trainer_pods_survive_an_eviction_and_a_suspension_and_take_an_edit(
         ),
     )
     step = space.until_step(2)["status"]["step"]
+    space.edit(logging={"samples": 2})
+    assert "step 1:" in space.rljob("logs", "tiny", "--follow").stdout
     (leader,) = local.node.find(space.name, "tiny-trainer-1-0")
     local.run("promtool", "check", "metrics", stdin=requests.get(f"http://{leader.ip}:9400/metrics", timeout=30).text)
 
-    victim = leader.body["metadata"]["name"]
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim}}
-    local.plane.call("POST", f"/api/v1/namespaces/{space.name}/pods/{victim}/eviction", eviction)
+    space.evict(leader.body["metadata"]["name"])
     job = space.until(lambda job: job["status"]["attempts"] == 2 and job["status"]["phase"] == "Running")
     assert job["status"]["failures"] == 0
     assert int(job["status"]["checkpoint"].rpartition("-")[2]) >= step
@@ -68,7 +69,10 @@ def test_two_trainer_pods_survive_an_eviction_and_a_suspension_and_take_an_edit(
     space.edit(stop={"metric": "accuracy", "threshold": 0})
     job = space.until_reason("ThresholdReached")
     assert (job["status"]["attempts"], len(space.lines(job)) > status["step"]) == (3, True)
-    assert read_lines(local.run_folder(job) / "samples.jsonl")[0]["prompt"].startswith("$(HOME) {{ x }}\n")
+    samples = read_lines(local.run_folder(job) / "samples.jsonl")
+    assert samples[0]["prompt"].startswith("$(HOME) {{ x }}\n")
+    per_step = Counter(sample["step"] for sample in samples)
+    assert (per_step[1], per_step[job["status"]["step"]]) == (1, 2)
     space.edit(stop={"threshold": 1})
     assert (
         space.until(lambda job: job["status"]["observedGeneration"] == job["metadata"]["generation"])["status"]["phase"]
@@ -145,20 +149,9 @@ def test_a_policy_trains_against_the_reward_model_of_another_job(space, model):
 
 
 def test_a_job_that_crosses_its_threshold_while_the_operator_is_down_completes_later(local, space, model):
-    sidecar = {
-        "spec": {
-            "containers": [
-                {
-                    "name": "side",
-                    "image": "rljob-trainer:0.1.0",
-                    "command": ["sleep", "999"],
-                    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-                }
-            ]
-        }
-    }
+    template = {"spec": {"containers": [sidecar("side")]}}
     space.apply(
-        policy_job(model, stop={"metric": "accuracy", "threshold": 0.5}, maxSteps=150, trainer={"template": sidecar})
+        policy_job(model, stop={"metric": "accuracy", "threshold": 0.5}, maxSteps=150, trainer={"template": template})
     )
     space.until_pods(1)
     try:
@@ -174,8 +167,51 @@ def test_a_job_that_crosses_its_threshold_while_the_operator_is_down_completes_l
     assert space.until_pods(0) == {}
 
 
+def test_a_missed_threshold_is_resumed_by_another_job_and_all_is_read_and_cleaned_without_pods(space, model, tmp_path):
+    unreachable = {"metric": "reward", "threshold": 2}
+    space.apply(
+        policy_job(model, "second", resumeFrom={"job": "tiny"}, stop=unreachable, maxSteps=6),
+        policy_job(model, stop=unreachable | {"required": True}),
+    )
+    space.until_reason("WaitingForJob", "second")
+    missed = space.until_reason("ThresholdMissed")
+    assert (missed["status"]["phase"], space.rljob("watch", "tiny").returncode) == ("Failed", 3)
+    resumed = space.until_reason("MaxStepsReached", "second")
+    assert "The threshold of 2 was not reached" in condition(resumed, "Complete")["message"]
+    assert space.lines(resumed)[:5] == space.lines(missed)
+    assert "Resumed at step 4." in space.rljob("logs", "second").stdout
+
+    def assert_fetches(job, inside, output, *flags):
+        fetched = space.rljob("fetch", job["metadata"]["name"], "-o", tmp_path / output, *flags)
+        assert (fetched.returncode, fetched.stdout) == (0, f"{tmp_path / output}\n"), fetched.stderr
+        stored = contents(space.cluster.run_folder(job) / inside)
+        assert contents(tmp_path / output) == {path: data for path, data in stored.items() if "data-cache" not in path}
+
+    best = f"{missed['status']['best']['checkpoint']}/model"
+    assert_fetches(missed, best, "best")
+    assert_fetches(resumed, "", "run", "--all")
+    assert "These have: " in space.rljob("fetch", "tiny", "--step=3", "-o", tmp_path / "none").stderr
+    assert space.rljob("report", "second", tmp_path / "run", "-o", tmp_path / "report.html").returncode == 0
+    assert "second" in (tmp_path / "report.html").read_text()
+
+    space.kubectl("delete", "rlj", "tiny")
+    assert_fetches(missed, best, "after the job", "--image=rljob-operator:0.1.0")
+    wait_until(lambda: not space.get("pods")["items"], "every pod to go")
+    assert space.rljob("clean", "--yes").stdout == ""
+    space.kubectl("delete", "rlj", "second")
+    assert [line.split()[0] for line in space.rljob("clean").stdout.splitlines()] == ["second-runs", "tiny-runs"]
+    assert len(space.get("pvc")["items"]) == 2
+    space.rljob("clean", "--yes")
+    wait_until(lambda: not space.get("pvc")["items"], "the claims to go")
+    assert "There is no RLJob tiny, and no claim tiny-runs" in space.rljob("logs", "tiny").stderr
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def test_a_short_run_of_random_faults(local, space, model):
-    report = run_faults(local, space.name, model, engines=["transformers"], faults=4, seed=0, pause=3)
+    report = run_faults(local, space.name, model, engines=["transformers"], faults=4, seed=0, pause=1)
     assert set(report.faults) == {"trainer", "operator", "API server"}
     assert report.problems == []
 

@@ -1,18 +1,22 @@
 import asyncio
 import math
 import threading
-from concurrent.futures import wait
+from contextlib import closing
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from rljob_api import Report, RLJob
-from rljob_operator import kinds, probes, repeater
+from rljob_api import RLJob, Status
+from rljob_api.manifest import parse_job
+from rljob_operator import kinds, repeater
+from rljob_operator.act import Actor, Ledger
 from rljob_operator.api import ApiError
 from rljob_operator.cache import Address, Cache, Parent, Reading
 from rljob_operator.controller import Controller
-from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, UID, Reason, Settings
-from rljob_operator.jobs import JobReconciler, Memory, Polled
+from rljob_operator.decide import Plan
+from rljob_operator.decide.observed import Observed, Reason, Settings
+from rljob_operator.events import Events
+from rljob_operator.jobs import JobReconciler
 from rljob_operator.main import routes
 from rljob_operator.manager import Manager
 from rljob_operator.metrics import Meters
@@ -73,7 +77,7 @@ def test_a_controller_serves_any_kind_and_is_woken_by_children_and_by_what_it_fo
     seen = []
     pond = Address("Pond", "default", "pond")
     cache = Cache(read)
-    threads = Controller(Counter(), cache, Meters(cache)).repeaters
+    threads = Controller(Counter(), cache, Meters(cache, lambda: True), lambda: True).repeaters
     cache.ready.set()
     for thread in threads:
         thread.start()
@@ -88,7 +92,7 @@ def test_a_controller_serves_any_kind_and_is_woken_by_children_and_by_what_it_fo
 
 
 class FlakyApi:
-    """Lists two suspended jobs and an unreadable one, and refuses each first status of `tiny`."""
+    """Lists two suspended jobs and two unreadable ones, and refuses each first status of `tiny`."""
 
     def __init__(self, status):
         self.refusals, self.statuses = [status] * 2, {}
@@ -96,6 +100,7 @@ class FlakyApi:
             "broken": body(1, "broken", maxSteps=-1),
             "tiny": body(2, suspend=True),
             "other": body(3, "other", suspend=True),
+            "newer": body(3, "newer", fieldOfTomorrow=1),
         }
 
     def pages(self, kind, namespace, **query):
@@ -106,7 +111,7 @@ class FlakyApi:
         if name == "tiny" and self.refusals:
             raise ApiError(self.refusals.pop(), "not now")
         if kind != "RLJob":
-            return {}
+            return {"metadata": {"name": "event"}}
         self.statuses[name] = body[1]["value"]
         return self.jobs[name] | {
             "status": body[1]["value"],
@@ -119,48 +124,14 @@ def test_a_refused_write_is_tried_again_and_a_broken_job_holds_up_no_other(statu
     api = FlakyApi(status)
     before = set(threading.enumerate())
     with Manager(api, Settings(image="a")):
-        wait_until(lambda: len(api.statuses) == 3, "three statuses", 60)
+        wait_until(lambda: len(api.statuses) == 4, "four statuses", 60)
     assert set(threading.enumerate()) <= before
     assert {name: each["phase"] for name, each in api.statuses.items()} == {
         "broken": "Failed",
         "tiny": "Suspended",
         "other": "Suspended",
+        "newer": "Pending",
     }
-
-
-@pytest.mark.parametrize("error", [ApiError(429, "not now"), TimeoutError()])
-def test_a_failed_list_of_events_loses_no_warning_and_no_jobs_progress(monkeypatch, error):
-    """Each job's leader runs and its second trainer pod is missing."""
-    lists, quota = [], Reason("OverQuota", "exceeded quota")
-
-    def read_warnings(api, namespace):
-        lists.append(namespace)
-        if len(lists) > 1:
-            raise error
-        return {"first-job": quota}
-
-    monkeypatch.setattr(probes, "read_warnings", read_warnings)
-    monkeypatch.setattr(probes, "read_progress", lambda ip: Report(step=len(lists)))
-    cache = Cache(kinds.read)
-    reconciler = JobReconciler(None, cache, Settings(image="a"))
-    memories = reconciler._memories
-    for name in ("first", "second"):
-        metadata = body(1, name)["metadata"] | {
-            "uid": f"{name}-job",
-            "labels": {JOB: name, UID: name, ROLE: "trainer", ATTEMPT: "1"},
-            "ownerReferences": [{"uid": name, "controller": True}],
-        }
-        status = {"podIP": "127.0.0.1", "containerStatuses": [{"name": "trainer", "ready": True}]}
-        cache.put("RLJob", body(1, name, trainer={"replicas": 2}) | {"status": {"attempts": 1}})
-        cache.put("Job", {"metadata": metadata | {"name": f"{name}-trainer-1"}})
-        cache.put("Pod", {"metadata": metadata, "spec": {"containers": []}, "status": status})
-        memories[Address("RLJob", "default", name)] = Memory(name)
-    for poll in (1, 2):
-        reconciler.poll()
-        wait([memory.polling for memory in memories.values()])
-        assert [each.polled for each in memories.values()] == [Polled(1, Report(step=poll), w) for w in (quota, None)]
-    reconciler.close()
-    assert lists == ["default"] * 2
 
 
 def test_healthz_fails_while_a_worker_hangs_and_names_it(monkeypatch):
@@ -186,3 +157,33 @@ def test_healthz_fails_while_a_worker_hangs_and_names_it(monkeypatch):
         finally:
             released.set()
         wait_until(lambda: asyncio.run(healthz()) == "200 ", "a passed check", 30)
+
+
+def test_a_running_job_with_a_field_of_a_newer_crd_is_left_alone():
+    cache = Cache(kinds.read)
+    cache.put("RLJob", body(1, fieldOfTomorrow=1) | {"status": {"phase": "Running", "attempts": 1}})
+    api = FlakyApi(503)
+    with closing(JobReconciler(api, cache, Settings(image="a"))) as reconciler:
+        assert (reconciler.reconcile(ADDRESS), api.refusals) == (math.inf, [503] * 2)
+
+
+def test_a_status_that_is_refused_for_the_trainers_part_is_written_without_it():
+    api = FlakyApi(422)
+    api.refusals.pop()
+    metadata = parse_job(body(2)).metadata
+    plan = Plan(Status(phase="Complete", step=9))
+    Actor(api, Cache(kinds.read)).carry_out(metadata, Status(step=3), plan, Observed(0), Ledger())
+    assert api.statuses["tiny"] == {"phase": "Complete", "step": 3}
+
+
+def test_however_many_messages_a_reason_has_a_job_gets_ten_events_of_it():
+    class Api:
+        def call(self, method, kind, namespace, name="", body=None, *_):
+            name = name or f"event-{len(stored)}"
+            stored[name] = stored.get(name, {}) | body
+            return {"metadata": {"name": name}}
+
+    stored, events = {}, Events()
+    for number in range(100):
+        events.record(Api(), parse_job(body(1)).metadata, "Warning", Reason("TrainerWarning", str(number)), 0)
+    assert [(event["message"], event["count"]) for event in stored.values()][-2:] == [("8", 1), ("99", 91)]

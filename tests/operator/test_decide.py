@@ -9,8 +9,21 @@ from rljob_api import Report, Status
 from rljob_api.manifest import parse_job
 from rljob_api.status import Best, Location, MemoryPlan
 from rljob_operator.decide import decide
-from rljob_operator.decide.observed import Admission, Child, Claim, Exit, Observed, Pod, Reason, Settings, to_seconds
-from rljob_operator.observe import read_pod
+from rljob_operator.decide.observed import (
+    ATTEMPT,
+    ROLE,
+    Admission,
+    Child,
+    Claim,
+    Exit,
+    Observed,
+    Pod,
+    Reason,
+    Settings,
+    to_seconds,
+    to_time,
+)
+from rljob_operator.observe import read_child, read_pod
 from tools.tiny import policy_job, reward_model_job
 
 SETTINGS = Settings(image="trainer:1", kueue=True)
@@ -355,3 +368,132 @@ def test_a_colocated_job_has_only_trainer_pods():
 def test_an_engine_mismatch_fails_the_job_without_another_attempt():
     _, plan = advance(started(), pods=[exited(1, "EngineMismatch", "old weights")], children=[RANKS])
     assert (plan.status.phase, reason(plan)) == ("Failed", "EngineMismatch")
+
+
+CLAIM = Claim(["ReadWriteOnce"], "tiny", "claim-1")
+AT_WORK = {"pods": [TRAINER, SERVER], "children": [RANKS, SERVERS], "claim": CLAIM}
+
+
+def edited(current, **changes):
+    return current.replace(spec=job(**changes).spec, metadata=current.metadata.replace(generation=2))
+
+
+def pods_spec(plan):
+    return json.loads(wanted(plan, "ConfigMap")["data"]["job.json"])["spec"]
+
+
+def test_a_running_attempt_keeps_its_pods_settings_and_the_next_takes_the_edit():
+    current = edited(started(), trainer={"replicas": 3}, generation={"gpus": 2, "replicas": 2}, maxSteps=9)
+    current, plan = advance(current, **AT_WORK)
+    assert (reason(plan), plan.unwanted, plan.untold) == ("Training", [], TRAINER)
+    assert (wanted(plan, "Job")["spec"]["parallelism"], wanted(plan, "StatefulSet")["spec"]["replicas"]) == (1, 2)
+    assert (pods_spec(plan)["trainer"], pods_spec(plan)["maxSteps"]) == ({"gpus": 2}, 9)
+    assert advance(current, **AT_WORK | {"pods": [replace(TRAINER, told="2")]})[1].untold is None
+    planned = MemoryPlan(peak_gib=60.5, micro_batch_tokens=4096, activation_checkpointing=False, host_memory_gib=50)
+    current, _ = advance(current, **AT_WORK | {"pods": [exited(1, "Error", "a crash", step=0, plan=planned)]})
+    _, plan = advance(current, NOW + 1000, claim=CLAIM)
+    assert (wanted(plan, "Job")["spec"]["parallelism"], pods_spec(plan)["generation"]["gpus"]) == (3, 2)
+    assert plan.status.plan is None
+
+
+def test_a_refused_template_fails_a_new_job_and_only_stalls_one_that_has_trained():
+    refusal = Reason("InvalidInput", "The API server refused the Job.")
+    trained, _ = advance(started(), progress=Report(step=5), **AT_WORK)
+    assert [advance(each, refusal=refusal, claim=CLAIM)[1].status.finished for each in (started(), trained)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("claim", [None, replace(CLAIM, deleting=True), replace(CLAIM, uid="claim-2")])
+def test_a_claim_that_is_lost_fails_a_job_only_once_it_has_trained(claim):
+    fresh, _ = advance(started(), **AT_WORK)
+    trained, _ = advance(fresh, progress=Report(step=5), **AT_WORK)
+    _, plan = advance(trained, **AT_WORK | {"claim": claim})
+    assert (reason(plan), plan.wanted) == ("ClaimLost", [])
+    assert not advance(fresh, **AT_WORK | {"claim": claim})[1].status.finished
+
+
+def test_a_job_does_not_start_on_a_claim_that_goes_with_an_earlier_job():
+    assert reason(advance(job(), claim=replace(CLAIM, owner="earlier"))[1]) == "ClaimDeleting"
+
+
+def test_the_wait_after_a_shortage_doubles_until_a_step_is_made():
+    seen = {
+        "pods": [TRAINER, Pod(SERVER.name, "generation", 1, problem=Reason("Unschedulable", ""))],
+        "children": [RANKS],
+    }
+    stalled, _ = advance(started(), **seen)
+    jobs = [stalled.replace(status=stalled.status.replace(releases=count)) for count in (0, 2, 4, 50)]
+    plans = [advance(each, NOW + 300, **seen)[1] for each in jobs]
+    first, *later = (plan.wake_at - NOW - 301 for plan in plans)
+    assert (later, plans[0].status.releases) == (pytest.approx([4 * first, 16 * first, 16 * first], abs=16), 1)
+    assert advance(jobs[1], progress=Report(step=1), **AT_WORK)[1].status.releases is None
+
+
+@pytest.mark.parametrize(("disrupted", "failures"), [(True, 0), (False, 1)])
+def test_an_exit_by_a_signal_is_judged_only_once_the_kubelet_could_have_called_it_an_eviction(disrupted, failures):
+    terminated = {"exitCode": 137, "reason": "Error", "finishedAt": to_time(NOW)}
+    body = {
+        "metadata": {"name": "p", "labels": {ROLE: "trainer", ATTEMPT: "1"}},
+        "spec": {"containers": []},
+        "status": {"phase": "Running", "containerStatuses": [{"name": "trainer", "state": {"terminated": terminated}}]},
+    }
+    current, plan = advance(started(), pods=[read_pod(body)], children=[RANKS])
+    assert (plan.status.failures, plan.wake_at) == (None, NOW + 15)
+    pod = replace(read_pod(body), disrupted=disrupted)
+    assert advance(current, NOW + 15, pods=[pod], children=[RANKS])[1].status.failures == failures
+
+
+def queued_with(**admission):
+    current = started(labels={"kueue.x-k8s.io/queue-name": "q"})
+    return current, Child("Workload", "rljob-tiny-1", "w", admission=Admission(**admission))
+
+
+def test_a_deactivated_job_drops_its_pods_and_keeps_its_workload_until_that_is_active():
+    current, workload = queued_with(active=False, evicted=True)
+    current, plan = advance(current, pods=[TRAINER], children=[workload, RANKS])
+    assert ([child.name for child in plan.unwanted], plan.status.failures) == ([RANKS.name, TRAINER.name], 0)
+    current, plan = advance(current, NOW + 9999, children=[workload])
+    assert (reason(plan), plan.unwanted, plan.status.attempts) == ("Deactivated", [], 1)
+    active = replace(workload, admission=Admission())
+    assert advance(current, NOW + 9999, children=[active])[1].unwanted == [active]
+
+
+def test_kueues_timeout_for_ready_pods_counts_as_a_failure():
+    current, _ = queued_with()
+    status = {"admission": {}, "conditions": [{"type": "Evicted", "status": "True", "reason": "PodsReadyTimeout"}]}
+    body = {
+        "metadata": {"name": "rljob-tiny-1", "uid": "w", "generation": 1},
+        "spec": {"podSets": []},
+        "status": status,
+    }
+    _, plan = advance(current, children=[read_child("Workload", body)])
+    assert (plan.status.failures, plan.wake_at) == (1, NOW + 5)
+
+
+@pytest.mark.parametrize(("server", "told"), [(SERVER, "rljob-tiny-1"), (replace(SERVER, ready=False), None)])
+def test_kueue_hears_that_pods_are_ready_only_when_generation_pods_are_too(server, told):
+    current, workload = queued_with(admitted=True)
+    assert advance(current, pods=[TRAINER, server], children=[workload, RANKS])[1].ready_workload == told
+
+
+def test_a_child_that_kueue_takes_over_stalls_the_job_and_costs_no_failure():
+    metadata = {"name": RANKS.name, "uid": "j", "generation": 1, "labels": {"kueue.x-k8s.io/queue-name": "default"}}
+    taken = read_child("Job", {"metadata": metadata, "spec": {"suspend": True}})
+    assert "externalFrameworks" in advance(started(), children=[taken])[1].status.condition("Stalled").message
+    assert advance(started(), pods=[replace(TRAINER, deleting=True)], children=[taken])[1].status.failures == 0
+
+
+@pytest.mark.parametrize(("claim", "path"), [("other-runs", "/rljob/resumed"), ("tiny-runs", "/rljob/storage/other-1")])
+def test_a_resumed_run_is_mounted_only_until_the_job_has_a_checkpoint_of_its_own(claim, path):
+    def variable(plan):
+        return {each["name"]: each.get("value") for each in main_container(plan)["env"]}.get("RLJOB_RESUME_FROM")
+
+    resuming, folder = job(resumeFrom={"job": "other"}), Location(claimName=claim, path="other-1")
+    running, failed = (job().replace(status=Status(phase=phase, runFolder=folder)) for phase in ("Running", "Failed"))
+    assert reason(advance(resuming, upstream={"other": running})[1]) == "WaitingForJob"
+    current, plan = advance(resuming, upstream={"other": failed})
+    assert variable(plan) == path
+    _, plan = advance(current, progress=Report(step=4, checkpoint="checkpoints/step-4"), **AT_WORK)
+    assert (variable(plan), "other-runs" in json.dumps(plan.wanted)) == (None, False)

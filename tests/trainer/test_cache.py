@@ -99,3 +99,13 @@ def test_several_processes_give_what_one_does_and_name_a_bad_row(model, rows, tm
     rows.write_text(rows.read_text().replace('"answer": 40', '"answer": ""'))
     with pytest.raises(InputError, match='line 41: column "answer" is empty'):
         load(model, rows, tmp_path / "together")
+
+
+def test_a_huge_row_is_skipped_without_being_tokenized_whole_and_a_sparse_one_is_kept(model, tmp_path, monkeypatch):
+    prompts = ["say " * 2_000_000, "say" + " " * 100_000 + "red"]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"prompt": text, "answer": "a"}) + "\n" for text in prompts))
+    lengths, encode = [], Renderer.encode
+    monkeypatch.setattr(Renderer, "encode", lambda self, texts: lengths.extend(map(len, texts)) or encode(self, texts))
+    dataset = load(model, tmp_path / "a.jsonl", tmp_path / "cache", {"maxPromptTokens": 12})
+    assert (len(dataset), len(dataset.prompt(0).ids), list(dataset.summary.notes.values())) == (1, 6, [1])
+    assert max(lengths) < 101_000

@@ -2,11 +2,14 @@ import gzip
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import requests
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
 from rljob_api.errors import InputError, JobError
 from rljob_api.inputs import Data, Source
@@ -197,6 +200,29 @@ def test_data_comes_from_a_web_server(web_folder):
         read(f"{address}/b.csv?signature=abc")
     with pytest.raises(JobError, match="a.csv cannot be fetched"):
         read(f"http://127.0.0.1:{free_port()}/a.csv")
+
+
+def test_a_web_server_is_reached_through_the_proxy_that_the_variables_name(web_folder, monkeypatch):
+    """A proxy is asked for the whole address, which this server takes for a path."""
+    folder, proxy = web_folder
+    closed = f"127.0.0.1:{free_port()}"
+    (folder / "http:" / closed).mkdir(parents=True)
+    (folder / "http:" / closed / "a.csv").write_text(CSV)
+    monkeypatch.setenv("http_proxy", proxy)
+    monkeypatch.setenv("no_proxy", "")
+    assert read(f"http://{closed}/a.csv") == EXPECTED
+
+
+@pytest.mark.parametrize(("status", "raised"), [(401, InputError), (403, InputError), (503, JobError)])
+def test_a_data_set_that_the_hub_refuses_is_final_and_its_outage_is_not(monkeypatch, status, raised):
+    def answer(*_, **__):
+        response = SimpleNamespace(status_code=status, headers={}, request=None)
+        raise HfHubHTTPError(f"{status} for the data set", response=response)
+
+    monkeypatch.setattr(HfApi, "repo_info", answer)
+    with pytest.raises(JobError, match=f"cannot be fetched: {status}") as caught:
+        read(f"hf://datasets/some/set-{status}/a.csv")
+    assert caught.type is raised
 
 
 @pytest.mark.slow

@@ -1,23 +1,22 @@
 """Whole runs in which something fails or hangs."""
 
+import errno
 import json
 import os
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 
 from rljob_api import Report, pod
-from rljob_api.errors import InputError, JobError
-from rljob_api.inputs import Pretrained
+from rljob_api.errors import JobError
 from rljob_trainer.algorithms import grpo
 from rljob_trainer.algorithms.grpo import GrpoAlgorithm
 from rljob_trainer.generation.embedded import EmbeddedEngine
-from rljob_trainer.rendering.pretrained import load_config
 from rljob_trainer.rewards import scorer
 from rljob_trainer.runtime.outcome import leave_report, read_report
 from rljob_trainer.runtime.pod_context import PodContext
@@ -175,28 +174,19 @@ def test_a_rank_that_never_meets_the_others_trips_the_watchdog(tmp_path, model):
     assert "meeting the other ranks" in report["message"]
 
 
-@pytest.mark.parametrize(
-    ("status", "raised"), [(404, InputError), (401, InputError), (403, InputError), (503, JobError)]
-)
-def test_only_an_answer_of_the_hub_that_would_be_repeated_is_final(monkeypatch, status, raised):
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", "RepoNotFound" if status in (401, 404) else "")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
+@pytest.mark.parametrize("place", ["job.json", "data-cache", "metrics.jsonl", "samples.jsonl", "result.json", ".lock"])
+def test_a_disk_that_fills_anywhere_is_named_and_the_run_goes_on_once_there_is_room(runner, model, monkeypatch, place):
+    job = policy_job(model, maxSteps=1, logging={"samples": 1})
+    path_open = Path.open
 
-        do_GET = do_HEAD
+    def open_until_full(path, mode="r", *rest, **options):
+        if place in str(path) and mode[0] in "wa":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        return path_open(path, mode, *rest, **options)
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
-        with pytest.raises(JobError, match="model some/model cannot be loaded") as caught:
-            load_config(Pretrained(name="some/model"))
-        server.shutdown()
-    assert caught.type is raised
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_until_full)
+        failed = runner(job)
+    assert (failed.status, "Traceback" in failed.err) == (1, False)
+    assert re.search(f"rljob: The disk is full: {failed.folder}/.*{place}", failed.err)
+    assert [line["step"] for line in runner(job).lines] == [0, 1]

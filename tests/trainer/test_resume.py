@@ -248,7 +248,7 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, 
         patch.setattr(export, "save_file", full)
         failed = runner(job(model))
     assert (failed.status, failed.saved) == (1, [2])
-    assert "is full. The last checkpoint is whole" in failed.err
+    assert f"The disk is full: {failed.folder}" in failed.err
     assert_same_run(runner(job(model)), runner(job(model), output="whole"))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tools.cluster.sandbox import volume_path
 from tools.programs import ROOT, program
 
 SYSTEM = "rljob-system"
+CHART = ROOT / "charts" / "rljob"
 RESTRICTED = {"pod-security.kubernetes.io/enforce": "restricted"}
 
 
@@ -35,6 +37,12 @@ class Cluster:
             raise CommandFailed(done.stderr)
         return done.stdout
 
+    def rljob(self, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+        """The command line, with this cluster's kubectl."""
+        path = os.pathsep.join([str(Path(program("kubectl")).parent), self.env["PATH"]])
+        command = [sys.executable, "-m", "rljob_cli", *arguments]
+        return subprocess.run(command, env=self.env | {"PATH": path}, capture_output=True, text=True)
+
     def kubectl(self, *arguments: str | Path) -> str:
         return self.run("kubectl", *arguments)
 
@@ -47,7 +55,7 @@ class Cluster:
     def add_namespace(self, name: str) -> None:
         self.apply(name, {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": RESTRICTED}})
 
-    def install(self, *settings: str, chart: Path = ROOT / "charts" / "rljob") -> None:
+    def install(self, *settings: str, chart: Path = CHART) -> None:
         self.add_namespace(SYSTEM)
         flags = [f"--set={setting}" for setting in settings]
         self.run("helm", "upgrade", "--install", "--reset-values", "rljob", chart, "-n", SYSTEM, *flags)
@@ -57,8 +65,8 @@ class Cluster:
         """`kubectl wait` fails, instead of waiting, on a CRD so new that its conditions are null."""
         wait_until(lambda: self.kubectl("wait", "--for=condition=Established", "crd", which), "the CRDs")
 
-    def wait_for_operator(self) -> None:
-        self.kubectl("rollout", "status", "-n", SYSTEM, "deployment/rljob-operator", "--timeout=300s")
+    def wait_for_operator(self, seconds: int = 300) -> None:
+        self.kubectl("rollout", "status", "-n", SYSTEM, "deployment/rljob-operator", f"--timeout={seconds}s")
 
 
 class LocalCluster(Cluster):
@@ -69,6 +77,7 @@ class LocalCluster(Cluster):
         self.plane = ControlPlane(folder)
         super().__init__(self.plane.kubeconfig)
         self.env |= {"KUBECACHEDIR": str(folder / "kube-cache")}
+        self.images: dict[str, Path] = {}  # those that are not this checkout, each with its programs in a folder
         self._node: Node | None = None
         self._prometheus: Process | None = None
         self.prometheus_url = f"http://127.0.0.1:{free_port()}"
@@ -78,12 +87,12 @@ class LocalCluster(Cluster):
         assert self._node
         return self._node
 
-    def start(self, *settings: str, gpus: int = 4) -> None:
+    def start(self, *settings: str, gpus: int = 4, chart: Path = CHART) -> None:
         self.plane.start("etcd", "kube-apiserver")
-        self.install("operator.pollSeconds=1", *settings)
+        self.install("operator.pollSeconds=1", *settings, chart=chart)
         # After the CRD: the garbage collector looks for new kinds only every 30 s.
         self.plane.start("kube-controller-manager", "kube-scheduler")
-        self._node = Node(self.plane, gpus)
+        self._node = Node(self.plane, gpus, self.images)
         self._node.start()
         self.wait_for_operator()
 

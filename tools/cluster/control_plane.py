@@ -20,29 +20,35 @@ CONTROLLERS = (
 
 
 class ControlPlane:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, for_real_node: bool = False) -> None:
         self.folder = folder
-        self._token = secrets.token_hex(16)
-        port = free_port()
-        self.url = f"https://127.0.0.1:{port}"
+        self.token = secrets.token_hex(16)
+        self.port = free_port()
+        self.url = f"https://127.0.0.1:{self.port}"
         self._authority = folder / "certs" / "apiserver.crt"
-        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", self._token)
+        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", self.token)
         self._session = requests.Session()
         self._processes = dict[str, Process]()
         self._session.trust_env = False
-        (folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
+        (folder / "tokens.csv").write_text(f"{self.token},admin,admin,system:masters\n")
         key = folder / "accounts.key"
         etcd = f"http://127.0.0.1:{free_port()}"
         peer = f"http://127.0.0.1:{free_port()}"
         subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
+        self.kubelet_certificate = folder / "kubelet.pem"
+        pem = ["-keyout", str(self.kubelet_certificate), "-out", str(self.kubelet_certificate)]
+        request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=kubelet"]
+        subprocess.run([*request, *pem], check=True, capture_output=True)
+        leases = {"level": "None", "resources": [{"group": "coordination.k8s.io"}]}
         writes = {"level": "Metadata", "userGroups": ["system:serviceaccounts"], "verbs": WRITES}
         policy = {
             "apiVersion": "audit.k8s.io/v1",
             "kind": "Policy",
             "omitStages": ["RequestReceived"],
-            "rules": [writes],
+            "rules": [leases, writes],
         }
         (folder / "audit.json").write_text(json.dumps(policy))
+        controllers = "*" if for_real_node else CONTROLLERS
         client = {"kubeconfig": self.kubeconfig, "secure-port": 0, "leader-elect": "false", "kube-api-qps": 300}
         self._flags: dict[str, dict[str, Any]] = {
             "etcd": {
@@ -56,7 +62,7 @@ class ControlPlane:
                 "etcd-servers": etcd,
                 "bind-address": "127.0.0.1",
                 "advertise-address": "127.0.0.1",
-                "secure-port": port,
+                "secure-port": self.port,
                 "endpoint-reconciler-type": "none",
                 "cert-dir": folder / "certs",
                 "token-auth-file": folder / "tokens.csv",
@@ -67,10 +73,15 @@ class ControlPlane:
                 "service-account-signing-key-file": key,
                 "service-account-issuer": "https://kubernetes.default.svc",
                 "service-cluster-ip-range": "10.96.0.0/16",
+                "kubelet-preferred-address-types": "Hostname",
+                "kubelet-client-certificate": self.kubelet_certificate,
+                "kubelet-client-key": self.kubelet_certificate,
+                "feature-gates": f"TranslateStreamCloseWebsocketRequests={for_real_node}",  # into SPDY
                 "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",
                 "disable-admission-plugins": "TaintNodesByCondition",
             },
-            "kube-controller-manager": client | {"controllers": CONTROLLERS, "kube-api-burst": 300},
+            "kube-controller-manager": client
+            | {"controllers": controllers, "root-ca-file": self._authority, "kube-api-burst": 300},
             "kube-scheduler": client | {"kube-api-burst": 300},
         }
 
@@ -87,8 +98,8 @@ class ControlPlane:
 
     def request(self, method: str, path: str, body: Any = None, content: str = "", **options: Any) -> requests.Response:
         kind = content or ("merge-patch+json" if method == "PATCH" else "json")
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{kind}"}
-        data = None if body is None else json.dumps(body)
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": f"application/{kind}"}
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         options = {"timeout": 60} | options
         return self._session.request(
             method, self.url + path, data=data, headers=headers, verify=str(self._authority), **options
@@ -101,7 +112,7 @@ class ControlPlane:
         return response.json()
 
     def operator_writes(self) -> int:
-        """From the audit log. Only the operator uses a service account here."""
+        """From the audit log, without its Lease. Only the operator uses a service account here."""
         return (self.folder / "audit.log").read_bytes().count(b"\n")
 
     def write_kubeconfig(self, path: Path, token: str) -> Path:

@@ -6,27 +6,37 @@ import random
 import re
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from rljob_api.base import Json
 from tools.cluster.control_plane import ControlPlane
-from tools.cluster.pod import LocalPod
+from tools.cluster.kubelet_api import KubeletApi
+from tools.cluster.pod import Container, LocalPod
 from tools.programs import TOOLS
 
 NAME = "local"
+OWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout
 # A pod has only its own variables, and those by which this machine reaches the Hub and shares its cores.
 OF_THE_MACHINE = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(?i:\w+_proxy)|OMP_NUM_THREADS")
 
 
-def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110) -> None:
+def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110, port: int = 0) -> None:
     room = {"cpu": "1000", "memory": "1Ti", "pods": str(pods), "nvidia.com/gpu": str(gpus), "amd.com/gpu": "1"}
     status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    kubelet = {
+        "addresses": [{"type": "Hostname", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+    }
     plane.call(
         "POST",
         "/api/v1/nodes",
-        {"metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}}, "status": status},
+        {
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
+            "status": status | (kubelet if port else {}),
+        },
     )
 
 
@@ -43,7 +53,7 @@ def provision(plane: ControlPlane, claim: Json) -> None:
 
 
 class Node(threading.Thread):
-    def __init__(self, plane: ControlPlane, gpus: int) -> None:
+    def __init__(self, plane: ControlPlane, gpus: int, images: Mapping[str, Path]) -> None:
         super().__init__(daemon=True)
         self._plane = plane
         self._stopping = threading.Event()
@@ -63,7 +73,9 @@ class Node(threading.Thread):
             "HF_HUB_CACHE": str(hub),
         }
         self._hosts.write_text("{}")
-        register(plane, NAME, gpus)
+        self._images = images
+        self._api = KubeletApi(plane.kubelet_certificate, self._container)
+        register(plane, NAME, gpus, port=self._api.port)
 
     def run(self) -> None:
         while not self._stopping.wait(0.25):
@@ -81,6 +93,7 @@ class Node(threading.Thread):
             pod.vanished.set()
         for pod in self.pods.values():
             pod.join()
+        self._api.close()
 
     def find(self, namespace: str, prefix: str) -> list[LocalPod]:
         """The pods with a running process whose names start with `prefix`."""
@@ -91,6 +104,18 @@ class Node(threading.Thread):
             if p.body["metadata"]["namespace"] == namespace and p.body["metadata"]["name"].startswith(prefix)
         ]
 
+    def _container(self, namespace: str, name: str, container: str) -> Container:
+        pods = {
+            (pod.body["metadata"]["namespace"], pod.body["metadata"]["name"]): pod for pod in list(self.pods.values())
+        }
+        return {each.status["name"]: each for each in pods[namespace, name].containers}[container]
+
+    def _variables(self, image: str) -> dict[str, str] | None:
+        """What a container of this image inherits. None if it cannot be pulled."""
+        if programs := self._images.get(image):
+            return self._inherited | {"PATH": f"{programs}{os.pathsep}{self._inherited['PATH']}"}
+        return self._inherited if image.startswith(OWN_IMAGES) else None
+
     def _sync(self) -> None:
         plane = self._plane
         listed = plane.call("GET", "/api/v1/pods", fieldSelector=f"spec.nodeName={NAME}")["items"]
@@ -100,7 +125,7 @@ class Node(threading.Thread):
             self.pods.pop(uid).join()
         for uid, body in bodies.items():
             if uid not in self.pods:
-                self.pods[uid] = LocalPod(plane, body, next(self._addresses), self._inherited)
+                self.pods[uid] = LocalPod(plane, body, next(self._addresses), self._variables)
                 self.pods[uid].start()
             self.pods[uid].body = body
         for claim in plane.call("GET", "/api/v1/persistentvolumeclaims")["items"]:

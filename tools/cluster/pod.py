@@ -3,7 +3,7 @@
 import http.client
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -13,15 +13,17 @@ from tools.cluster.control_plane import ControlPlane
 from tools.cluster.process import Process
 from tools.cluster.sandbox import Missing, Sandbox
 
-KNOWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout; any other cannot be pulled
+Pull = Callable[[str], Mapping[str, str] | None]  # from an image to its variables
 
 
 class Container:
-    def __init__(self, spec: Json, sandbox: Sandbox, ip: str, inherited: Mapping[str, str], restarts: bool) -> None:
+    def __init__(self, spec: Json, sandbox: Sandbox, ip: str, pull: Pull, restarts: bool) -> None:
         self._spec = spec
         self._sandbox = sandbox
         self._ip = ip
-        self._inherited = inherited
+        self._pull = pull
+        self.variables: dict[str, str] = {}
+        self.log = sandbox.folder / f"{spec['name']}.log"
         self._restarts = restarts
         self.process: Process | None = None
         self.status: Json = {"name": spec["name"], "image": spec["image"], "imageID": "", "restartCount": 0}
@@ -48,15 +50,14 @@ class Container:
         self.status |= {"ready": False, "state": {"waiting": {"reason": reason, "message": message}}}
 
     def _start(self) -> None:
-        if not self._spec["image"].startswith(KNOWN_IMAGES):
+        if (inherited := self._pull(self._spec["image"])) is None:
             return self._wait("ErrImagePull", "this node has no such image")
         try:
             command, variables, self._message = self._sandbox.prepare(self._spec)
         except Missing as error:
             return self._wait("CreateContainerConfigError", str(error))
-        self.process = Process(
-            command, self._sandbox.folder / f"{self._spec['name']}.log", {**self._inherited, **variables}
-        )
+        self.variables = {**inherited, **variables}
+        self.process = Process(command, self.log, self.variables)
         self.status["restartCount"] += "lastState" in self.status
         self.status["state"] = {"running": {"startedAt": to_time(time.time())}}
         return None
@@ -68,7 +69,8 @@ class Container:
         ending = {
             "exitCode": code,
             "reason": "Error" if code else "Completed",
-            "message": message.decode(errors="replace"),
+            "message": message[: self._sandbox.message_bytes].decode(errors="replace"),
+            "finishedAt": to_time(time.time()),
         }
         self.process = None
         self.status |= {"ready": False, "state": {"terminated": ending}}
@@ -91,7 +93,7 @@ class Container:
 
 
 class LocalPod(threading.Thread):
-    def __init__(self, plane: ControlPlane, body: Json, ip: str, inherited: Mapping[str, str]) -> None:
+    def __init__(self, plane: ControlPlane, body: Json, ip: str, pull: Pull) -> None:
         super().__init__(daemon=True)
         self.body = body
         self.ip = ip
@@ -101,11 +103,12 @@ class LocalPod(threading.Thread):
         self._sandbox = Sandbox(plane, body, ip)
         restarts = body["spec"]["restartPolicy"] == "Always"
         self.containers = [
-            Container(container, self._sandbox, ip, inherited, restarts) for container in body["spec"]["containers"]
+            Container(container, self._sandbox, ip, pull, restarts) for container in body["spec"]["containers"]
         ]
         self.vanished = threading.Event()
         self._kill_at: float | None = None
-        self._mounted_at = 0.0
+        self._is_mounted = False
+        self._synced: Json | None = None  # its annotations then
         self._reported = dict[str, object]()
         self._complained = False
 
@@ -132,9 +135,12 @@ class LocalPod(threading.Thread):
                 process.terminate()
         if self._kill_at and now > self._kill_at:
             self.kill()
-        if not stopping and now > self._mounted_at + 1 and not all(container.ended for container in self.containers):
+        # A kubelet updates mounted ConfigMaps when the pod changes. Else only every minute or so, and here never.
+        is_due = not self._is_mounted or metadata.get("annotations") != self._synced
+        if not stopping and is_due and not all(container.ended for container in self.containers):
             self._mount()
-        for container in self.containers if self._mounted_at or stopping else []:
+            self._synced = metadata.get("annotations")
+        for container in self.containers if self._is_mounted or stopping else []:
             container.tick(stopping=stopping)
         if (status := self._status()) != self._reported:
             body = {"metadata": {"uid": metadata["uid"]}, "status": status}
@@ -150,9 +156,9 @@ class LocalPod(threading.Thread):
     def _mount(self) -> None:
         try:
             self._sandbox.mount()
-            self._mounted_at = time.monotonic()
+            self._is_mounted = True
         except Missing as error:
-            if not self._mounted_at and not self._complained:
+            if not self._is_mounted and not self._complained:
                 subject = {"kind": "Pod", **{key: self.body["metadata"][key] for key in ("namespace", "name", "uid")}}
                 event = {"metadata": {"generateName": "mount."}, "involvedObject": subject, "type": "Warning"}
                 event |= {"reason": "FailedMount", "message": f"MountVolume.SetUp failed: {error}"}
@@ -168,5 +174,5 @@ class LocalPod(threading.Thread):
         if all(container.ended for container in self.containers):
             phase = "Failed" if any(status["state"]["terminated"]["exitCode"] for status in statuses) else "Succeeded"
         ready = {"type": "Ready", "status": str(all(status["ready"] for status in statuses))}
-        address = {"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self._mounted_at else {}
+        address = {"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self._is_mounted else {}
         return {"phase": phase, "conditions": [ready], "containerStatuses": statuses, **address}

@@ -24,6 +24,8 @@ class Sandbox:
         self._api = f"/api/v1/namespaces/{metadata['namespace']}"
         self.folder = plane.folder / "pods" / f"{metadata['namespace']}.{metadata['name']}.{metadata['uid'][:8]}"
         self.folder.mkdir(parents=True, exist_ok=True)
+        containers = len(pod["spec"]["containers"]) + len(pod["spec"].get("initContainers", []))
+        self.message_bytes = 12 * 1024 // containers  # a kubelet keeps the start of each termination message
 
     def mount(self) -> None:
         """Called again, it brings ConfigMaps up to date."""

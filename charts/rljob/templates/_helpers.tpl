@@ -18,9 +18,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 - {apiGroups: [apps], resources: [statefulsets], verbs: *all}
 - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: *all}
 - {apiGroups: [""], resources: [configmaps, services], verbs: *all}
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
-- {apiGroups: [""], resources: [events], verbs: [list, create]}
+- {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
 - {apiGroups: [""], resources: [secrets], verbs: [create]}
 {{- if .Values.kueue.enabled }}
 - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: *all}

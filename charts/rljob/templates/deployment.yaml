@@ -10,6 +10,8 @@
   "maxBackoffSeconds" .Values.maxBackoffSeconds
   "pollSeconds" .Values.operator.pollSeconds
   "resyncSeconds" .Values.operator.resyncSeconds
+  "readerImage" (include "rljob.image" (dict "image" .Values.operator.image "chart" .Chart))
+  "lease" (dict "namespace" .Release.Namespace "name" (include "rljob.name" .))
   "kueue" .Values.kueue.enabled }}
 apiVersion: apps/v1
 kind: Deployment
@@ -18,8 +20,8 @@ metadata:
   namespace: {{ quote .Release.Namespace }}
   labels: {{- include "rljob.selector" . | nindent 4 }}
 spec:
-  replicas: 1
-  strategy: {type: Recreate} # the old pod is gone before the new one starts
+  replicas: {{ .Values.operator.replicas | default 1 }}
+  strategy: {type: Recreate} # an operator of the first release knows no Lease
   selector:
     matchLabels: {{- include "rljob.selector" . | nindent 6 }}
   template:
@@ -32,6 +34,12 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.operator.nodeSelector }}
       tolerations: {{ toJson .Values.operator.tolerations }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "rljob.selector" . | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -44,6 +52,8 @@ spec:
             - {name: RLJOB_SETTINGS, value: {{ toJson $settings | quote }}}
             - name: RLJOB_ADDRESS
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: RLJOB_WORKER
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports: [{name: metrics, containerPort: 8080}]
           readinessProbe:
             httpGet: {path: /readyz, port: 8080}

@@ -14,18 +14,22 @@ DEFAULT_SIZE = "200Gi"
 
 
 def owned(job: RLJob, api_version: str, kind: str, name: str, **body: object) -> Json:
-    owner = {"apiVersion": API_VERSION, "kind": "RLJob", "name": job.metadata.name, "uid": job.metadata.uid}
     metadata = {"name": name, "namespace": job.metadata.namespace, "labels": names.labels(job)}
-    owners = [owner | {"controller": True}]
-    return {"apiVersion": api_version, "kind": kind, "metadata": metadata | {"ownerReferences": owners}, **body}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata | _ownership(job), **body}
+
+
+def _ownership(job: RLJob) -> Json:
+    owner = {"apiVersion": API_VERSION, "kind": "RLJob", "name": job.metadata.name, "uid": job.metadata.uid}
+    return {"ownerReferences": [owner | {"controller": True}]}
 
 
 def access_mode(job: RLJob) -> str:
-    return "ReadWriteOnce" if max(pod_counts(job).values()) == 1 else "ReadWriteMany"
+    by_default = "ReadWriteOnce" if max(pod_counts(job).values()) == 1 else "ReadWriteMany"
+    return job.spec.storage.access_mode or by_default
 
 
 def claim(job: RLJob) -> Json:
-    """It has no owner, so checkpoints outlive the job."""
+    """Without storage.deleteWithJob it has no owner, so checkpoints outlive the job."""
     storage = job.spec.storage
     spec: Json = {
         "accessModes": [access_mode(job)],
@@ -34,7 +38,8 @@ def claim(job: RLJob) -> Json:
     if storage.storage_class_name:
         spec["storageClassName"] = storage.storage_class_name
     metadata = {"name": names.claim(job), "namespace": job.metadata.namespace, "labels": {JOB: job.metadata.name}}
-    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+    ownership = _ownership(job) if storage.delete_with_job else {}
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata | ownership, "spec": spec}
 
 
 def token(job: RLJob) -> Json:
@@ -85,8 +90,10 @@ def _stateful_set(job: RLJob, role: Role, template: Json, replicas: int) -> Json
 
 def _config(job: RLJob) -> Json:
     # Without defaults, so that a newer operator's new fields do not reach an older trainer.
-    templates = {role.name: {"template"} for role in ROLES}
-    spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=templates)
+    left_out = {role.name: {"template"} for role in ROLES}
+    if job.status.started_with and job.status.started_with.adopted:
+        left_out["stop"] = {"required"}  # the operator applies it by itself too
+    spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
     return owned(job, "v1", "ConfigMap", names.config(job), data={JOB_KEY: json.dumps(document)})
 

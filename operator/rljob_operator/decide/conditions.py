@@ -28,7 +28,8 @@ def in_phase(status: Status, phase: Phase, why: Reason, now: float, stall: Reaso
     """The Running condition always says why the job is in its phase. Others appear once they have held."""
     status = with_condition(status.replace(phase=phase), "Running", phase == "Running", stall or why, now)
     if phase in ("Complete", "Failed"):
-        status = with_condition(status, phase, True, why, now).replace(completion_time=to_time(now), retry_time=None)
+        status = with_condition(status, phase, True, why, now)
+        status = status.replace(completion_time=to_time(now), retry_time=None, started_with=None)
     for kind, holds, cause in (("Suspended", why.reason == "Suspended", why), ("Stalled", bool(stall), stall or why)):
         if holds or status.condition(kind):
             status = with_condition(status, kind, holds, cause if holds else Reason(f"Not{kind}", ""), now)

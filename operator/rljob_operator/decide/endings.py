@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from rljob_api import Report, RLJob
 from rljob_api.errors import FINAL_REASONS, Interrupted
-from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
+from rljob_api.stop_rule import ENDINGS
 from rljob_operator.decide import kueue, names
 from rljob_operator.decide.observed import TRAINER, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import Role, pod_counts
 
 # The job is not at fault for these, so releasing pods does not count against backoffLimit.
-SHORTAGES = ("Unschedulable", "OverQuota")
+SHORTAGES = ("Unschedulable", "OverQuota", kueue.TAKEN_OVER)
+MAX_DOUBLINGS = 4  # of the wait after a shortage
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class AttemptFailure:
     message: str
     counts: bool
     wait: float = 1
+    lacked_room: bool = False
 
 
 def trainers(job: RLJob, observed: Observed) -> list[Pod]:
@@ -35,14 +37,16 @@ def leader(job: RLJob, observed: Observed) -> Pod | None:
 def result(job: RLJob, observed: Observed) -> Report | None:
     pod = leader(job, observed)
     report = pod.exit.report if pod and pod.exit else None
-    return report if report and report.reason in (THRESHOLD_REACHED, MAX_STEPS_REACHED) else None
+    return report if report and report.reason in ENDINGS and report.step is not None else None
 
 
 def final_failure(job: RLJob, observed: Observed) -> Reason | None:
+    """A template that is refused after training has begun was edited, and stalls the job until it is edited again."""
     for pod in trainers(job, observed):
         if pod.exit and (report := pod.exit.report) and report.reason in FINAL_REASONS:
             return Reason(str(report.reason), report.message or "")
-    return observed.refusal if observed.refusal and observed.refusal.reason in FINAL_REASONS else None
+    refusal = observed.refusal
+    return refusal if refusal and refusal.reason in FINAL_REASONS and not job.status.step else None
 
 
 def backoff(job: RLJob, settings: Settings) -> float:
@@ -50,18 +54,44 @@ def backoff(job: RLJob, settings: Settings) -> float:
 
 
 def attempt_failure(job: RLJob, observed: Observed, settings: Settings) -> AttemptFailure | None:
-    pods = trainers(job, observed)
-    child = observed.child("Job", names.trainer_job(job))
     wait = backoff(job, settings)
+    return _by_kueue(job, observed, wait) or _of_supports(job, observed) or _of_trainers(job, observed, wait)
+
+
+def _by_kueue(job: RLJob, observed: Observed, wait: float) -> AttemptFailure | None:
+    child = observed.child("Job", names.trainer_job(job))
     admission = kueue.admission_of(job, observed)
+    if admission and not admission.active:
+        return AttemptFailure(f"The job was deactivated in Kueue. {admission.message}".strip(), counts=False)
     if admission and admission.evicted:
-        return AttemptFailure(f"Kueue evicted the job: {admission.message}", counts=False)
+        message = f"Kueue evicted the job: {admission.message}"
+        return AttemptFailure(message, counts=admission.timed_out, wait=wait if admission.timed_out else 1)
     if child and kueue.queue_of(job) and not (admission and admission.admitted):
         return AttemptFailure("The job is no longer admitted by Kueue.", counts=False)
+    if child and child.queued and child.suspended and trainers(job, observed):
+        return AttemptFailure(f"Kueue suspended the Job {child.name}.", counts=False, wait=wait)
+    return None
+
+
+def _of_supports(job: RLJob, observed: Observed) -> AttemptFailure | None:
+    """A new token would differ from the one that running pods hold, so it comes with a new attempt."""
+    if observed.claim and observed.claim.deleting:
+        return AttemptFailure(f"The claim {names.claim(job)} was deleted before the first step.", counts=False)
+    problems = (pod.problem for pod in observed.live_pods if pod.problem)
+    if any(problem.reason == "MissingSecret" and f'"{names.instance(job)}"' in problem.message for problem in problems):
+        return AttemptFailure(f"The Secret {names.instance(job)}, with the job's token, was deleted.", counts=False)
+    return None
+
+
+def _of_trainers(job: RLJob, observed: Observed, wait: float) -> AttemptFailure | None:
+    pods = trainers(job, observed)
+    child = observed.child("Job", names.trainer_job(job))
     if evicted := next((pod for pod in pods if pod.disrupted and (pod.deleting or pod.ended or pod.exit)), None):
         return AttemptFailure(f"Pod {evicted.name} was evicted or preempted.", counts=False)
     if child and child.outcome == "Disrupted":
         return AttemptFailure("A trainer pod was evicted or preempted.", counts=False)
+    if any(observed.now < pod.unexplained_until for pod in pods):
+        return None
     if deleted := next((pod for pod in pods if pod.deleting), None):
         return AttemptFailure(f"Pod {deleted.name} was deleted.", counts=True, wait=wait)
     # When one rank fails the others follow, so the most telling ending is looked for.
@@ -76,15 +106,18 @@ def attempt_failure(job: RLJob, observed: Observed, settings: Settings) -> Attem
     return None
 
 
+def is_waiting_in_vain(job: RLJob, observed: Observed) -> bool:
+    """Whether the attempt is queued, or stalled without all that it needs to train."""
+    return job.status.phase == "Pending" or (_stalled_since(job) is not None and not _is_working(job, observed))
+
+
 def release_pods_at(job: RLJob, observed: Observed, settings: Settings) -> float | None:
     """When a stalled job must let go of the pods that it has. One that is training keeps them."""
-    stalled = job.status.condition("Stalled")
-    held = [pod for pod in observed.live_pods if pod.scheduled_at is not None]
-    working = all(_is_at_work(role, count, held) for role, count in pod_counts(job).items())
-    if not stalled or stalled.status != "True" or not held or working:
+    stalled_since = _stalled_since(job)
+    placed_at = [pod.scheduled_at for pod in observed.live_pods if pod.scheduled_at is not None]
+    if stalled_since is None or not placed_at or _is_working(job, observed):
         return None
-    since = max(to_seconds(stalled.last_transition_time), min(pod.scheduled_at or 0 for pod in held))
-    return since + settings.stall_timeout_seconds
+    return max(stalled_since, min(placed_at)) + settings.stall_timeout_seconds
 
 
 def release_pods(job: RLJob, problem: Reason, settings: Settings) -> AttemptFailure:
@@ -93,7 +126,17 @@ def release_pods(job: RLJob, problem: Reason, settings: Settings) -> AttemptFail
         return AttemptFailure(message, counts=True, wait=backoff(job, settings))
     # Each job waits for a time of its own, or two would take half of the GPUs each for ever.
     share = random.Random(f"{job.metadata.uid}/{job.status.attempts}").uniform(0.1, 1)
-    return AttemptFailure(message, counts=False, wait=1 + share * settings.stall_timeout_seconds)
+    longest = settings.stall_timeout_seconds * 2 ** min(job.status.releases or 0, MAX_DOUBLINGS)
+    return AttemptFailure(message, counts=False, wait=1 + share * longest, lacked_room=True)
+
+
+def _stalled_since(job: RLJob) -> float | None:
+    stalled = job.status.condition("Stalled")
+    return to_seconds(stalled.last_transition_time) if stalled and stalled.status == "True" else None
+
+
+def _is_working(job: RLJob, observed: Observed) -> bool:
+    return all(_is_at_work(role, count, observed.live_pods) for role, count in pod_counts(job).items())
 
 
 def _is_at_work(role: Role, count: int, pods: list[Pod]) -> bool:

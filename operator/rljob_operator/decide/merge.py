@@ -21,12 +21,16 @@ def merge(base: Any, patch: Any, field: str = "") -> Any:
         return base | {key: merge(base.get(key), value, key) for key, value in patch.items()}
     if not (isinstance(base, list) and isinstance(patch, list)) or field in _REPLACED:
         return patch
+    key = _KEYS.get(field)
     merged = list(base)
-    for entry in patch:
-        key = _KEYS.get(field)
-        same = [at for at, old in enumerate(base) if key and isinstance(entry, dict) and old.get(key) == entry.get(key)]
+    for entry in patch:  # one of the two lists is always ours, and short
+        same = [at for at, old in enumerate(base) if key and _name(old, key) == _name(entry, key) is not None]
         if same:
             merged[same[0]] = entry if field in _ONE_SOURCE else merge(base[same[0]], entry)
-        elif entry not in merged:
+        elif entry not in base:
             merged.append(entry)
     return merged
+
+
+def _name(entry: object, key: str) -> object:
+    return entry.get(key) if isinstance(entry, dict) else None

@@ -14,8 +14,16 @@ JOB = "rljob"
 UID = "rljob.dev/uid"
 ROLE = "rljob.dev/role"
 ATTEMPT = "rljob.dev/attempt"
+TOLD = "rljob.dev/generation"  # an annotation of the leader: the last edit that its kubelet was told of
 TRAINER = "trainer"
 GENERATION = "generation"
+
+
+class LeaseName(Model):
+    """The Lease that decides which of several operators acts."""
+
+    namespace: str
+    name: str
 
 
 class Settings(Model):
@@ -33,6 +41,8 @@ class Settings(Model):
     poll_seconds: float = Field(5, gt=0)
     resync_seconds: float = Field(120, gt=0)
     kueue: bool = False
+    reader_image: str | None = None
+    lease: LeaseName | None = None  # without one, the operator takes itself to be alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +82,8 @@ class Pod:
     exit: Exit | None = None  # of a trainer's main container, whatever its sidecars do
     problem: Reason | None = None
     patient_until: float = 0  # before this, its problem is only what every start goes through
+    unexplained_until: float = 0  # a signal ended it, and before this its kubelet may yet say that it was evicted
+    told: str = ""  # its annotation TOLD
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +92,8 @@ class Admission:
 
     admitted: bool = False
     evicted: bool = False
+    timed_out: bool = False  # it was evicted because its pods were not ready in time
+    active: bool = True
     pods_ready: bool = False
     message: str = ""
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -98,6 +112,8 @@ class Child:
     deleting: bool = False
     outcome: str | None = None  # of a Job: Succeeded, Disrupted or Failed
     admission: Admission | None = None
+    queued: bool = False  # Kueue has given it a queue of its own
+    suspended: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +122,9 @@ class Claim:
 
     modes: Sequence[str]
     made_for: str | None = None
+    uid: str = ""
+    owner: str | None = None  # the uid of the job that it is deleted with
+    deleting: bool = False
 
 
 @dataclass(frozen=True)

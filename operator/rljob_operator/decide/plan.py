@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rljob_api import RLJob, Status
+from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
-from rljob_operator.decide import children, endings, kueue, names
-from rljob_operator.decide.lifecycle import deadline, in_attempt, next_status, on_one_node
-from rljob_operator.decide.observed import Child, Observed, Settings, to_seconds
+from rljob_operator.decide import children, endings, kueue, names, storage
+from rljob_operator.decide.conditions import in_phase
+from rljob_operator.decide.edits import as_attempted, in_attempt
+from rljob_operator.decide.lifecycle import deadline, next_status
+from rljob_operator.decide.observed import Child, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
 
@@ -20,6 +22,8 @@ class Plan:
     status: Status
     wanted: Sequence[Json] = ()  # in the order in which to make them
     unwanted: Sequence[Child] = ()  # likewise: owners come before their pods
+    untold: Pod | None = None  # the leader, if its kubelet has not been told of the last edit
+    ready_workload: str | None = None  # to be given the condition PodsReady
     expired: bool = False  # the RLJob itself is to go
     wake_at: float = math.inf  # when to look again even if nothing changes
 
@@ -27,34 +31,70 @@ class Plan:
 def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(job.status)  # the garbage collector has it
-    job = job.replace(status=next_status(job, observed, settings))
+    job = as_attempted(job.replace(status=next_status(job, observed, settings)))
     status = job.status
     wanted = _wanted(job, observed, settings)
-    kept = {(body["kind"], body["metadata"]["name"]) for body in wanted}
-    if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
-        kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
-    if in_attempt(status) or observed.live_pods:  # quota goes back only after the pods
-        kept.add(("Workload", names.workload(job)))
-    if status.phase == "Failed" and any(pod.ended for pod in endings.trainers(job, observed)):
-        kept.add(("Job", names.trainer_job(job)))  # for the logs of its ended pods
-    unwanted = [child for child in observed.children if (child.kind, child.name) not in kept and not child.deleting]
-    # Pods are deleted directly: the garbage collector may be minutes behind, and they hold GPUs.
-    pods = [pod for pod in observed.live_pods if not in_attempt(status) or pod.attempt != status.attempts]
-    ordered = [child for child in unwanted if child.kind in KEEPER_KINDS]
-    ordered += [Child("Pod", pod.name) for pod in pods if not pod.deleting]
-    ordered += [child for child in unwanted if child not in ordered]
-
+    unwanted = _unwanted(status, observed, _kept(job, observed, wanted))
     if status.finished:
         ttl = job.spec.ttl_seconds_after_finished
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
-        return Plan(status, wanted, ordered, expired=observed.now >= expiry, wake_at=expiry)
+        return Plan(status, wanted, unwanted, expired=observed.now >= expiry, wake_at=expiry)
     times = [
         deadline(job),
         endings.release_pods_at(job, observed, settings),
         status.retry_time and to_seconds(status.retry_time),
+        *(time for pod in observed.pods for time in (pod.patient_until, pod.unexplained_until)),
     ]
-    times += [pod.patient_until for pod in observed.pods]
-    return Plan(status, wanted, ordered, wake_at=min((t for t in times if t and t > observed.now), default=math.inf))
+    return Plan(
+        status,
+        wanted,
+        unwanted,
+        untold=_untold(job, observed),
+        ready_workload=names.workload(job) if kueue.has_become_ready(job, observed) else None,
+        wake_at=min((time for time in times if time and time > observed.now), default=math.inf),
+    )
+
+
+def give_up(status: Status, cause: str, observed: Observed) -> Plan:
+    """For a job that cannot be read. Its trainer saves, as it does whenever its pod is deleted."""
+    if not status.finished:
+        status = in_phase(status, "Failed", Reason(InputError.reason, cause), observed.now)
+    quota = {(child.kind, child.name) for child in observed.children if child.kind == "Workload"}
+    return Plan(status, unwanted=_unwanted(status, observed, quota if observed.live_pods else set()))
+
+
+def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[str, str]]:
+    status = job.status
+    kept = {(body["kind"], body["metadata"]["name"]) for body in wanted}
+    if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
+        kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
+    is_deactivated = not status.finished and kueue.deactivation(job, observed)
+    if in_attempt(status) or observed.live_pods or is_deactivated:  # quota goes back only after the pods
+        kept.add(("Workload", names.workload(job)))
+    has_logs = status.phase == "Failed" and any(pod.ended for pod in endings.trainers(job, observed))
+    if has_logs and not (observed.claim and observed.claim.deleting):  # even an ended pod keeps a claim from going
+        kept.add(("Job", names.trainer_job(job)))
+    return kept
+
+
+def _unwanted(status: Status, observed: Observed, kept: set[tuple[str, str]]) -> list[Child]:
+    """Pods are deleted directly: the garbage collector may be minutes behind, and they hold GPUs."""
+    unwanted = [child for child in observed.children if (child.kind, child.name) not in kept and not child.deleting]
+    pods = [pod for pod in observed.live_pods if not in_attempt(status) or pod.attempt != status.attempts]
+    return [
+        *(child for child in unwanted if child.kind in KEEPER_KINDS),
+        *(Child("Pod", pod.name) for pod in pods if not pod.deleting),
+        *(child for child in unwanted if child.kind not in KEEPER_KINDS),
+    ]
+
+
+def _untold(job: RLJob, observed: Observed) -> Pod | None:
+    """A kubelet updates a mounted ConfigMap every minute or so, and at once when the pod itself changes."""
+    leader = endings.leader(job, observed)
+    generation = job.metadata.generation
+    if in_attempt(job.status) and leader and leader.started and generation > 1 and leader.told != str(generation):
+        return leader
+    return None
 
 
 def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
@@ -66,7 +106,7 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
     if not observed.claim and not job.spec.storage.claim_name:
         wanted.insert(0, children.claim(job))
     counts = pod_counts(job)
-    one_node = on_one_node(job, observed) and sum(counts.values()) > 1
+    one_node = storage.on_one_node(job, observed)
     templates = {role: pod_template(job, role, settings, one_node=one_node) for role in counts}
     if kueue.queue_of(job):
         wanted.append(kueue.workload(job, templates))
@@ -88,9 +128,8 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
 
 
 def _may_lack_token(job: RLJob, observed: Observed) -> bool:
-    """Secrets cannot be watched without the right to read them, so the token is made when it may be missing."""
-    is_named = any(pod.problem and names.instance(job) in pod.problem.message for pod in observed.pods)
-    return is_named or not observed.child("Job", names.trainer_job(job))
+    """Secrets cannot be watched without the right to read them. The token is made only before any pod may hold one."""
+    return not observed.live_pods and not observed.child("Job", names.trainer_job(job))
 
 
 def _has_orphans(job: RLJob, role: Role, observed: Observed) -> bool:

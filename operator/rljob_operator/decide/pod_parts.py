@@ -8,6 +8,7 @@ from rljob_operator.decide.observed import GENERATION, TRAINER
 STORAGE = "/rljob/storage"
 CONFIG_MAPS = "/rljob/maps"
 REWARD_MODELS = "/rljob/rewards"
+RESUMED = "/rljob/resumed"
 
 
 def container(role: str, **fields: object) -> Json:
@@ -23,19 +24,28 @@ def pod_field(path: str) -> Json:
 
 
 def trainer_part(job: RLJob) -> Json:
-    """It mounts the users' ConfigMaps and reward models, and says where the other pods are."""
+    """It mounts the users' ConfigMaps and other jobs' folders, and says where the other pods are."""
     volumes: list[Json] = []
     mounts: list[Json] = []
     for at, name in enumerate(job.spec.config_maps):
         volumes.append({"name": f"rljob-map-{at}", "configMap": {"name": name}})
         mounts.append({"name": f"rljob-map-{at}", "mountPath": f"{CONFIG_MAPS}/{name}", "readOnly": True})
+    folders = {f"{REWARD_MODELS}/{name}": model for name, model in sorted((job.status.reward_models or {}).items())}
+    resumed: dict[str, str | Json] = {}
+    if (origin := job.status.resumed_from) and not job.status.checkpoint:  # after that, its claim may be deleted
+        if origin.claim_name == names.claim(job):  # within one mount, files are linked and not copied
+            resumed = {pod.RESUME_FROM: f"{STORAGE}/{origin.path}"}
+        else:
+            resumed = {pod.RESUME_FROM: RESUMED}
+            folders[RESUMED] = origin
     by_claim = {names.claim(job): "rljob-storage"}  # a claim under two volume names never mounts
-    for at, (name, model) in enumerate(sorted((job.status.reward_models or {}).items())):
-        if model.claim_name not in by_claim:
-            by_claim[model.claim_name] = f"rljob-reward-{at}"
-            volumes.append({"name": f"rljob-reward-{at}", "persistentVolumeClaim": {"claimName": model.claim_name}})
-        mount = {"mountPath": f"{REWARD_MODELS}/{name}", "subPath": model.path, "readOnly": True}
-        mounts.append({"name": by_claim[model.claim_name], **mount})
+    for at, (path, folder) in enumerate(folders.items()):
+        if folder.claim_name not in by_claim:
+            by_claim[folder.claim_name] = f"rljob-other-{at}"
+            volumes.append({"name": f"rljob-other-{at}", "persistentVolumeClaim": {"claimName": folder.claim_name}})
+        mounts.append(
+            {"name": by_claim[folder.claim_name], "mountPath": path, "subPath": folder.path, "readOnly": True}
+        )
     variables: dict[str, str | Json] = {
         pod.OUTPUT: f"{STORAGE}/{names.instance(job)}",
         pod.CONFIG_MAPS: CONFIG_MAPS,
@@ -46,7 +56,7 @@ def trainer_part(job: RLJob) -> Json:
         pod.LEADER: f"{names.trainer_job(job)}-0.{names.host(job, TRAINER)}:{pod.RENDEZVOUS_PORT}",
         pod.GENERATION: f"{names.host(job, GENERATION)}:{pod.GENERATION_PORT}",
     }
-    template = container(TRAINER, env=env(variables), volumeMounts=mounts)
+    template = container(TRAINER, env=env(variables | resumed), volumeMounts=mounts)
     template["spec"] |= {"volumes": volumes, "terminationGracePeriodSeconds": pod.GRACE_SECONDS}
     return template
 

@@ -63,7 +63,7 @@ def _main(template: Json, *path: str) -> list[Any]:
         found = template["spec"]["containers"][0]
         for key in path:
             found = found[key]
-    except (KeyError, TypeError):  # a malformed template is the API server's to explain
+    except (LookupError, TypeError):  # a malformed template is the API server's to explain
         return []
     return list(found) if isinstance(found, dict | list) else []
 

@@ -10,7 +10,7 @@ from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.rows import to_preferences, to_row
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.types import Row
+from rljob_trainer.types import Messages, Row
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class PromptEncoder:
             )
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
         texts = [renderer.render(row.prompt, row.where, for_reply=True) for row in rows]
-        for row, ids in zip(rows, renderer.encode(texts), strict=True):
+        for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
             if limit and len(ids) > limit:
                 notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
             elif len(ids) > room:
                 raise InputError(
-                    f"{row.where}: the prompt's {len(ids)} tokens and grpo.maxNewTokens ({self.max_new_tokens}) exceed"
-                    f" the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
+                    f"{row.where}: the prompt has over {room} tokens, so with grpo.maxNewTokens ({self.max_new_tokens})"
+                    f" it exceeds the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
                 )
             else:
                 yield Encoded([ids], row, self.columns_matter)
@@ -73,10 +73,16 @@ class PairEncoder:
         pairs = [pair for cells in records for pair in to_preferences(cells, self.data)]
         if not pairs:  # every ranking was a tie
             return
-        all_chosen = renderer.encode([renderer.render(pair.prompt + pair.chosen, pair.where) for pair in pairs])
-        all_rejected = renderer.encode([renderer.render(pair.prompt + pair.rejected, pair.where) for pair in pairs])
-        for pair, chosen, rejected in zip(pairs, all_chosen, all_rejected, strict=True):
-            if prompt_limit and len(renderer.encode([renderer.render(pair.prompt, pair.where)])[0]) > prompt_limit:
+
+        def tokens(conversations: list[Messages], most: int) -> list[list[int]]:
+            texts = [renderer.render(messages, pair.where) for messages, pair in zip(conversations, pairs, strict=True)]
+            return renderer.encode_up_to(texts, most)
+
+        all_chosen = tokens([pair.prompt + pair.chosen for pair in pairs], limit)
+        all_rejected = tokens([pair.prompt + pair.rejected for pair in pairs], limit)
+        prompts = tokens([pair.prompt for pair in pairs], prompt_limit) if prompt_limit else [[]] * len(pairs)
+        for prompt, chosen, rejected in zip(prompts, all_chosen, all_rejected, strict=True):
+            if prompt_limit and len(prompt) > prompt_limit:
                 notes[f"pairs were skipped, being over data.maxPromptTokens ({prompt_limit})"] += 1
             elif chosen[:limit] == rejected[:limit]:
                 notes[f"pairs were skipped, their sides being equal within {limit} tokens"] += 1

@@ -9,15 +9,18 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
-from rljob_api.errors import InputError, JobError
+from rljob_api.errors import InputError, JobError, causes_of
 from rljob_api.redact import redact
+from rljob_trainer.runs.disk import out_of_space
 
 SCHEMES = ("https", "http", "s3", "hf", "file")
+SILENCE_SECONDS = 300  # a download may take any time, as long as bytes come
 # What servers and stores call the version of a file.
 _VERSION_KEYS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "LastModified", "blob_id")
 
@@ -75,7 +78,7 @@ def _list(uri: str) -> list[_File]:
     elif scheme in SCHEMES:
         web = scheme.startswith("http")  # where a question mark starts a query, and is no glob
         with _fetching(uri):
-            system, path = fsspec.core.url_to_fs(uri)
+            system, path = fsspec.core.url_to_fs(uri, **(_web_options() if web else {}))
             paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
         files = [_File(path, path if web else f"{scheme}://{path}", system) for path in paths]
     else:
@@ -83,6 +86,14 @@ def _list(uri: str) -> list[_File]:
     if not files:
         raise FileNotFoundError(uri)
     return files
+
+
+def _web_options() -> dict[str, Any]:
+    """aiohttp by itself gives a whole download five minutes, and ignores HTTPS_PROXY."""
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(sock_connect=60, sock_read=SILENCE_SECONDS)
+    return {"client_kwargs": {"timeout": timeout, "trust_env": True}}
 
 
 @contextmanager
@@ -95,6 +106,14 @@ def _explained(uri: str) -> Iterator[None]:
         raise InputError(f"{redact(uri)} is a folder. Name its files with a glob, such as *.parquet.") from None
     except (PermissionError, gzip.BadGzipFile, EOFError) as error:
         raise InputError(redact(f"{uri} cannot be read: {error}.")) from None
+    except OSError as error:
+        raise _scratch_full(error) or error from None
+
+
+def _scratch_full(error: Exception) -> JobError | None:
+    return out_of_space(
+        error, Path(tempfile.gettempdir()), "Data is fetched and unzipped there. Set TMPDIR to move it."
+    )
 
 
 @contextmanager
@@ -102,8 +121,22 @@ def _fetching(uri: str) -> Iterator[None]:
     """Each library has errors of its own. All but a refusal may pass, and are worth another attempt."""
     try:
         yield
-    except (FileNotFoundError, PermissionError, ImportError):
+    except (PermissionError, ImportError):
         raise
     except Exception as error:
-        refused = getattr(error, "status", None) in (401, 403) or "Credentials" in type(error).__name__
-        raise (InputError if refused else JobError)(redact(f"{uri} cannot be fetched: {error}")) from None
+        status = _status_of(error)
+        if isinstance(error, FileNotFoundError) and status in (None, HTTPStatus.NOT_FOUND):
+            raise
+        refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or "Credentials" in type(error).__name__
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
+        kind = InputError if refused else JobError
+        raise _scratch_full(error) or kind(redact(f"{uri} cannot be fetched: {cause or error}")) from None
+
+
+def _status_of(error: Exception) -> int | None:
+    """Of the HTTP answer behind an error. aiohttp's errors have it themselves, and the Hub's in their response."""
+    for cause in causes_of(error):
+        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return status
+    return None

@@ -19,7 +19,7 @@ from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
-from rljob_trainer.rendering.pretrained import load_config, loading
+from rljob_trainer.rendering.pretrained import download, load_config, loading
 from rljob_trainer.runtime.world import World
 
 
@@ -40,7 +40,9 @@ def load_network(
     and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
     """
     reward_model = sampling is None
-    with loading(source) as options, _experts_by_shard(layout.shards) if layout.shards else nullcontext():
+    world.on_leader(lambda: download(source, weights=True))  # once, for all ranks that share its cache
+    experts = _experts_by_shard(layout.shards) if layout.shards else nullcontext()
+    with loading(source, weights=True) as options, experts:
         model = _auto_class(reward_model).from_pretrained(
             source.name, **options, **({"num_labels": 1} if reward_model else {})
         )

@@ -13,6 +13,8 @@ from rljob_trainer.rendering.pretrained import load_config, loading, max_length_
 from rljob_trainer.types import Messages
 
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+_BOUNDARY_TOKENS = 64  # at the end of a prefix, which may differ from the whole text's
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Renderer:
@@ -23,10 +25,10 @@ class Renderer:
         self.config = load_config(model)
         with loading(model) as options:
             self.tokenizer = AutoTokenizer.from_pretrained(model.name, **options)
-        if model.chat_template:
-            self.tokenizer.chat_template = model.chat_template
-        if not self.tokenizer.chat_template:
-            raise InputError(f"model {model.name} has no chat template. Use its instruct version, or set chatTemplate.")
+            self.tokenizer.chat_template = model.chat_template or self.tokenizer.chat_template
+            if not self.tokenizer.chat_template:
+                advice = "Use its instruct version, or set chatTemplate."
+                raise InputError(f"model {model.name} has no chat template. {advice}")
         self.max_length = max_length_of(self.config)
 
     def render(self, messages: Messages, where: str, *, for_reply: bool = False) -> str:
@@ -43,6 +45,21 @@ class Renderer:
         return list(
             self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
         )
+
+    def encode_up_to(self, texts: list[str], limit: int) -> list[list[int]]:
+        """Exact for the first `limit` tokens. Of a text far longer than that, only some more follow.
+
+        Tokenizing takes hundreds of bytes a character, so a long text is tried by prefixes that double.
+        """
+        enough = 2 * limit + _BOUNDARY_TOKENS
+        length = _CHARACTERS_PER_TOKEN * enough
+        encoded = self.encode([text[:length] for text in texts])
+        for place, text in enumerate(texts):
+            end = length
+            while end < len(text) and len(encoded[place]) < enough:
+                end *= 2
+                (encoded[place],) = self.encode([text[:end]])
+        return encoded
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True))

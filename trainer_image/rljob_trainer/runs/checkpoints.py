@@ -45,6 +45,11 @@ def checkpoint_name(step: int) -> str:
     return f"checkpoints/step-{step}"
 
 
+def saved_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
 class Checkpoints:
     """Every rank has one, and makes every call but `steps` and `raise_if_failed`. One save is under way at a time."""
 
@@ -58,8 +63,7 @@ class Checkpoints:
         self._writing: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._run.glob("checkpoints/step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return saved_steps(self._run)
 
     def newest_whole(self) -> Resumption:
         """Newer checkpoints that are damaged go to damaged/. If all are, nothing is moved, and it raises."""

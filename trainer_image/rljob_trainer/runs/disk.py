@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rljob_api.base import Json
-from rljob_api.errors import InputError, JobError
+from rljob_api.errors import InputError, JobError, causes_of
 
 FORMAT = 2
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MORE_STORAGE = "The last checkpoint is whole. Give the job more storage, or lower checkpoint.keepLast and keepBest."
 
 
 class Damaged(InputError):
@@ -56,12 +58,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def out_of_space(error: BaseException, folder: Path) -> JobError | None:
-    """torch and safetensors each wrap the system's error in their own, so its text is what is left."""
-    text = f"{error} {error.__context__}"
-    if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-        return JobError(
-            f"The disk that holds {folder} is full. The last checkpoint is whole. Give the job more storage,"
-            " or lower checkpoint.keepLast and keepBest."
-        )
-    return None
+def out_of_space(error: BaseException, folder: Path, advice: str = _MORE_STORAGE) -> JobError | None:
+    """It names `folder` unless the error names a file. torch and safetensors keep only the system's text."""
+    causes = causes_of(error)
+    if not any(os.strerror(code) in str(cause) for cause in causes for code in _FULL):
+        return None
+    named = (cause.filename for cause in causes if isinstance(cause, OSError) and cause.filename)
+    return JobError(f"The disk is full: {next(named, folder)} cannot be written. {advice}".strip())

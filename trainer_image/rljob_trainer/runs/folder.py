@@ -2,20 +2,21 @@
 
 import errno
 import fcntl
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic.alias_generators import to_camel
 
-from rljob_api import InputError, Spec
+from rljob_api import InputError, Spec, pod
 from rljob_api.algorithms import ALGORITHMS
 from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.redact import redact
 from rljob_trainer.data.datasets import TRAINING_DATA
-from rljob_trainer.runs.disk import read_json, write_json
+from rljob_trainer.runs.disk import out_of_space, read_json, write_json
 
 S = TypeVar("S", bound=Source)
 # The fields that make a run what it is. Pods, logging, the stop rule and the like may change between attempts.
@@ -35,7 +36,7 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / ".lock").open("a")
         except OSError as error:
-            raise InputError(f"The run folder {path} cannot be written: {error.strerror}.") from None
+            raise out_of_space(error, path) or _unwritable(path, error) from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -46,18 +47,12 @@ class RunFolder:
     def check_settings(self, spec: Spec) -> None:
         """Raises if the folder holds the work of another job."""
         if earlier := self._earlier_job():
-            # Through the model, so that a field added since gets its default on both sides.
-            old = Spec.model_validate(earlier["spec"]).to_json()
-            new = spec.to_json()
-            self._refuse(
-                [found for key in IDENTITY for found in _differences(old.get(key), new.get(key), f"spec.{key}")]
-            )
+            self._refuse(other_settings(earlier, spec, IDENTITY))
 
     def claim(self, name: str, spec: Spec, checksums: Mapping[str, int]) -> None:
         """Raises if the folder holds work on other data. Else it records the job."""
         if earlier := self._earlier_job():
-            known = earlier.get("checksums", {TRAINING_DATA: earlier["checksum"]})  # format 1 has only the latter
-            self._refuse([what for what, checksum in known.items() if checksums.get(what) != checksum])
+            self._refuse(other_data(earlier, checksums))
         job = {"name": name, "spec": _without_secrets(spec).to_json()}
         write_json(self._marker, job | {"checksum": checksums[TRAINING_DATA], "checksums": checksums})
 
@@ -75,6 +70,32 @@ class RunFolder:
     def _refuse(self, changed: list[str]) -> None:
         if changed:
             raise InputError(f"{self.path} holds a run with other settings ({', '.join(changed)}). Use another folder.")
+
+
+def other_settings(job: Json, spec: Spec, fields: Iterable[str]) -> list[str]:
+    """The paths, within `fields`, at which a folder's job.json differs from `spec`."""
+    # Through the model, so that a field added since gets its default on both sides.
+    old = Spec.model_validate(job["spec"]).to_json()
+    new = spec.to_json()
+    return [found for key in fields for found in _differences(old.get(key), new.get(key), f"spec.{key}")]
+
+
+def other_data(job: Json, checksums: Mapping[str, int]) -> list[str]:
+    """In words, the data whose checksums differ from those in a folder's job.json."""
+    known = job.get("checksums", {TRAINING_DATA: job["checksum"]})  # format 1 has only the latter
+    return [what for what, checksum in known.items() if checksums.get(what) != checksum]
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    message = f"The run folder {path} cannot be written: {error.strerror}."
+    if isinstance(error, PermissionError) and pod.WORKER in os.environ:
+        volume = path.parent.stat()
+        message += (
+            f" The pod runs as user {os.getuid()}, and the volume belongs to {volume.st_uid}:{volume.st_gid} with mode"
+            f" {volume.st_mode & 0o7777:o}. Most shared volumes ignore fsGroup: set runAsUser or supplementalGroups in"
+            " the securityContext of trainer.template and generation.template, or let this user write there."
+        )
+    return InputError(message)
 
 
 def _without_secrets(spec: Spec) -> Spec:

@@ -10,12 +10,13 @@ import tempfile
 from contextlib import suppress
 
 from rljob_api import InputError, Report, pod
-from rljob_api.stop_rule import MAX_STEPS_REACHED, THRESHOLD_REACHED
+from rljob_api.stop_rule import ENDINGS
 from rljob_trainer.runtime.outcome import leave_report, read_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
 from rljob_trainer.runtime.processes import die_with_parent
 
 log = logging.getLogger("rljob_trainer")
+SHUTDOWN_SECONDS = 7 * 86400  # so that the pod's grace period, and not torchrun, limits the last save
 
 
 def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> Report:
@@ -36,7 +37,8 @@ def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> Report:
 
 
 def exit_status(report: Report) -> int:
-    if report.reason in (THRESHOLD_REACHED, MAX_STEPS_REACHED):
+    """Of a trainer that left this report. What a missed threshold means is for whoever started it to say."""
+    if report.reason in ENDINGS:
         return 0
     return InputError.exit_status if report.reason == InputError.reason else 1
 
@@ -48,7 +50,7 @@ def _torchrun(pod_context: PodContext, pods: int, ranks: int) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--max-restarts=0"]
         command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/store"]
-        command += ["--local-addr=127.0.0.1", f"--log-dir={scratch}", f"--shutdown-timeout={pod.GRACE_SECONDS}"]
+        command += ["--local-addr=127.0.0.1", f"--log-dir={scratch}", f"--shutdown-timeout={SHUTDOWN_SECONDS}"]
         command += ["-m", "rljob_trainer.runtime.rank", str(pods)]
         with subprocess.Popen(command, env=variables, preexec_fn=die_with_parent, start_new_session=True) as torchrun:
             before = {

@@ -21,6 +21,7 @@ def start_logging(pod_context: PodContext, *, quiet: bool = False) -> None:
             handlers.append(logging.FileHandler(pod_context.output / "logs" / f"{worker}.log"))
     for handler in handlers:
         handler.setFormatter(RedactingFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.raiseExceptions = False  # on a full disk, each line would bring a traceback
     logging.basicConfig(handlers=handlers, force=True)
     logging.getLogger("rljob_trainer").setLevel(logging.ERROR if quiet else logging.INFO)
 

@@ -39,7 +39,7 @@ class PodContext:
         return parse_job(json.loads(Path(self[pod.JOB_FILE]).read_text()))
 
     def locate(self, spec: Spec) -> Spec:
-        """The spec with paths in place of ConfigMaps and fromJob."""
+        """The spec with paths in place of ConfigMaps and other jobs."""
 
         def located(source: S) -> S:
             if key := source.config_map:
@@ -53,4 +53,8 @@ class PodContext:
             return reward
 
         data = spec.data.replace(train=located(spec.data.train), validation=list(map(located, spec.data.validation)))
-        return spec.replace(data=data, rewards=list(map(with_folder, spec.rewards)))
+        spec = spec.replace(data=data, rewards=list(map(with_folder, spec.rewards)))
+        if origin := spec.resume_from:
+            path = str(self.output.parent / origin.path) if origin.path else self.variables.get(pod.RESUME_FROM)
+            spec = spec.replace(resume_from=origin.replace(path=path))
+        return spec

@@ -16,6 +16,7 @@ from rljob_api.errors import Interrupted, JobError, NoProgress, OutOfMemory
 from rljob_api.redact import redact
 from rljob_trainer.loop import train
 from rljob_trainer.model.hardware import as_out_of_memory
+from rljob_trainer.rendering.pretrained import download
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import out_of_space, write_json
 from rljob_trainer.runs.state import RunState
@@ -78,6 +79,7 @@ class Rank:
         orchestrator = self._exits.enter_context(closing(Orchestrator(spec, pod_context, world, self._stopping)))
 
         self._watchdog.expect("loading the tokenizer")
+        world.on_leader(lambda: download(spec.model))
         renderer = Renderer(spec.model)
         return Context(spec, pod_context, world, renderer, orchestrator, self._watchdog, self._stopping, self._exits)
 

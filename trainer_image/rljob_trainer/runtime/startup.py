@@ -5,9 +5,10 @@ import math
 import pkgutil
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from rljob_api import RLJob, pod
+from rljob_api import InputError, RLJob, pod
 from rljob_trainer.algorithms.base import Algorithm, Data
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.data.encoders import Encoder
@@ -17,8 +18,9 @@ from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.metrics.sinks.prometheus import Endpoint
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runs.checkpoints import Checkpoints, saved_steps
 from rljob_trainer.runs.folder import RunFolder
+from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
@@ -80,20 +82,41 @@ def _claim_folder(context: Context, job: RLJob, encoder: Encoder) -> Data:
     """Reads the data, which is cached in the run folder, and makes sure that the folder is this job's."""
     orchestrator = context.orchestrator
     output = context.pod_context.output
-    opened: list[RunFolder] = []  # on the leader
+    opened: list[tuple[RunFolder, Origin | None]] = []  # on the leader
 
     def open_folder() -> None:
-        opened.append(context.exits.enter_context(closing(RunFolder(output))))
-        opened[0].check_settings(job.spec)
+        folder = context.exits.enter_context(closing(RunFolder(output)))
+        folder.check_settings(job.spec)
+        opened.append((folder, _origin(context, job)))
+
+    def claim(checksums: dict[str, int]) -> None:
+        ((folder, origin),) = opened
+        if origin:
+            origin.check_data(checksums)
+        folder.claim(job.metadata.name, job.spec, checksums)
+        if origin:
+            origin.copy_into(output)
 
     context.begin_stage("reading the data")
     context.world.on_leader(open_folder)
     renderer = orchestrator.create(Renderer, context.spec.model)
     sets = orchestrator.create(Datasets, context.spec, encoder, renderer, output / "data-cache")
     summary = orchestrator.call(sets, Datasets.summary)
-    context.world.on_leader(lambda: opened[0].claim(job.metadata.name, job.spec, summary.checksums))
+    context.begin_stage("preparing the run folder")
+    context.world.on_leader(lambda: claim(summary.checksums))
     orchestrator.call(sets, Datasets.remove_other_files)
     return Data(sets, renderer, summary)
+
+
+def _origin(context: Context, job: RLJob) -> Origin | None:
+    """Only until the run has a checkpoint of its own."""
+    resume_from = context.spec.resume_from
+    output = context.pod_context.output
+    if not resume_from or saved_steps(output):
+        return None
+    if not resume_from.path:
+        raise InputError(f"The checkpoints in {output} are gone. Create the job again, to resume {resume_from.job}.")
+    return Origin(Path(resume_from.path), job.spec)
 
 
 def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> list[Sink]:

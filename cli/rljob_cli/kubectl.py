@@ -1,0 +1,54 @@
+"""The cluster, through the user's own kubectl, and so with their rights and their way to log in."""
+
+import json
+import shutil
+import subprocess
+from argparse import Namespace
+from dataclasses import dataclass
+
+from rljob_api import RLJob
+from rljob_api.base import Json
+from rljob_api.errors import JobError
+from rljob_api.manifest import parse_job
+from rljob_operator.shallow_json import ShallowDecoder
+
+JOBS = "rljobs.rljob.dev"
+_DECODER = ShallowDecoder()
+
+
+@dataclass(frozen=True)
+class Kubectl:
+    """For one namespace of one context. A call that fails raises a JobError with kubectl's words."""
+
+    flags: tuple[str, ...]
+
+    @classmethod
+    def of(cls, arguments: Namespace) -> "Kubectl":
+        if not shutil.which("kubectl"):
+            raise JobError("this needs kubectl on PATH.")
+        return cls(
+            tuple(f"--{flag}={value}" for flag in ("namespace", "context") if (value := getattr(arguments, flag)))
+        )
+
+    def command(self, *arguments: str) -> list[str]:
+        return ["kubectl", *self.flags, *arguments]
+
+    def run(self, *arguments: str, stdin: str = "") -> str:
+        done = subprocess.run(self.command(*arguments), input=stdin, capture_output=True, encoding="utf-8")
+        if done.returncode:
+            raise JobError(done.stderr.strip())
+        return done.stdout
+
+    def get(self, resource: str, name: str) -> Json | None:
+        found = self.run("get", resource, "--output=json", "--ignore-not-found", "--", name)
+        return _DECODER.decode(found) if found else None
+
+    def items(self, resource: str, selector: str = "") -> list[Json]:
+        return list(_DECODER.decode(self.run("get", resource, "--output=json", f"--selector={selector}"))["items"])
+
+    def create(self, body: Json) -> Json:
+        return dict(_DECODER.decode(self.run("create", "--filename=-", "--output=json", stdin=json.dumps(body))))
+
+    def job(self, name: str) -> RLJob | None:
+        found = self.get(JOBS, name)
+        return parse_job(found) if found else None

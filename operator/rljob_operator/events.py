@@ -1,0 +1,73 @@
+"""A job's Events. One that repeats is counted, so a job has only so many however it flaps."""
+
+import logging
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rljob_api.job import API_VERSION, Metadata
+from rljob_operator.api import MANAGER, Api, ApiError
+from rljob_operator.decide.observed import Reason, to_time
+
+log = logging.getLogger(__name__)
+MESSAGES_PER_REASON = 10  # any further message takes the place of the last
+MAX_MESSAGE = 1024
+
+
+@dataclass
+class _Written:
+    """An Event in the API server."""
+
+    name: str
+    message: str
+    count: int = 1
+
+
+class Events:
+    """Of one job. The status says the same, so an Event that cannot be written is dropped."""
+
+    def __init__(self) -> None:
+        self._written: dict[tuple[str, str], list[_Written]] = defaultdict(list)  # by type and reason
+
+    def record(self, api: Api, job: Metadata, kind: str, event: Reason, now: float) -> None:
+        log.info("%s: %s", event.reason, event.message, extra={"rljob": f"{job.namespace}/{job.name}"})
+        message = event.message[:MAX_MESSAGE]
+        similar = self._written[kind, event.reason]
+        last_resort = similar[-1] if len(similar) >= MESSAGES_PER_REASON else None
+        earlier = next((written for written in similar if written.message == message), last_resort)
+        with suppress(ApiError):
+            if earlier and _repeat(api, job, earlier, message, now):
+                return
+            if earlier:
+                similar.remove(earlier)
+            similar.append(_Written(_create(api, job, kind, Reason(event.reason, message), now), message))
+
+
+def _repeat(api: Api, job: Metadata, earlier: _Written, message: str, now: float) -> bool:
+    """False if the Event has expired."""
+    earlier.count += 1
+    earlier.message = message
+    patch = {"count": earlier.count, "message": message, "lastTimestamp": to_time(now)}
+    try:
+        api.call("PATCH", "Event", job.namespace, earlier.name, patch, "merge-patch+json")
+    except ApiError as error:
+        if error.status == 404:
+            return False
+        raise
+    return True
+
+
+def _create(api: Api, job: Metadata, kind: str, event: Reason, now: float) -> str:
+    subject = {"apiVersion": API_VERSION, "kind": "RLJob", "namespace": job.namespace, "name": job.name, "uid": job.uid}
+    body = {
+        "metadata": {"generateName": f"{job.name}."},
+        "involvedObject": subject,
+        "type": kind,
+        "reason": event.reason,
+        "message": event.message,
+        "source": {"component": MANAGER},
+        "firstTimestamp": to_time(now),
+        "lastTimestamp": to_time(now),
+        "count": 1,
+    }
+    return str(api.call("POST", "Event", job.namespace, body=body)["metadata"]["name"])

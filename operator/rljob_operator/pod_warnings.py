@@ -1,0 +1,93 @@
+"""Why a pod does not appear or start, which only Events tell."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+
+from rljob_api import RLJob
+from rljob_api.base import Json
+from rljob_operator.api import Api
+from rljob_operator.cache import Address
+from rljob_operator.decide.edits import as_attempted
+from rljob_operator.decide.observed import Observed, Reason, to_seconds
+from rljob_operator.decide.roles import pod_counts
+from rljob_operator.observe import classify
+
+log = logging.getLogger(__name__)
+LISTERS = 4
+MAX_PAGES = 50  # of a namespace's Events
+STALE_SECONDS = 600  # a kubelet repeats a warning that still holds every five minutes, at the least
+_TELLING = ("FailedCreate", "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+_PAST_THEM = "Pulling"  # a pod that pulls its image has its volumes and its sandbox, though its status has no IP yet
+
+
+def suspects(job: RLJob, observed: Observed) -> list[str]:
+    """The uids of children that lack pods, and of pods that have a node but no container."""
+    found = []
+    for role, count in pod_counts(as_attempted(job)).items():
+        keeper = observed.child(role.kind, role.keeper_name(job))
+        if keeper and sum(pod.role == role.name for pod in observed.pods) < count:
+            found.append(keeper.uid)
+    placed = (pod for pod in observed.live_pods if pod.scheduled_at)
+    return found + [pod.uid for pod in placed if not (pod.started or pod.ip or pod.problem)]
+
+
+def current_warnings(events: Iterable[Json], now: float) -> dict[str, Reason]:
+    """The newest telling warning about each object, by uid, unless it is over."""
+    newest: dict[str, tuple[int, Reason | None]] = {}
+    for event in events:
+        if event.get("reason") in (*_TELLING, _PAST_THEM):
+            uid = event["involvedObject"].get("uid", "")
+            version = int(event["metadata"]["resourceVersion"])
+            if version > newest.get(uid, (0, None))[0]:
+                newest[uid] = version, _warning(event, now)
+    return {uid: warning for uid, (_, warning) in newest.items() if warning}
+
+
+def _warning(event: Json, now: float) -> Reason | None:
+    last_seen = event.get("lastTimestamp")
+    if event["reason"] == _PAST_THEM or (last_seen and now - to_seconds(last_seen) > STALE_SECONDS):
+        return None
+    return classify(f"{event['involvedObject'].get('name')}: {event.get('message')}", event["reason"])
+
+
+class PodWarnings:
+    """Any list of Events makes the API server read all of a namespace's, so one list serves all its jobs."""
+
+    def __init__(self, api: Api, changed: Callable[[Address], None]) -> None:
+        self._api = api
+        self._changed = changed
+        self._listers = ThreadPoolExecutor(LISTERS)
+        self._listing: dict[str, Future[None]] = {}
+        self._known: dict[str, dict[str, Reason]] = {}
+
+    def about(self, namespace: str, uids: Iterable[str]) -> Reason | None:
+        return next(filter(None, map(self._known.get(namespace, {}).get, uids)), None)
+
+    def refresh(self, suspects_by_job: Mapping[Address, list[str]]) -> None:
+        """Starts a list for each of these jobs' namespaces that has none under way, and forgets all others."""
+        namespaces = {address.namespace for address in suspects_by_job}
+        self._listing = {namespace: listing for namespace, listing in self._listing.items() if not listing.done()}
+        for namespace in set(self._known) - namespaces:
+            del self._known[namespace]
+        for namespace in namespaces - self._listing.keys():
+            self._listing[namespace] = self._listers.submit(self._list, namespace, suspects_by_job)
+
+    def close(self) -> None:
+        self._listers.shutdown(cancel_futures=True)
+
+    def _list(self, namespace: str, suspects_by_job: Mapping[Address, list[str]]) -> None:
+        selectors = ("type=Warning", f"reason={_PAST_THEM}")
+        pages = (islice(self._api.pages("Event", namespace, fieldSelector=each), MAX_PAGES) for each in selectors)
+        try:
+            found = current_warnings((event for page in chain(*pages) for event in page["items"]), time.time())
+        except Exception as error:  # what was known of a stall still holds
+            log.error("Listing the Events of %s failed: %s", namespace, error)
+            return
+        before = self._known.get(namespace, {})
+        self._known[namespace] = found
+        for address, uids in suspects_by_job.items():
+            if address.namespace == namespace and any(before.get(uid) != found.get(uid) for uid in uids):
+                self._changed(address)

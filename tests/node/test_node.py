@@ -1,0 +1,135 @@
+"""Our images under a real kubelet. The processor is emulated, so a trainer takes minutes to start."""
+
+import json
+import time
+
+from transformers import AutoModelForCausalLM
+
+from tests.cluster.space import (
+    check_a_cut_report_completes_its_job,
+    check_a_deleted_token_is_replaced_for_all_pods_at_once,
+    condition,
+)
+from tests.helpers import OFTEN_EARNED, assert_engine_agrees, read_lines
+from tools.cluster.cluster import SYSTEM
+from tools.cluster.process import wait_until
+from tools.tiny import policy_job
+
+MODEL = "/models/tiny"
+ENDLESS = {"maxSteps": 100000, "checkpoint": {"everySteps": 100000, "keepBest": 0}}
+
+
+def with_model(role, **container):
+    mounts = [{"name": "model", "mountPath": MODEL}]
+    threads = [{"name": "OMP_NUM_THREADS", "value": "1"}]
+    spec = {
+        "volumes": [{"name": "model", "configMap": {"name": "model"}}],
+        "containers": [{"name": role, "volumeMounts": mounts, "env": threads, **container}],
+    }
+    return {"template": {"spec": spec}}
+
+
+def job(trainer=None, **changes):
+    return policy_job(MODEL, trainer=with_model("trainer") | (trainer or {}), **changes)
+
+
+def fetched_lines(space, folder):
+    fetched = space.rljob("fetch", "tiny", "--all", "-o", folder)
+    assert fetched.returncode == 0, fetched.stderr
+    lines = read_lines(folder / "metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(len(lines)))
+    return lines
+
+
+def test_a_job_completes_on_a_volume_that_root_owns_and_its_results_are_read_without_its_pods(guest, space, tmp_path):
+    space.apply(job(stop={"metric": "accuracy", "threshold": 0.5}, maxSteps=150))
+    done = space.until_reason("ThresholdReached")
+    assert (done["status"]["attempts"], space.until_pods(0)) == (1, {})
+    assert space.rljob("fetch", "tiny", "-o", tmp_path / "model").returncode == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.model_type == "llama"
+    assert "ThresholdReached" in space.rljob("logs", "tiny").stdout
+    assert space.rljob("report", "tiny", "-o", tmp_path / "report.html").returncode == 0
+    (operator,) = guest.get(SYSTEM, "pods")["items"]
+    assert operator["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_two_trainer_pods_meet_by_dns_and_survive_an_eviction_and_a_suspension_and_take_an_edit(space, tmp_path):
+    space.apply(job({"replicas": 2}, backoffLimit=0, validation={"everySteps": 1}, **ENDLESS))
+    step = space.until_step(2)["status"]["step"]
+    space.evict(min(space.pods()))
+    status = space.until(lambda job: job["status"]["attempts"] == 2 and job["status"]["phase"] == "Running")["status"]
+    assert (status["failures"], int(status["checkpoint"].rpartition("-")[2]) >= step) == (0, True)
+
+    space.edit(suspend=True)
+    status = space.until_reason("Suspended")["status"]
+    assert (space.until_pods(0), status["checkpoint"]) == ({}, f"checkpoints/step-{status['step']}")
+    space.edit(suspend=False)
+    space.until_step(status["step"] + 1)
+
+    edited = time.monotonic()
+    space.edit(stop={"metric": "accuracy", "threshold": 0})
+    status = space.until_reason("ThresholdReached")["status"]
+    print(f"From the edit to Complete: {time.monotonic() - edited:.0f} s")
+    assert (status["attempts"], len(fetched_lines(space, tmp_path / "run"))) == (3, status["step"] + 1)
+
+
+def test_an_out_of_memory_kill_is_named(space):
+    space.apply(job(with_model("trainer", resources={"limits": {"memory": "100Mi"}}), backoffLimit=0))
+    assert "ran out of memory (OOMKilled)" in condition(space.until_reason("BackoffLimitExceeded"), "Failed")["message"]
+
+
+def test_a_missing_image_shows_in_kubectl_get_and_gives_its_pods_back(space):
+    space.apply(job(with_model("trainer", image="typo:1"), backoffLimit=0))
+    wait_until(lambda: "BadImage" in space.kubectl("get", "rlj"), "the reason", 600)
+    assert "typo:1" in condition(space.until_reason("BackoffLimitExceeded"), "Failed")["message"]
+    assert space.until_pods(0) == {}
+
+
+def test_a_volume_of_roots_that_ignores_fs_group_is_explained(space):
+    """A kubelet leaves a hostPath volume as it is, as it does an NFS share."""
+    request = {"accessModes": ["ReadWriteMany"], "storageClassName": "share"}
+    path = {"path": f"/volumes/{space.name}", "type": "DirectoryOrCreate"}
+    volume = request | {"capacity": {"storage": "1Gi"}, "hostPath": path}
+    claim = request | {"resources": {"requests": {"storage": "1Gi"}}}
+    space.apply(
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": space.name}, "spec": volume},
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "share"}, "spec": claim},
+        job(storage={"claimName": "share"}),
+    )
+    message = condition(space.until_reason("InvalidInput"), "Failed")["message"]
+    assert "runs as user 65532, and the volume belongs to 0:0 with mode 755" in message
+
+
+def test_a_cut_report_completes_its_job(guest, space):
+    check_a_cut_report_completes_its_job(space, f"rljob-operator:{guest.tags['rljob-operator']}")
+
+
+def test_a_deleted_token_is_replaced_for_all_pods_at_once(space):
+    check_a_deleted_token_is_replaced_for_all_pods_at_once(space)
+
+
+ASK = """
+import json, os, sys, urllib.error, urllib.request
+def status(route, **headers):
+    try:
+        return urllib.request.urlopen(urllib.request.Request(sys.argv[1] + route, headers=headers)).status
+    except urllib.error.HTTPError as error:
+        return error.code
+token = "Bearer " + os.environ["RLJOB_TOKEN"]
+print(json.dumps([status("/health"), status("/v1/models"), status("/v1/models", authorization=token)]))
+"""
+
+
+def test_a_vllm_pod_passes_its_probes_takes_only_its_token_and_samples_from_new_weights(space, tmp_path):
+    generation = with_model("generation") | {"engine": "vllm"}
+    space.apply(job(generation=generation, rewards=OFTEN_EARNED, backoffLimit=0, **ENDLESS))
+    space.until_step(3, seconds=300)
+    pods = space.pods()
+    server = pods.pop("tiny-generation-0")["status"]["containerStatuses"][0]
+    assert (server["started"], server["ready"], server["restartCount"]) == (True, True, 0)
+    address = f"http://tiny-generation.{space.name}.svc:8000"
+    assert json.loads(space.kubectl("exec", *pods, "--", "python3", "-c", ASK, address)) == [200, 401, 200]
+    space.edit(stop={"metric": "accuracy", "threshold": 0})
+    space.until_reason("ThresholdReached")
+    assert space.until_pods(0) == {}
+    assert_engine_agrees(fetched_lines(space, tmp_path / "run"))

@@ -1,0 +1,59 @@
+"""A model's files, from the Hub into its cache.
+
+transformers would fetch them too, but it words a passing error of the Hub as a fault of the model.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import cache
+from http import HTTPStatus
+
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
+
+from rljob_api.errors import causes_of
+
+DOWNLOADS = 8  # at a time
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_DESCRIPTION = ("*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.tiktoken", "*.bpe", "*.spm", "*.codes")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")  # the first that a repository has
+_UNUSED = ("*/*", "consolidated*")  # other formats of the same weights
+
+
+@cache
+def fill_cache(name: str, revision: str | None, weights: bool) -> Exception | None:
+    """None once all files are there. It returns the error if they cannot be listed, since they may be there already.
+
+    Unlike snapshot_download it needs no listing of the tree, which mirrors of the Hub may lack.
+    """
+    try:
+        listing = HfApi().model_info(name, revision=revision)
+    except Exception as error:  # the client lets its transport's own errors through
+        return error
+
+    def fetch(file: str) -> None:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(name, file, revision=listing.sha)
+
+    with ThreadPoolExecutor(DOWNLOADS) as pool:
+        list(pool.map(fetch, _wanted([sibling.rfilename for sibling in listing.siblings or []], weights)))
+    return None
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the Hub would answer the same again."""
+    answers = (cause.response.status_code for cause in causes_of(error) if isinstance(cause, HfHubHTTPError))
+    status = next(answers, HTTPStatus.SERVICE_UNAVAILABLE)
+    return isinstance(error, HFValidationError) or (
+        status not in _PASSING and status < HTTPStatus.INTERNAL_SERVER_ERROR
+    )
+
+
+def _wanted(files: list[str], weights: bool) -> list[str]:
+    def matching(*patterns: str) -> list[str]:
+        return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+
+    unused = set(matching(*_UNUSED))
+    files = [file for file in files if file not in unused]
+    return matching(*_DESCRIPTION) + (next(filter(None, map(matching, _WEIGHTS)), []) if weights else [])

@@ -1,0 +1,74 @@
+"""resumeFrom: starting a run folder from another's checkpoints."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from rljob_api import InputError, Spec
+from rljob_trainer.runs.checkpoints import checkpoint_name, saved_steps
+from rljob_trainer.runs.disk import read_json, sync
+from rljob_trainer.runs.folder import IDENTITY, other_data, other_settings
+from rljob_trainer.runs.retention import best_first
+from rljob_trainer.runs.saved_state import SavedState
+
+_MAY_DIFFER = ("optimizer",)  # so that a run which diverged can go on at a lower rate
+_JOURNALS = ("metrics.jsonl", "samples.jsonl")
+
+
+class Origin:
+    """The run that a job goes on from. It is only read, and it has the job's model, data and algorithm."""
+
+    def __init__(self, path: Path, spec: Spec) -> None:
+        """`path` is a run folder, or one of its checkpoints."""
+        names_step = path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name)
+        self._run = path.parent.parent if names_step else path
+        self._spec = spec
+        if not path.is_dir():
+            raise InputError(f"resumeFrom: there is no folder {path}.")
+        if not (self._run / "job.json").exists():
+            raise InputError(f"resumeFrom: {path} is neither a run folder nor a checkpoint in one.")
+        self._job = read_json(self._run / "job.json")
+        self._refuse(other_settings(self._job, spec, (field for field in IDENTITY if field not in _MAY_DIFFER)))
+        self._steps = saved_steps(self._run)
+        if names_step:
+            self._steps = [step for step in self._steps if step <= int(path.name.removeprefix("step-"))]
+        if not self._steps:
+            raise InputError(f"resumeFrom: {path} has no checkpoint.")
+
+    def check_data(self, checksums: Mapping[str, int]) -> None:
+        self._refuse(other_data(self._job, checksums))
+
+    def copy_into(self, run: Path) -> None:
+        """The newest checkpoint and the best, which appear together and last, and the journals."""
+        newest = self._steps[-1]
+        validations = SavedState.read(self._run / checkpoint_name(newest)).validations
+        draft = run / ".resumed.partial"
+        shutil.rmtree(draft, ignore_errors=True)
+        for step in {newest, *best_first(self._spec, self._steps, validations)[:1]}:
+            source = self._run / checkpoint_name(step)
+            shutil.copytree(source, draft / source.name, copy_function=_link_or_copy)
+        for name in _JOURNALS:
+            if (self._run / name).exists():
+                sync(Path(shutil.copyfile(self._run / name, run / name)))
+        for path in draft.rglob("*"):
+            sync(path)
+        shutil.rmtree(run / "checkpoints", ignore_errors=True)  # it has no checkpoint, but may have a crash's draft
+        draft.rename(run / "checkpoints")
+        sync(run)
+
+    def _refuse(self, changed: list[str]) -> None:
+        if changed:
+            raise InputError(
+                f"resumeFrom: the run in {self._run} has other settings ({', '.join(changed)}). To change those, start"
+                " from its model, with model.name."
+            )
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A checkpoint's files are replaced and never edited, so two runs can share them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

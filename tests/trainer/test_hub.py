@@ -43,7 +43,7 @@ def hub(monkeypatch, tmp_path, model):
 
         def answer(self, status, data):
             self.send_response(status)
-            missing = "RepoNotFound" if self.path.startswith("/api/") else "EntryNotFound"
+            missing = "RepoNotFound" if self.path.startswith("/api/") and "/tree/" not in self.path else "EntryNotFound"
             self.send_header("X-Error-Code", missing if status in (401, 404) else "")
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())

@@ -1,5 +1,7 @@
 """Edits that count from the next attempt."""
 
+from pydantic import ValidationError
+
 from rljob_api import RLJob, Spec, Status
 from rljob_api.base import Json
 from rljob_api.job import EDITABLE_BY_ATTEMPT
@@ -33,7 +35,10 @@ def as_attempted(job: RLJob) -> RLJob:
     if not started_with or not in_attempt(job.status) or not is_edited(job):
         return job
     others = {name: value for name, value in job.spec.to_json().items() if name not in EDITABLE_BY_ATTEMPT}
-    spec = Spec.model_validate(others | started_with.spec)
+    try:
+        spec = Spec.model_validate(others | started_with.spec)
+    except ValidationError:  # someone else has written the status
+        return job
     return job.replace(spec=spec.replace(generation=spec.generation.replace(replicas=job.spec.generation.replicas)))
 
 

@@ -7,7 +7,7 @@ BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
 
-.PHONY: help demo test test-node check lint quick generate bench images
+.PHONY: help vllm programs demo test test-node check lint quick generate bench images
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
@@ -22,8 +22,15 @@ demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vl
 	@$(BIN)/python -m tools.programs cluster $(filter vllm,$(ENGINE))
 	@exec $(BIN)/python -m tools.demo --engine $(ENGINE) $(MANIFEST)
 
-test: lint ## Run every check and test
-	$(BIN)/python -m tools.programs cluster checks vllm
+# vLLM has an environment of its own, so it is installed beside .venv.
+vllm:
+	$(PYTHON) -m tools.programs vllm
+
+programs: .venv/ready
+	$(BIN)/python -m tools.programs cluster checks
+
+test: ## Run every check and test
+	$(MAKE) --jobs=3 --output-sync --no-print-directory vllm programs lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15
 
 test-node: .venv/ready ## Build both images, and run them under a real kubelet in QEMU; needs root

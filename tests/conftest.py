@@ -14,6 +14,9 @@ collect_ignore = ["node"]  # it is for `make test-node`, which names it
 os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
 # Tiny models gain nothing from threads, and several processes share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Pods would each fill caches of their own, which takes vLLM and torch.compile half a minute.
+os.environ.setdefault("VLLM_CACHE_ROOT", str(TOOLS / "cache" / "vllm"))
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(TOOLS / "cache" / "inductor"))
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -13,5 +13,7 @@ COPY operator /source/operator
 COPY trainer_image /source/trainer_image
 COPY cli /source/cli
 RUN uv pip install --python "$(command -v python3)" --no-deps /source && rm -r /source
+# A crash in native code leaves the stack of every thread in the log.
+ENV PYTHONFAULTHANDLER=1
 USER 65532:65532
 ENTRYPOINT ["rljob-trainer"]

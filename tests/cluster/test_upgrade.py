@@ -38,8 +38,8 @@ def release(tmp_path):
 def test_a_job_of_the_first_release_trains_through_an_upgrade_and_takes_a_new_field(release, model, tmp_path):
     (tmp_path / "cluster").mkdir()
     with closing(LocalCluster(tmp_path / "cluster")) as cluster:
-        cluster.images |= {f"rljob-{role}:{RELEASE}": release / "bin" for role in ("operator", "trainer")}
-        cluster.start(f"operator.image.tag={RELEASE}", f"trainer.image.tag={RELEASE}", chart=release / "charts/rljob")
+        cluster.images |= {f"rljob-{role}:first": release / "bin" for role in ("operator", "trainer")}
+        cluster.start("operator.image.tag=first", "trainer.image.tag=first", chart=release / "charts/rljob")
         space = Space(cluster, "upgraded")
         space.apply(PACED, policy_job(model, **ENDLESS), idle_job("idle"))
         space.until_step(2)
@@ -57,11 +57,9 @@ def test_a_job_of_the_first_release_trains_through_an_upgrade_and_takes_a_new_fi
 
         space.edit(stop={"metric": "accuracy", "threshold": 0, "required": True}, trainer={"compile": "never"})
         job = space.until_reason("ThresholdReached")
-        assert (job["status"]["attempts"], job["status"].get("failures"), len(space.lines(job)) > step) == (
-            1,
-            None,
-            True,
-        )
+        assert job["status"]["attempts"] == 1
+        assert not job["status"].get("failures")
+        assert len(space.lines(job)) > step
         assert json.loads((cluster.run_folder(job) / "result.json").read_text())["format"] == 1
         assert space.rljob("fetch", "tiny", "-o", tmp_path / "model").returncode == 0
         assert (tmp_path / "model" / "model.safetensors").exists()

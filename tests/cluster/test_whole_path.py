@@ -19,10 +19,8 @@ from tools.programs import ROOT
 
 def test_the_quick_start_completes_against_vllm(cluster, space):
     job, data = read_documents(ROOT / "examples/quickstart.yaml")
-    threads = {"name": "trainer", "env": [{"name": "OMP_NUM_THREADS", "value": "2"}]}
     job["spec"]["model"]["dtype"] = "float32"
     job["spec"]["generation"]["engine"] = "vllm"
-    job["spec"]["trainer"]["template"] = {"spec": {"containers": [threads]}}
     start = time.time()
     space.apply(job, data)
     space.until_step(1, "quickstart", seconds=400)

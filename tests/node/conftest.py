@@ -11,7 +11,7 @@ from tools.node.cluster import GuestCluster
 @pytest.fixture(scope="package")
 def guest(tmp_path_factory):
     with closing(GuestCluster(tmp_path_factory.mktemp("guest"))) as cluster:
-        cluster.start("stallTimeoutSeconds=60")
+        cluster.start("stallTimeoutSeconds=60", "trainer.requestResources=false")  # the node has only 2 CPUs
         yield cluster
 
 

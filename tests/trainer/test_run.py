@@ -118,7 +118,7 @@ def test_the_best_and_the_last_checkpoints_are_kept(runner, model):
     ("changes", "words"),
     [
         ({"grpo": {"maxNewTokens": 1024}}, "do not fit in the 1024 tokens"),
-        ({"grpo": {"maxNewTokens": 1020}}, "train.jsonl, line 1: the prompt's 6 tokens"),
+        ({"grpo": {"maxNewTokens": 1020}}, "train.jsonl, line 1: the prompt has over 4 tokens"),
         ({"data": {"maxPromptTokens": 2}}, "no usable rows. data.train: 12 prompts were skipped"),
         ({"data": {"train": {"columns": {"answer": "gold"}}}}, 'line 1: there is no column "gold"'),
         ({"data": {"promptTemplate": "{promt}"}}, "{promt}, which is not a column"),

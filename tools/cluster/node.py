@@ -19,8 +19,11 @@ from tools.programs import TOOLS
 
 NAME = "local"
 OWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout
-# A pod has only its own variables, and those by which this machine reaches the Hub and shares its cores.
-OF_THE_MACHINE = re.compile(r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(?i:\w+_proxy)|OMP_NUM_THREADS")
+# A pod has only its own variables, and those by which this machine reaches the Hub and shares cores and caches.
+OF_THE_MACHINE = re.compile(
+    r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(?i:\w+_proxy)"
+    r"|OMP_NUM_THREADS|VLLM_CACHE_ROOT|TORCHINDUCTOR_CACHE_DIR"
+)
 
 
 def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110, port: int = 0) -> None:

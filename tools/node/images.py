@@ -26,7 +26,7 @@ def build_all() -> dict[str, str]:
     }
     for name, image in images.items():
         cached(f"{PUSHED.name}/{name}", image, lambda folder, image=image: _push(image, folder))  # type: ignore[misc]
-    return {name: image[:12] for name, image in images.items()}
+    return {name: f"id-{image[:12]}" for name, image in images.items()}
 
 
 def _buildah(*arguments: str | Path) -> str:

@@ -1,6 +1,7 @@
 """Whole runs in which something fails or hangs."""
 
 import errno
+import io
 import json
 import os
 import re
@@ -172,6 +173,25 @@ def test_a_rank_that_never_meets_the_others_trips_the_watchdog(tmp_path, model):
     report = json.loads((tmp_path / "report").read_text())
     assert report["reason"] == "NoProgress"
     assert "meeting the other ranks" in report["message"]
+
+
+def test_a_disk_that_fills_inside_torch_save_is_named(runner, model, monkeypatch):
+    """torch reports only that the file is not as long as it expected."""
+    path_open = Path.open
+
+    class Filling(io.BytesIO):
+        def write(self, data):
+            if len(data) > 1000:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data)
+
+    def open_filling(path, *rest, **options):
+        return Filling() if path.suffix == ".distcp" else path_open(path, *rest, **options)
+
+    monkeypatch.setattr(Path, "open", open_filling)
+    failed = runner(policy_job(model, maxSteps=1))
+    assert (failed.status, "Traceback" in failed.err) == (1, False)
+    assert f"rljob: The disk is full: {failed.folder}/checkpoints" in failed.err
 
 
 @pytest.mark.parametrize("place", ["job.json", "data-cache", "metrics.jsonl", "samples.jsonl", "result.json", ".lock"])

@@ -14,6 +14,7 @@ import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import JobError
@@ -31,6 +32,24 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 class CheckpointFailed(JobError):
     """A checkpoint could not be written. The one before is whole."""
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Names a full disk on the rank that meets it: an error's causes do not travel to the other ranks."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        try:
+            return super().write_data(plan, planner)
+        except Exception as error:
+            raise out_of_space(error, Path(self.path)) or error from None
+
+
+def _first_failure(error: BaseException) -> BaseException:
+    """torch wraps the ranks' errors in one that is no Exception, and whose text is their tracebacks."""
+    if isinstance(error, dcp.CheckpointException):
+        failure, _ = error.failures[min(error.failures)]
+        return failure
+    return error
 
 
 @dataclass(frozen=True)
@@ -89,8 +108,8 @@ class Checkpoints:
 
         try:
             learner.load_state(reader.read_metadata().state_dict_metadata, read_into)
-        except dcp.CheckpointException as error:  # which is no Exception
-            raise JobError(f"{self._path(step)} cannot be read: {error}") from None
+        except dcp.CheckpointException as error:
+            raise JobError(f"{self._path(step)} cannot be read: {_first_failure(error)}") from None
         self._newest = step
 
     def save(
@@ -180,7 +199,7 @@ class Checkpoints:
         if self._world.device.type == "cuda":
             torch.cuda.set_device(self._world.device)  # a new thread is on GPU 0, and would make a context there
         # The writer holds all tensors of a file in host memory until that file is done.
-        writer = dcp.FileSystemWriter(draft / "trainer", single_file_per_rank=not on_gpu, per_thread_copy_ahead=0)
+        writer = _Writer(draft / "trainer", single_file_per_rank=not on_gpu, per_thread_copy_ahead=0)
         try:
             dcp.save(tensors, storage_writer=writer, process_group=self._world.checkpoint_group)
             if self._world.is_leader:
@@ -191,7 +210,10 @@ class Checkpoints:
                 sync(final.parent)
                 self._prune(keep)
         except (Exception, dcp.CheckpointException) as error:
-            raise out_of_space(error, self._run) or JobError(f"{final} cannot be written: {error}") from error
+            failure = _first_failure(error)
+            if isinstance(failure, JobError):
+                raise failure from None
+            raise out_of_space(failure, self._run) or JobError(f"{final} cannot be written: {failure}") from error
 
     def _prune(self, keep: Callable[[list[int]], Collection[int]]) -> None:
         steps = self.steps()

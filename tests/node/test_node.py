@@ -16,15 +16,17 @@ from tools.cluster.process import wait_until
 from tools.tiny import policy_job
 
 MODEL = "/models/tiny"
+# numpy's AVX2 argsort crashes under QEMU 7.2's emulation, and only there.
+EMULATED = {"OMP_NUM_THREADS": "1", "NPY_DISABLE_CPU_FEATURES": "AVX2"}
 ENDLESS = {"maxSteps": 100000, "checkpoint": {"everySteps": 100000, "keepBest": 0}}
 
 
 def with_model(role, **container):
     mounts = [{"name": "model", "mountPath": MODEL}]
-    threads = [{"name": "OMP_NUM_THREADS", "value": "1"}]
+    variables = [{"name": name, "value": value} for name, value in EMULATED.items()]
     spec = {
         "volumes": [{"name": "model", "configMap": {"name": "model"}}],
-        "containers": [{"name": role, "volumeMounts": mounts, "env": threads, **container}],
+        "containers": [{"name": role, "volumeMounts": mounts, "env": variables, **container}],
     }
     return {"template": {"spec": spec}}
 

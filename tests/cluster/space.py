@@ -43,21 +43,24 @@ def check_a_cut_report_completes_its_job(space, image):
     assert 0 < len(status["metrics"]["train"]) < 90
 
 
-def check_a_deleted_token_is_replaced_for_all_pods_at_once(space):
-    stoppable = {"spec": running("trainer", "sleep", "999")["spec"] | {"terminationGracePeriodSeconds": 1}}
-    space.apply(idle_job("token", {"template": stoppable}, backoffLimit=0))
+def wait_for_tokens(space):
+    """Those that the two pods of the job "token" hold, once both run."""
 
     def tokens():
         pods = space.pods("token")
         return len(pods) == 2 and {space.kubectl("exec", pod, "--", "printenv", "RLJOB_TOKEN") for pod in pods}
 
-    (before,) = wait_until(tokens, "two running pods", 600)
+    return wait_until(tokens, "two running pods", 600)
+
+
+def replace_a_pod_without_its_token(space):
+    """Starts the job "token", and deletes its Secret and then its generation pod. Returns the token that was."""
+    stoppable = {"spec": running("trainer", "sleep", "999")["spec"] | {"terminationGracePeriodSeconds": 1}}
+    space.apply(idle_job("token", {"template": stoppable}, backoffLimit=0))
+    (token,) = wait_for_tokens(space)
     space.kubectl("delete", "secret", "-lrljob=token")
-    space.kubectl("delete", "pod", "token-generation-0", "--wait=false")
-    status = space.until(lambda job: job["status"]["attempts"] == 2, "token")["status"]
-    assert (status["failures"], "with the job's token, was deleted" in status["lastFailure"]) == (0, True)
-    (after,) = wait_until(tokens, "two new pods", 600)
-    assert after != before
+    space.kubectl("delete", "pod", "token-generation-0")
+    return token
 
 
 def condition(job, kind):

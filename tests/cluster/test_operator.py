@@ -13,11 +13,12 @@ from tests.cluster.space import (
     SETTINGS,
     Space,
     check_a_cut_report_completes_its_job,
-    check_a_deleted_token_is_replaced_for_all_pods_at_once,
     condition,
     idle_job,
     leaving,
+    replace_a_pod_without_its_token,
     running,
+    wait_for_tokens,
 )
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
@@ -179,7 +180,11 @@ def test_a_cut_report_completes_its_job(space):
 
 
 def test_a_deleted_token_is_replaced_for_all_pods_at_once(space):
-    check_a_deleted_token_is_replaced_for_all_pods_at_once(space)
+    before = replace_a_pod_without_its_token(space)
+    status = space.until(lambda job: job["status"]["attempts"] == 2, "token")["status"]
+    assert (status["failures"], "with the job's token, was deleted" in status["lastFailure"]) == (0, True)
+    (after,) = wait_for_tokens(space)
+    assert after != before
 
 
 def test_a_job_whose_claim_is_deleted_fails_and_gets_no_new_one(space):

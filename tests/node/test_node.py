@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.cluster.space import (
     check_a_cut_report_completes_its_job,
-    check_a_deleted_token_is_replaced_for_all_pods_at_once,
     condition,
+    replace_a_pod_without_its_token,
+    wait_for_tokens,
 )
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees, read_lines
 from tools.cluster.cluster import SYSTEM
@@ -106,8 +107,11 @@ def test_a_cut_report_completes_its_job(guest, space):
     check_a_cut_report_completes_its_job(space, f"rljob-operator:{guest.tags['rljob-operator']}")
 
 
-def test_a_deleted_token_is_replaced_for_all_pods_at_once(space):
-    check_a_deleted_token_is_replaced_for_all_pods_at_once(space)
+def test_a_pod_that_is_replaced_after_its_token_was_deleted_gets_the_nodes_copy(space):
+    """A kubelet keeps an immutable Secret for as long as one of its pods uses it."""
+    before = replace_a_pod_without_its_token(space)
+    assert wait_for_tokens(space) == {before}
+    assert space.get("rlj", "token")["status"]["attempts"] == 1
 
 
 ASK = """

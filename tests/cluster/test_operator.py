@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import psutil
@@ -384,3 +385,22 @@ def check_kueue(space):
     assert "rljob-queued-2" in condition(space.until_reason("Deactivated", "queued"), "Running")["message"]
     activate(True)
     wait_until(lambda: space.get("workload/rljob-queued-3"), "a Workload after the reactivation")
+
+
+def test_a_generation_pod_is_made_as_soon_as_a_pod_of_an_earlier_attempt_gives_up_its_name(space):
+    """Each time that it finds the name taken, Kubernetes' controller doubles its wait, up to 1,000 s."""
+    space.apply(idle_job())
+    name = "tiny-generation-0"
+    old = space.until_pods(2)[name]["metadata"]["uid"]
+
+    def patch_pod(**metadata):
+        space.kubectl("patch", "pod", name, "--type=merge", "-p", json.dumps({"metadata": metadata}))
+
+    patch_pod(labels={"rljob.dev/attempt": "0"}, finalizers=["example.com/held"])
+    wait_until(lambda: space.get("pod", name)["metadata"].get("deletionGracePeriodSeconds") == 0, "the pod to end")
+    for number in range(20):
+        space.kubectl("annotate", "statefulset", "tiny-generation", f"try-{number}=again")
+    time.sleep(6)  # for the last of the short waits
+    patch_pod(finalizers=None)
+    wait_until(lambda: uids(space).get(name, old) != old, "a new generation pod", 30)
+    assert space.get("rlj", "tiny")["status"]["attempts"] == 1

@@ -6,7 +6,7 @@ from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import ATTEMPT, JOB, ROLE, Settings
+from rljob_operator.decide.observed import ATTEMPT, JOB, LEFTOVERS, ROLE, Observed, Settings
 from rljob_operator.decide.roles import ROLES, Role, pod_counts
 from rljob_operator.decide.templates import JOB_KEY
 
@@ -52,12 +52,17 @@ def supports(job: RLJob, settings: Settings) -> list[Json]:
     return [_config(job), *(_service(job, role) for role in pod_counts(job)), _network_policy(job, settings)]
 
 
-def keeper(job: RLJob, role: Role, template: Json, admitted: int) -> Json:
+def keeper(job: RLJob, role: Role, template: Json, admitted: int, observed: Observed) -> Json:
     """The object that keeps a role's pods. Servers are held to the number that is `admitted`."""
     replicas = role.replicas(job.spec)
     if role.runs_once:
         return _job(job, role, template, replicas)
-    return _stateful_set(job, role, template, min(replicas, admitted))
+    stateful_set = _stateful_set(job, role, template, min(replicas, admitted))
+    # Kubernetes' controller waits up to 1,000 s after it finds a pod's name taken, and does not notice when such a pod
+    # goes. Any change to the StatefulSet ends that wait.
+    if leftovers := sum(each.role == role.name and each.attempt != job.status.attempts for each in observed.pods):
+        stateful_set["metadata"]["annotations"] = {LEFTOVERS: str(leftovers)}
+    return stateful_set
 
 
 def _job(job: RLJob, role: Role, template: Json, replicas: int) -> Json:

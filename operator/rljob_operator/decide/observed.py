@@ -15,6 +15,7 @@ UID = "rljob.dev/uid"
 ROLE = "rljob.dev/role"
 ATTEMPT = "rljob.dev/attempt"
 TOLD = "rljob.dev/generation"  # an annotation of the leader: the last edit that its kubelet was told of
+LEFTOVERS = "rljob.dev/leftover-pods"  # an annotation of a StatefulSet: how many earlier attempts' pods hold its names
 TRAINER = "trainer"
 GENERATION = "generation"
 

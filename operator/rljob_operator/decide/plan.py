@@ -121,7 +121,7 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
     if _may_lack_token(job, observed):
         wanted.append(children.token(job))
     return wanted + [
-        children.keeper(job, role, templates[role], count)
+        children.keeper(job, role, templates[role], count, observed)
         for role, count in counts.items()
         if not _has_orphans(job, role, observed)
     ]

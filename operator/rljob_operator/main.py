@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -27,6 +28,7 @@ PORT = 8080
 SETTINGS = "RLJOB_SETTINGS"
 WATCH_SECONDS = 300
 MAX_LOG_LINE = 20_000
+GC_ALLOCATIONS = 100_000  # between collections. With Python's default, parsing one list sets off hundreds
 NAME = "rljob-operator"  # or kopf asks for the name of the user, who has no entry in /etc/passwd
 
 
@@ -46,6 +48,19 @@ class _Backoffs:
         return chain((0.5, 1, 2), repeat(3))
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """For diffs that nothing reads, kopf would copy each object, and parse an annotation that users can set."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 def watches(cache: Cache, settings: Settings) -> tuple[kopf.OperatorRegistry, kopf.OperatorSettings]:
     registry = kopf.OperatorRegistry()
     options = kopf.OperatorSettings()
@@ -58,6 +73,7 @@ def watches(cache: Cache, settings: Settings) -> tuple[kopf.OperatorRegistry, ko
     options.watching.reconnect_backoff = 0.5
     options.networking.error_backoffs = _Backoffs()
     options.queueing.idle_timeout = 0.2
+    options.persistence.diffbase_storage = _NoDiffs()
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
     async def observe(event: Any, param: str, **_: Any) -> None:
@@ -118,6 +134,8 @@ def main() -> None:
     if SETTINGS not in os.environ:
         parser.error(f"{SETTINGS} is not set")
     shallow_json.use_everywhere()
+    gc.freeze()
+    gc.set_threshold(GC_ALLOCATIONS)
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

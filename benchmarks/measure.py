@@ -17,6 +17,7 @@ from rljob_api import RLJob, Spec
 from rljob_api.base import Json
 from rljob_api.inputs import Source
 from rljob_api.manifest import to_yaml
+from rljob_api.rewards import named
 from rljob_trainer.data.order import row_for
 from rljob_trainer.data.rows import read_cells, to_preferences, to_row
 from rljob_trainer.model.hardware import compute_dtype
@@ -100,7 +101,8 @@ def _rows(spec: Spec, source: Source) -> list[Json]:
 def run_trl(job: RLJob, peer: Peer) -> Measured:
     """On the same rows in the same order."""
     spec = job.spec
-    rows = _rows(spec, spec.data.train)
+    (train,) = spec.data.training.values()
+    rows = _rows(spec, train)
     size = spec.grpo.prompts_per_step if spec.grpo else 0
     size = spec.reward_model.pairs_per_step if spec.reward_model else size
     data = {
@@ -114,7 +116,8 @@ def run_trl_on(spec: Spec, peer: Peer, data: Json) -> Measured:
     """`data` has the rows to train and validate on and, if TRL is not to generate, each step's rollouts."""
     device = torch.device("cuda" if spec.trainer.gpus else "cpu")
     bfloat16 = compute_dtype(spec.model.dtype, device) == torch.bfloat16
-    settings = {"spec": spec.to_json(), "judges": spec.verifiable, "bfloat16": bfloat16, **data, **vars(peer)}
+    judges = [place for place, name in enumerate(named(spec.rewards)) if name in spec.deciding(spec.watched_set)]
+    settings = {"spec": spec.to_json(), "judges": judges, "bfloat16": bfloat16, **data, **vars(peer)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(settings))
         command = [str(TOOLS / "trl/bin/python"), "-P", str(ROOT / "benchmarks/trl_peer.py"), folder]

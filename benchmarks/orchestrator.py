@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rljob_api import Grpo
 from rljob_api.manifest import parse_job
-from rljob_trainer.rewards.functions import RewardInput
+from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rollout.buffer import BufferState
 from rljob_trainer.rollout.dispatcher import Dispatcher

@@ -1,6 +1,7 @@
 """The peer of `make bench`. It runs in TRL's own environment, on rows and settings that benchmarks.speed wrote."""
 
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -11,12 +12,13 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
 
-from rljob_trainer.rewards.rules import exact_match, math_match, regex_match
+from rljob_trainer.rewards.math_match import math_match
+from rljob_trainer.rewards.text_match import exact_match
 
 
 def passes(term: dict[str, Any], text: str, answer: str) -> bool:
     if "regex" in term:
-        return regex_match(text, term["regex"]["pattern"])
+        return bool(re.search(term["regex"]["pattern"], text, re.DOTALL))
     return (math_match if "math" in term else exact_match)(text, answer)
 
 

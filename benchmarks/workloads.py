@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from rljob_api import RLJob, pod
-from rljob_api.inputs import Math, Reward, Source
+from rljob_api.inputs import Source
 from rljob_api.manifest import read_manifest
-from rljob_cli.run import relative_to, write_config_maps
+from rljob_api.rewards import Math, Reward
+from rljob_cli.local import relative_to, write_config_maps
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runtime.pod_context import PodContext
 from tools.programs import ROOT

@@ -56,6 +56,9 @@ class Run:
     def saved(self):
         return sorted(int(path.name.removeprefix("step-")) for path in (self.folder / "checkpoints").iterdir())
 
+    def answers(self, step):
+        return read_lines(self.folder / "validations" / f"step-{step}.jsonl")
+
     def weights(self):
         from safetensors.torch import load_file
 

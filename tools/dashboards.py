@@ -108,6 +108,12 @@ def _job() -> str:
                 },
             ),
             _lines(
+                "Reward by training set",
+                "short",
+                "The sets of a mixture. One that stays flat may be too hard, or may need more weight.",
+                {"{{dataset}}": _last("rljob_rollout_reward_by_dataset", "dataset")},
+            ),
+            _lines(
                 "All validation metrics",
                 "short",
                 "A set that falls while another rises shows overfitting.",

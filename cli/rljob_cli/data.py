@@ -1,21 +1,16 @@
-"""`rljob data` and `rljob score`: the trainer's reader and rewards, on their own."""
+"""`rljob data`: the trainer's reader, on its own."""
 
-import asyncio
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import chain
 from typing import Any
 
 from rljob_api import InputError
-from rljob_api.errors import JobError
-from rljob_api.inputs import Columns, Math, Source
-from rljob_trainer.data.columns import Cells
+from rljob_api.inputs import Columns, Source
 from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
-from rljob_trainer.rewards.functions import CheckedReward, ExactMatchReward, RewardInput
-from rljob_trainer.types import Messages, Row
+from rljob_trainer.types import Messages
 
 
 def source_of(file: str, settings: list[str]) -> Source:
@@ -48,28 +43,6 @@ def data(arguments: Namespace) -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for row in rows_of(source_of(arguments.file, arguments.column)):
         print(json.dumps(row, ensure_ascii=False, default=str))
-
-
-def score(arguments: Namespace) -> None:
-    async def score_all() -> None:
-        reward = CheckedReward(None, Math().timeout_seconds) if arguments.reward == "math" else ExactMatchReward()
-        with closing(reward):
-            for cells in read_cells(source_of(arguments.file, [])):
-                (result,) = await reward.score(_reward_input(cells))
-                if result.error:
-                    raise JobError(f"{cells.where}: the check failed: {result.error}.")
-                if result.timed_out:
-                    print(f"rljob: {cells.where}: the check ran out of time, which scores 0.", file=sys.stderr)
-                print(result.value)
-
-    asyncio.run(score_all())
-
-
-def _reward_input(cells: Cells) -> RewardInput:
-    if not (column := cells.named("completion")):
-        raise cells.error(f'there is no column "completion". {cells.listing}')
-    row = Row(cells.where, [], cells.text(cells.require("answer")).strip(), False, cells.values)
-    return RewardInput(row, [cells.text(column, may_be_empty=True)], [[]])
 
 
 def _reply(messages: Messages) -> str | Messages:

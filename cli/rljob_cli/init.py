@@ -23,6 +23,10 @@ def _quoted(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _first(answer: str | list[str] | None) -> str | None:
+    return answer[0] if isinstance(answer, list) else answer
+
+
 def _source(source: Source, indent: int) -> list[str]:
     return [f"{' ' * indent}{key}: {_quoted(value)}" for key, value in source.to_json().items() if value]
 
@@ -52,7 +56,7 @@ def _task(answers: list[str | None] | None) -> tuple[list[str], str]:
 def init(arguments: Namespace) -> None:
     train = source_of(arguments.file, arguments.column)
     rows = list(islice(rows_of(train), SAMPLE_ROWS))
-    task, metric = _task([row["answer"] for row in rows] if rows and "answer" in rows[0] else None)
+    task, metric = _task([_first(row["answer"]) for row in rows] if rows and "answer" in rows[0] else None)
     name = name_from(Path(arguments.file.partition("?")[0]).name.partition(".")[0])
     held_out = source_of(arguments.validation or "validation.jsonl", arguments.column)
     validation = ["    validation:", "      - name: held-out", *_source(held_out, 8)]
@@ -66,7 +70,7 @@ def init(arguments: Namespace) -> None:
         ]
         stop = [f"  #{line[1:]}" for line in stop]
     lines = [
-        "# Try it here with `rljob run FILE --output DIR`. Every field: `kubectl explain rljob.spec`.",
+        "# Try it with `rljob check FILE` and `rljob run FILE -o DIR`. Every field: `kubectl explain rljob.spec`.",
         "apiVersion: rljob.dev/v1alpha1",
         "kind: RLJob",
         "metadata:",

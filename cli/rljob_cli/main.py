@@ -4,12 +4,13 @@ import argparse
 import importlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from rljob_api.errors import JobError
+from rljob_api.errors import InputError, JobError
 from rljob_api.redact import printable
 from rljob_trainer.runs.disk import out_of_space
 
@@ -49,15 +50,30 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--output", "-o", type=Path, metavar="FILE", help="also write the JSON report here")
     sub.add_argument("--gpus", type=int, metavar="N", help="test this many, and fail without them; by default all")
 
-    sub = command("run", "run:run", "Run a manifest here, with no cluster.", manifest=True)
-    sub.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help="the same DIR resumes")
-    sub.add_argument("--metrics-port", type=int, metavar="PORT", help="serve /metrics on this loopback port")
+    sub = command("check", "check:check", "Try a manifest's data, prompt and rewards, with no GPU.", manifest=True)
+    sub.add_argument("--gpu-memory", type=float, metavar="GIB", help="for the memory plan, as in `plan`")
+    sub.add_argument("--all", action="store_true", help="read every row of a large set")
+
+    for name, handler, summary, output in (
+        ("run", "run:run", "Run a manifest here, with no cluster.", "the same DIR resumes"),
+        ("eval", "run:evaluate", "Validate a manifest's model, and train nothing.", "for the scores and the answers"),
+    ):
+        sub = command(name, handler, summary, manifest=True)
+        sub.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help=output)
+        sub.add_argument("--metrics-port", type=int, metavar="PORT", help="serve /metrics on this loopback port")
 
     data_file(command("data", "data:data", "Print a data file's rows as the trainer reads them."))
 
-    sub = command("score", "data:score", "Print the reward of each JSON line of completion and answer.")
-    sub.add_argument("file", metavar="FILE")
-    sub.add_argument("--reward", required=True, choices=["math", "exactMatch"])
+    sub = command("score", "score:score", "Print the reward of each row of a file of completions.")
+    sub.add_argument("file", metavar="ROWS", help="with a column named completion, and those that the rewards read")
+    which = sub.add_mutually_exclusive_group(required=True)
+    which.add_argument("--reward", choices=["math", "exactMatch"])
+    which.add_argument("--manifest", type=Path, metavar="FILE", help="use its rewards")
+    sub.add_argument("--set", action="append", default=[], metavar="spec.path=value", help="the value is YAML")
+    sub.add_argument(
+        "--dataset", metavar="NAME", help="the set whose rewards apply; by default the one that is watched"
+    )
+    sub.add_argument("--json", action="store_true", help="print each term's score too, and whether it is correct")
 
     def in_cluster(sub: argparse.ArgumentParser, *, reads_volume: bool = False) -> argparse.ArgumentParser:
         sub.add_argument("--namespace", "-n")
@@ -94,11 +110,21 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
+def _refuse_address(output: Path | None) -> None:
+    """As a path, s3://bucket would be a folder named "s3:"."""
+    if output and (scheme := re.match(r"[A-Za-z][\w+.-]*:(?=/|$)", str(output))):
+        raise InputError(
+            f"--output must be on this machine, and not an address with {scheme[0]}//. Sending a model elsewhere is for"
+            " spec.export.uri, which this version lacks: copy the model's folder there when the job has ended."
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     logging.basicConfig(format="rljob: %(message)s")
     module, _, function = arguments.handler.partition(":")
     try:
+        _refuse_address(getattr(arguments, "output", None))
         status = getattr(importlib.import_module(f"rljob_cli.{module}"), function)(arguments)
         sys.stdout.flush()
         return int(status or 0)

@@ -15,7 +15,7 @@ from rljob_api.base import Json
 from rljob_api.inputs import Lora
 from rljob_api.manifest import read_manifest
 from rljob_api.resources import trainer_needs
-from rljob_cli.run import relative_to
+from rljob_cli.local import relative_to
 from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Hardware, Plan, Planner
@@ -29,23 +29,25 @@ GPUS_PER_NODE = 8
 
 
 def plan(arguments: Namespace) -> int:
-    gib = arguments.gpu_memory
-    if gib is not None and not 0 < gib < 2**20:
-        raise InputError(f"--gpu-memory is {gib:g}. Give the memory of one GPU in GiB, such as 80.")
     transformers.logging.set_verbosity_error()
     fits = True
     for job in read_manifest(arguments.file, arguments.set).jobs:
-        report = describe(relative_to(job.spec, arguments.file.resolve().parent), gib)
-        print(json.dumps(report) if arguments.json else _text(job.metadata.name, report))
+        report = describe(relative_to(job.spec, arguments.file.resolve().parent), arguments.gpu_memory)
+        print(json.dumps(report) if arguments.json else as_text(job.metadata.name, report))
         fits = fits and report["fits"]
     return 0 if fits else InputError.exit_status
 
 
-def describe(spec: Spec, gpu_gib: float | None) -> Json:
-    """Given `gpu_gib`, a job for the CPU is planned as if each of its pods had one such GPU."""
+def describe(spec: Spec, gpu_gib: float | None, longest: int | None = None) -> Json:
+    """Given `gpu_gib`, a job for the CPU is planned as if each of its pods had one such GPU.
+
+    `longest` is the data's longest sequence, where that is known.
+    """
+    if gpu_gib is not None and not 0 < gpu_gib < 2**20:
+        raise InputError(f"--gpu-memory is {gpu_gib:g}. Give the memory of one GPU in GiB, such as 80.")
     if gpu_gib and not spec.trainer.gpus:
         spec = spec.replace(trainer=spec.trainer.replace(gpus=1))
-    planner = planner_for(spec, _longest(spec), _hardware(spec, gpu_gib))
+    planner = planner_for(spec, longest or _longest(spec), _hardware(spec, gpu_gib))
     chosen = planner.plan()
     serving = list(_serving_advice(planner))
     return {
@@ -56,13 +58,17 @@ def describe(spec: Spec, gpu_gib: float | None) -> Json:
         "device": "GPU" if spec.trainer.gpus else "CPU",
         "deviceGiB": round(planner.hardware.memory_bytes / GIB, 2),
         "shards": chosen.shards,
-        "advice": [*(() if chosen.fits else _ways_to_fit(planner)), *serving, *_notes(spec, chosen)],
+        "advice": [
+            *(() if chosen.fits else _ways_to_fit(planner)),
+            *serving,
+            *_notes(spec, chosen, assumed=not longest),
+        ],
     }
 
 
 def _longest(spec: Spec) -> int:
     shape = spec.step_shape
-    tokens = shape.max_tokens or (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + shape.new_tokens
+    tokens = shape.max_tokens or (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.most_new_tokens
     return min(tokens, max_length_of(load_config(spec.model)))
 
 
@@ -116,8 +122,8 @@ def _serving_advice(planner: Planner) -> Iterator[str]:
             yield f"A vLLM server needs {needed / GIB:.1f} GiB for the model and one sequence. {remedy}".strip()
 
 
-def _notes(spec: Spec, chosen: Plan) -> Iterator[str]:
-    if not spec.step_shape.max_tokens and not spec.data.max_prompt_tokens:
+def _notes(spec: Spec, chosen: Plan, *, assumed: bool) -> Iterator[str]:
+    if assumed and not spec.step_shape.max_tokens and not spec.data.max_prompt_tokens:
         yield (
             f"This assumes prompts of up to {ASSUMED_PROMPT_TOKENS} tokens, since data.maxPromptTokens is unset."
             " The job plans again with its longest."
@@ -134,7 +140,7 @@ def _quantity_bytes(size: str) -> float:
     return float(float(number) * (1024 if binary else 1000) ** ("MGTP".index(prefix) + 2))
 
 
-def _text(name: str, report: Json) -> str:
+def as_text(name: str, report: Json) -> str:
     device = f"GPUs of {report['deviceGiB']:g} GiB" if report["device"] == "GPU" else "this machine's memory"
     rows = {
         "Peak memory": f"{report['peakGiB']:.1f} GiB a rank",

@@ -5,8 +5,9 @@ import json
 import tempfile
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from io import BytesIO
 from pathlib import Path
@@ -18,8 +19,11 @@ from rljob_api import InputError, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.job import name_from
+from rljob_api.rewards import TERM_METRIC
 from rljob_api.stop_rule import goal_of
+from rljob_cli.comparison import View, by_row, views
 from rljob_cli.remote_run import open_run
+from rljob_trainer.runs.answers import answers_name
 from rljob_trainer.runs.disk import out_of_space, read_json
 
 SAMPLES_SHOWN = 12
@@ -47,6 +51,7 @@ class Run:
     result: Json
     lines: list[Json]
     samples: list[Json]
+    views: list[View] = field(default_factory=list)  # of the answers at the steps that are `compared`
 
     def series(self, *path: str) -> list[tuple[int, float]]:
         def value(node: Any) -> Any:
@@ -60,6 +65,23 @@ class Run:
     def watched(self) -> tuple[str, str, str]:
         goal = goal_of(self.spec)
         return "validation", goal.dataset, goal.metric
+
+    @property
+    def terms(self) -> list[str]:
+        return list(self.spec.terms_for(self.spec.watched_set))
+
+    @property
+    def comparable(self) -> list[tuple[int, float]]:
+        """The watched metric, since the last change to a reward's code or a validation set."""
+        since = max((line["step"] for line in self.lines if line.get("changed")), default=0)
+        return [(step, value) for step, value in self.series(*self.watched) if step >= since]
+
+    @property
+    def compared(self) -> list[int]:
+        """The first validated step and the best after it, as far as there are any."""
+        goal = goal_of(self.spec)
+        later = {step: {goal.dataset: {goal.metric: value}} for step, value in self.comparable[1:]}
+        return [step for step, _ in self.comparable[:1]] + goal.ranking(later)[:1]
 
     @property
     def minutes(self) -> float:
@@ -77,28 +99,39 @@ def _json_lines(path: Path) -> Iterator[Json]:
                         raise InputError(f"{path}, line {number}: not valid JSON.") from None
 
 
-def read_run(folder: Path, name: str) -> Run:
+def read_run(folder: Path, name: str, fetch: Callable[[list[str]], None] = lambda _: None) -> Run:
+    """`fetch` brings the files that it is given into the folder."""
     if not (folder / "metrics.jsonl").exists():
         raise InputError(f"{folder} has no metrics.jsonl, so it is not the folder of a run that has started.")
     spec = Spec.model_validate(read_json(folder / "job.json")["spec"])
     result = read_json(folder / "result.json") if (folder / "result.json").exists() else {}
     samples = deque(_json_lines(folder / "samples.jsonl"), SAMPLES_SHOWN)
-    return Run(name, spec, result, list(_json_lines(folder / "metrics.jsonl")), list(samples))
+    run = Run(name, spec, result, list(_json_lines(folder / "metrics.jsonl")), list(samples))
+    names = list(map(answers_name, run.compared))
+    fetch(names)
+    if not names or not all((folder / name).exists() for name in names):
+        return run
+    *first, best = (by_row(_json_lines(folder / name)) for name in names)
+    return replace(run, views=views(first[0] if first else {}, best))
 
 
 def find_run(given: Path, name: str, arguments: Namespace) -> Run:
     """What is no folder here, and could be a job's name, is looked for in the cluster."""
     if given.exists() or str(given) != name_from(str(given)):
         return read_run(given, name)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as exits:
         try:
-            with open_run(arguments, str(given)) as run:
-                run.copy([file for file in run.files if file.path in FILES], Path(scratch))
+            remote = exits.enter_context(open_run(arguments, str(given)))
         except JobError as error:
             raise InputError(f"{given} is no folder here, and cannot be read from the cluster: {error}") from None
+
+        def fetch(paths: Collection[str]) -> None:
+            remote.copy([file for file in remote.files if file.path in paths], Path(scratch))
+
+        fetch(FILES)
         if not Path(scratch, "metrics.jsonl").exists():
             raise InputError(f"The job {given} has no metrics yet.")
-        return read_run(Path(scratch), name)
+        return read_run(Path(scratch), name, fetch)
 
 
 def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
@@ -140,6 +173,7 @@ def report(arguments: Namespace) -> None:
     ]
     paths = [run.watched for run in runs]
     paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]
+    paths += [(*run.watched[:2], TERM_METRIC + term) for run in runs for term in run.terms if len(run.terms) > 1]
     wanted = {f"Validation {path[2]} on {path[1]}": path for path in paths} | CHARTS
     charts = {
         title: base64.b64encode(svg).decode() for title, path in wanted.items() if (svg := chart(title, path, runs))

@@ -1,10 +1,12 @@
-"""`rljob run`: does on this machine what the operator does in a cluster."""
+"""`rljob run` and `rljob eval`: do on this machine what the operator does in a cluster."""
 
 import json
 import logging
+import math
 import os
 import secrets
 import signal
+import sys
 import tempfile
 import threading
 from argparse import Namespace
@@ -16,10 +18,14 @@ from pathlib import Path
 from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError, ThresholdMissed
 from rljob_api.manifest import Manifest, read_manifest
-from rljob_api.stop_rule import THRESHOLD_MISSED, describe_ending
+from rljob_api.redact import printable
+from rljob_api.stop_rule import THRESHOLD_MISSED, describe_ending, goal_of
+from rljob_cli.local import as_in_manifest, relative_to, write_config_maps
 from rljob_operator.decide import upstream
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.server import find_vllm
+from rljob_trainer.runs.answers import answers_name
+from rljob_trainer.runs.checkpoints import saved_steps
 from rljob_trainer.runtime.launch import exit_status, launch
 from rljob_trainer.runtime.pod_context import PodContext
 from rljob_trainer.runtime.processes import LOOPBACK_ONLY, free_port
@@ -27,8 +33,22 @@ from rljob_trainer.runtime.processes import LOOPBACK_ONLY, free_port
 log = logging.getLogger(__name__)
 
 
+def evaluate(arguments: Namespace) -> None:
+    """A run folder would be resumed, and its last checkpoint measured in place of the manifest's model."""
+    if any(map(saved_steps, [arguments.output, *arguments.output.glob("*")])):
+        raise InputError(
+            f"{arguments.output} holds a run. Give another --output. To measure a checkpoint of that run, add"
+            " --set spec.model.name=DIR/checkpoints/step-N/model."
+        )
+    only_validating = ["spec.maxSteps=0", "spec.stop.consecutive=1", "spec.resumeFrom=null"]
+    _run_all(read_manifest(arguments.file, [*arguments.set, *only_validating]), arguments)
+
+
 def run(arguments: Namespace) -> None:
-    manifest = read_manifest(arguments.file, arguments.set)
+    _run_all(read_manifest(arguments.file, arguments.set), arguments)
+
+
+def _run_all(manifest: Manifest, arguments: Namespace) -> None:
     jobs = _in_order(manifest)
     output = arguments.output.resolve()
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
@@ -43,30 +63,33 @@ def run(arguments: Namespace) -> None:
                 job = job.replace(spec=on_gpus(job.spec, _gpu_count()))
             report = _run_one(job, folder, scratch, arguments.metrics_port)
             if status := exit_status(report):
-                message = (report.message or "").replace(f"{scratch}/maps/", "ConfigMap ")
+                message = as_in_manifest(report.message or "", scratch / "maps")
                 raise (InputError if status == InputError.exit_status else JobError)(message)
             print((folder / "result.json").read_text(), end="", flush=True)
             if report.reason == THRESHOLD_MISSED:
                 raise ThresholdMissed(describe_ending(job.spec, report))
+            print(printable(f"{name}: {_last_words(job.spec, report, folder)}"), file=sys.stderr)
             checkpoint = report.best.checkpoint if report.best else report.checkpoint
             (scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
 
 
-def write_config_maps(manifest: Manifest, folder: Path) -> None:
-    for name, files in manifest.config_maps.items():
-        (folder / name).mkdir(parents=True)
-        for key, content in files.items():
-            (folder / name / key).write_bytes(content)
+def _last_words(spec: Spec, report: Report, folder: Path) -> str:
+    answers = folder / answers_name(0)
+    if not spec.max_steps and report.validation and answers.exists():
+        goal = goal_of(spec)
+        value = math.nan if report.validation.value is None else report.validation.value
+        return f"{goal.metric} on {goal.dataset} is {value:g}. Every answer is in {answers}."
+    return describe_ending(spec, report)
 
 
 def _in_order(manifest: Manifest) -> list[RLJob]:
     jobs = {job.metadata.name: job for job in manifest.jobs}
     for name, job in jobs.items():
-        for missing in set(job.spec.config_maps) - manifest.config_maps.keys():
-            raise InputError(f"{name} needs the ConfigMap {missing}, which is not among the file's documents.")
         for other in job.spec.upstream_jobs:
-            if other not in jobs or not jobs[other].spec.algorithm.trains_reward_model:
-                raise InputError(f"{name} has fromJob: {other}, but the file has no reward-model job of that name.")
+            if other not in jobs or not upstream.makes_reward_model(jobs[other]):
+                raise InputError(
+                    f"{name} has fromJob: {other}, but the file has no job of that name that trains a reward model."
+                )
         if job.spec.resumed_job not in (None, *jobs):
             raise InputError(f"{name} resumes {job.spec.resumed_job}, which is not in the file. Use resumeFrom.path.")
         if job.spec.uses_vllm:
@@ -76,24 +99,6 @@ def _in_order(manifest: Manifest) -> list[RLJob]:
         return [jobs[name] for name in order]
     except CycleError as error:
         raise InputError(f"These jobs wait for each other: {', '.join(error.args[1][1:])}.") from None
-
-
-def relative_to(spec: Spec, base: Path) -> Spec:
-    def path(uri: str | None) -> str | None:
-        return uri if not uri or "://" in uri else os.path.normpath(base / os.path.expanduser(uri))
-
-    def folder(name: str | None) -> str | None:
-        return path(name) if name and (name.startswith((".", "~")) or (base / name).is_dir()) else name
-
-    train, *validation = (source.replace(uri=path(source.uri)) for source in (spec.data.train, *spec.data.validation))
-    rewards = [
-        reward.replace(model=reward.model and reward.model.replace(name=folder(reward.model.name)))
-        for reward in spec.rewards
-    ]
-    model = spec.model.replace(name=folder(spec.model.name))
-    data = spec.data.replace(train=train, validation=validation)
-    resume_from = spec.resume_from and spec.resume_from.replace(path=path(spec.resume_from.path))
-    return spec.replace(model=model, data=data, rewards=rewards, resume_from=resume_from)
 
 
 def on_gpus(spec: Spec, available: int) -> Spec:
@@ -127,6 +132,7 @@ def _run_one(job: RLJob, folder: Path, scratch: Path, metrics_port: int | None) 
         pod.OUTPUT: str(folder),
         pod.CONFIG_MAPS: str(scratch / "maps"),
         pod.REWARD_MODELS: str(scratch / "models"),
+        pod.CHECKED: str(folder / pod.JOB_RECORD),
         pod.TOKEN: secrets.token_urlsafe(32),
         pod.ADDRESS: "127.0.0.1",
         pod.LEADER: f"127.0.0.1:{free_port()}",

@@ -1,10 +1,11 @@
 """The base of every API model, and rules that hold both offline and in the API server."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 Json = dict[str, Any]
@@ -15,6 +16,28 @@ Line = Annotated[str, Field(min_length=1, max_length=2048)]
 Text = Annotated[str, Field(min_length=1, max_length=65536)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
+MAX_FREE_FORM_DEPTH = 32
+MAX_FREE_FORM_KIB = 256
+
+
+def _within_limits(value: Json) -> Json:
+    """The API server cannot check these, since CEL does not see into a field without a schema."""
+    level: list[object] = [value]
+    for _ in range(MAX_FREE_FORM_DEPTH):
+        level = [
+            item
+            for parent in level
+            if isinstance(parent, dict | list)
+            for item in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    if any(isinstance(item, dict | list) for item in level):
+        raise ValueError(f"it may be nested at most {MAX_FREE_FORM_DEPTH} deep")
+    if len(json.dumps(value, default=str)) > MAX_FREE_FORM_KIB * 1024:
+        raise ValueError(f"it may have at most {MAX_FREE_FORM_KIB} KiB, as JSON")
+    return value
+
+
+FreeForm = Annotated[Json, AfterValidator(_within_limits)]
 
 
 @dataclass(frozen=True)

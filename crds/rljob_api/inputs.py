@@ -1,11 +1,13 @@
-"""What a job starts from: the model, the data and the rewards."""
+"""What a job starts from: the model and the data."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
-from pydantic.alias_generators import to_camel
 
-from rljob_api.base import Count, Label, Line, Model, ObjectName, Rule, Text, exactly_one
+from rljob_api.base import Count, FreeForm, Label, Line, Model, ObjectName, Rule, Text, exactly_one
+
+TRAIN = "train"  # the name of data.train among the sets
 
 
 class Lora(Model):
@@ -23,13 +25,15 @@ class Pretrained(Model):
     """The pretrained model to start from."""
 
     name: Line
-    """A name on the Hugging Face hub, or a folder."""
+    """A name on the Hugging Face hub, a folder, or an s3:// folder. A folder may hold a LoRA adapter."""
     revision: Line | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of the arithmetic; auto is what the hardware is fast at. Trained weights stay in float32."""
     chat_template: Text | None = None
     """A Jinja chat template that replaces the tokenizer's."""
+    chat_template_kwargs: FreeForm | None = None
+    """Variables for the chat template, such as enable_thinking: false."""
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
     lora: Lora | None = None
@@ -50,7 +54,11 @@ class Columns(Model):
     prompt: Line | None = None
     """The column of prompts, as text or messages."""
     answer: Line | None = None
-    """The column of right answers."""
+    """The column of right answers. A list holds answers that are all right."""
+    system: Line | None = None
+    """The column of each row's own system prompt. It is read only if it is named here."""
+    tools: Line | None = None
+    """The column of tool schemas, for the chat template. It is read only if it is named here."""
     chosen: Line | None = None
     """The column of preferred replies."""
     rejected: Line | None = None
@@ -66,6 +74,10 @@ class Source(Model):
     columns: Columns = Columns()
     limit: Count | None = None
     """Read only this many rows."""
+    system_prompt: Text | None = None
+    """In place of data.systemPrompt, for this set."""
+    prompt_template: Text | None = None
+    """In place of data.promptTemplate, for this set."""
 
     rules = (exactly_one("uri", "config_map"),)
 
@@ -77,10 +89,21 @@ class ValidationSource(Source):
     """The set's name in metrics and in stop.dataset."""
 
 
+class MixtureSource(Source):
+    """One of several training sets."""
+
+    name: Label
+    """The set's name in metrics and in a reward's datasets. A validation set may have the same."""
+    weight: float = Field(1, gt=0)
+    """Its share of the prompts is its weight over the sum of all, whatever the sizes of the sets."""
+
+
 class Data(Model):
     """The training and validation data, and how a row becomes a prompt."""
 
-    train: Source
+    train: Source | None = None
+    mixture: list[MixtureSource] | None = Field(None, min_length=1, max_length=16)
+    """Several training sets, in place of train."""
     validation: list[ValidationSource] = Field([], max_length=8)
     """Sets that are measured and never trained on."""
     system_prompt: Text | None = None
@@ -98,90 +121,38 @@ class Data(Model):
             "self.validation.all(a, self.validation.exists_one(b, a.name == b.name))",
             lambda self: len({source.name for source in self.validation}) == len(self.validation),
         ),
+        Rule(
+            "each set of the mixture needs its own name",
+            "!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))",
+            lambda self: len({source.name for source in self.mixture or []}) == len(self.mixture or []),
+        ),
+        Rule(
+            "set train or mixture, not both",
+            "!has(self.train) || !has(self.mixture)",
+            lambda self: not (self.train and self.mixture),
+        ),
     )
 
+    @property
+    def training(self) -> dict[str, Source]:
+        """The training sets, by name."""
+        return {TRAIN: self.train} if self.train else {source.name: source for source in self.mixture or []}
 
-class ExactMatch(Model):
-    """1 when the completion is the answer, apart from letter case, spaces, quotes and a sentence's punctuation."""
+    @property
+    def set_names(self) -> list[str]:
+        return list(dict.fromkeys([*self.training, *(source.name for source in self.validation)]))
 
-
-class Math(Model):
-    """1 when the completion's last answer is mathematically equal to the row's."""
-
-    timeout_seconds: float = Field(5, gt=0, le=3600)
-    """A completion that takes longer to check scores 0 and is counted."""
-
-
-class Regex(Model):
-    """1 when the pattern is found in the completion."""
-
-    pattern: Line
-    """A Python regular expression, in which a dot also matches a line break."""
-
-
-class ScoringModel(Model):
-    """The score of a reward model."""
-
-    name: Line | None = None
-    """A sequence classifier with one output: a name on the hub, or a folder."""
-    from_job: ObjectName | None = None
-    """An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint."""
-    revision: Line | None = None
-    """A branch, tag or commit on the hub."""
-    trust_remote_code: bool = False
-    """Run the Python code in the reward model's repository."""
-
-    rules = (exactly_one("name", "from_job"),)
-
-    def as_pretrained(self, like: Pretrained) -> Pretrained:
-        """Once it has a name. It computes in the precision of `like`."""
-        assert self.name, "fromJob is given as a folder by now"
-        return Pretrained(
-            name=self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, dtype=like.dtype
+    def map_sources(self, change: Callable[[Any], Source]) -> Self:
+        """`change` keeps each source's own class."""
+        return self.replace(
+            train=self.train and change(self.train),
+            mixture=self.mixture and list(map(change, self.mixture)),
+            validation=list(map(change, self.validation)),
         )
 
-
-class PythonFunction(Model):
-    """A function with TRL's reward signature, sync or async."""
-
-    function: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
-    """module:function, or module.function."""
-    config_map: ObjectName | None = None
-    """A ConfigMap whose keys are Python files. Unset, the module comes from the image."""
-    timeout_seconds: float = Field(120, gt=0, le=86400)
-    """A call, which scores one group, fails if it takes longer. errorPolicy says what happens then."""
-    concurrency: int | None = Field(None, ge=1, le=4096)
-    """Calls in flight. By default 64 in one process if the function is async, and else up to 8, one a process."""
-
-
-REWARD_KINDS = ("math", "exact_match", "regex", "model", "python")
-
-
-class Reward(Model):
-    """One term of the reward."""
-
-    name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=40)] | None = None
-    """The name in metrics. By default the kind."""
-    weight: float = 1
-    """The term's factor in the sum."""
-    math: Math | None = None
-    exact_match: ExactMatch | None = None
-    regex: Regex | None = None
-    model: ScoringModel | None = None
-    python: PythonFunction | None = None
-
-    rules = (exactly_one(*REWARD_KINDS),)
-
-    @property
-    def kind(self) -> str:
-        return next(to_camel(kind) for kind in REWARD_KINDS if getattr(self, kind) is not None)
-
-    @property
-    def needs_answer(self) -> bool:
-        return self.kind in ("math", "exactMatch")
-
-
-def reward_names(rewards: list[Reward]) -> list[str]:
-    """A name for each term. Terms that would share one are told apart by their place in the list."""
-    names = [reward.name or reward.kind for reward in rewards]
-    return [name if names.count(name) == 1 else f"{name}.{place}" for place, name in enumerate(names)]
+    def for_source(self, source: Source) -> Self:
+        """With that set's own system prompt and template, where it has them."""
+        return self.replace(
+            system_prompt=source.system_prompt or self.system_prompt,
+            prompt_template=source.prompt_template or self.prompt_template,
+        )

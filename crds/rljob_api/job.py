@@ -4,12 +4,13 @@ import re
 from typing import Literal
 
 from pydantic import ConfigDict, Field
-from pydantic.alias_generators import to_camel
 
 from rljob_api.algorithms import ALGORITHMS, AlgorithmRow, StepShape
 from rljob_api.base import Count, Model, Natural, Rule, exactly_one
-from rljob_api.inputs import Data, Pretrained, Reward
+from rljob_api.inputs import Data, Pretrained
+from rljob_api.metric_rules import NO_STOP, names_a_term, reports, rewards_rule, set_names_in_cel, sets_and_terms
 from rljob_api.placement import Generation, Storage, Trainer
+from rljob_api.rewards import Reward, Terms, deciding, named
 from rljob_api.status import Status
 from rljob_api.training import (
     Checkpoint,
@@ -32,44 +33,6 @@ EDITABLE_AT_ONCE = ("stop", "maxSteps", "suspend", "backoffLimit", "activeDeadli
 EDITABLE_BY_ATTEMPT = ("trainer", "generation", "checkpoint", "logging", "errorPolicy")
 EDITABLE = (*EDITABLE_AT_ONCE, *EDITABLE_BY_ATTEMPT)
 
-_NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
-_VERIFIABLE = "self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))"
-
-
-def _reports(row: AlgorithmRow, *, verifiable: bool) -> Rule:
-    """That stop.metric is one which a job of this algorithm, with such rewards, will report."""
-    metrics = row.reported(verifiable=verifiable)
-    title = row.title if verifiable else f"{row.title} with no math, exactMatch or regex reward"
-    applies = f"has(self.{to_camel(row.field)})"
-    if row.generates:
-        applies += f" && {_VERIFIABLE}" if verifiable else f" && !{_VERIFIABLE}"
-
-    def holds(spec: "Spec") -> bool:
-        is_such = spec.algorithm is row and (not row.generates or bool(spec.verifiable) == verifiable)
-        return not is_such or spec.stop_metric in (None, *metrics)
-
-    return Rule(
-        f"stop.metric: {title} reports only {', '.join(metrics)}",
-        f"{_NO_STOP} || !({applies}) || self.stop.metric in {metrics}",
-        holds,
-    )
-
-
-def _rewards_rule() -> Rule:
-    needing = [to_camel(row.field) for row in ALGORITHMS if row.generates]
-    others = [to_camel(row.field) for row in ALGORITHMS if not row.generates]
-    return Rule(
-        f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none",
-        f"({' || '.join(f'has(self.{field})' for field in needing)}) == (size(self.rewards) > 0)",
-        lambda self: self.algorithm.generates == bool(self.rewards),
-    )
-
-
-def _set_names_in_cel() -> str:
-    # join() is estimated to cost more than the API server allows, so the names are spelled out.
-    rest = (f"(size(self.data.validation) > {i} ? ', ' + self.data.validation[{i}].name : '')" for i in range(1, 8))
-    return " + ".join(["self.data.validation[0].name", *rest])
-
 
 class Spec(Model):
     """What to train, on what, and until when."""
@@ -87,8 +50,8 @@ class Spec(Model):
     checkpoint: Checkpoint = Checkpoint()
     resume_from: ResumeFrom | None = None
     logging: Logging = Logging()
-    max_steps: Count = 1000
-    """The job ends here if the stop rule has not ended it. May be edited while the job runs."""
+    max_steps: Natural = 1000
+    """The job ends here if the stop rule has not ended it. 0 only validates. May be edited while the job runs."""
     seed: Natural = 0
     """Seeds the order of the data, new weights, and sampling by the embedded engine."""
     trainer: Trainer = Trainer()
@@ -105,27 +68,40 @@ class Spec(Model):
 
     rules = (
         exactly_one(*(row.field for row in ALGORITHMS)),
-        _rewards_rule(),
+        rewards_rule(),
+        *sets_and_terms(),
+        Rule(
+            "data needs train or mixture, unless maxSteps is 0",
+            "self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)",
+            lambda self: not self.max_steps or self.data.training,
+        ),
+        Rule(
+            "a job with maxSteps: 0 only validates, so it needs a set in data.validation",
+            "self.maxSteps > 0 || size(self.data.validation) > 0",
+            lambda self: self.max_steps or self.data.validation,
+        ),
         Rule(
             "stop needs a validation set to measure: add one to data.validation",
-            f"{_NO_STOP} || size(self.data.validation) > 0",
+            f"{NO_STOP} || size(self.data.validation) > 0",
             lambda self: not self.stop_metric or self.data.validation,
         ),
         Rule(
             "stop.dataset must name one of data.validation",
             "!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)",
             lambda self: not self.stop or self.stop.dataset in (None, *self.validation_names),
-            cel_message=f"'stop.dataset must name one of data.validation: ' + {_set_names_in_cel()}",
+            cel_message=f"'stop.dataset must name one of data.validation: ' + {set_names_in_cel()}",
             explain=lambda self: f"stop.dataset must name one of data.validation: {', '.join(self.validation_names)}",
         ),
-        *(_reports(row, verifiable=True) for row in ALGORITHMS),
-        *(_reports(row, verifiable=False) for row in ALGORITHMS if row.generates),
+        *(reports(row, verifiable=True) for row in ALGORITHMS),
+        *(reports(row, verifiable=False) for row in ALGORITHMS if row.generates),
+        names_a_term(),
         Rule(
             "stop.consecutive is more than the validations that maxSteps and validation.everySteps allow",
-            f"{_NO_STOP} || self.stop.consecutive <= (self.validation.atStart ? 1 : 0)"
+            f"{NO_STOP} || self.stop.consecutive == 1 || self.stop.consecutive <= (self.validation.atStart ? 1 : 0)"
             " + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps",
             lambda self: (
                 not self.stop_metric
+                or self.stop.consecutive == 1
                 or self.stop.consecutive <= self.validation.at_start - (-self.max_steps // self.validation.every_steps)
             ),
         ),
@@ -177,10 +153,26 @@ class Spec(Model):
         return [source.name for source in self.data.validation]
 
     @property
-    def verifiable(self) -> list[int]:
-        """The rewards that decide `accuracy`. Beside a check of the answer, a regex only checks form."""
-        answers = [place for place, reward in enumerate(self.rewards) if reward.needs_answer]
-        return answers or [place for place, reward in enumerate(self.rewards) if reward.regex]
+    def watched_set(self) -> str:
+        """The validation set that the job is judged on."""
+        return (self.stop and self.stop.dataset) or next(iter(self.validation_names), "")
+
+    @property
+    def validation_new_tokens(self) -> int:
+        """The most that are sampled after a validation prompt."""
+        in_training = self.step_shape.new_tokens
+        return in_training and (self.validation.max_new_tokens or in_training)
+
+    @property
+    def most_new_tokens(self) -> int:
+        return max(self.step_shape.new_tokens, self.validation_new_tokens)
+
+    def terms_for(self, dataset: str) -> Terms:
+        return {name: term for name, term in named(self.rewards).items() if term.applies_to(dataset)}
+
+    def deciding(self, dataset: str) -> list[str]:
+        """The terms that decide `accuracy` on a set. It has none if this is empty."""
+        return deciding(self.terms_for(dataset))
 
     @property
     def uses_vllm(self) -> bool:
@@ -204,7 +196,7 @@ class Spec(Model):
 
     @property
     def config_maps(self) -> list[str]:
-        sources = [self.data.train, *self.data.validation]
+        sources = [*self.data.training.values(), *self.data.validation]
         names = {source.config_map.name for source in sources if source.config_map}
         return sorted(names | {r.python.config_map for r in self.rewards if r.python and r.python.config_map})
 

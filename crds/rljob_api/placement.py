@@ -1,34 +1,10 @@
 """Where a job runs: its pods and its volume."""
 
-import json
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
-from rljob_api.base import Count, Json, Line, Model, ObjectName, Rule
-
-MAX_TEMPLATE_DEPTH = 32
-MAX_TEMPLATE_KIB = 256
-
-
-def _within_limits(template: Json) -> Json:
-    """The API server cannot check these, since CEL does not see into a field without a schema."""
-    level: list[object] = [template]
-    for _ in range(MAX_TEMPLATE_DEPTH):
-        level = [
-            item
-            for parent in level
-            if isinstance(parent, dict | list)
-            for item in (parent.values() if isinstance(parent, dict) else parent)
-        ]
-    if any(isinstance(item, dict | list) for item in level):
-        raise ValueError(f"a template may be nested at most {MAX_TEMPLATE_DEPTH} deep")
-    if len(json.dumps(template, default=str)) > MAX_TEMPLATE_KIB * 1024:
-        raise ValueError(f"a template may have at most {MAX_TEMPLATE_KIB} KiB, as JSON")
-    return template
-
-
-Template = Annotated[Json, AfterValidator(_within_limits)]
+from rljob_api.base import Count, FreeForm, Line, Model, ObjectName, Rule
 
 
 class Trainer(Model):
@@ -46,7 +22,7 @@ class Trainer(Model):
     """Compile the layers and the output head with torch.compile. auto does so on GPUs."""
     step_timeout_seconds: Count = 3600
     """An attempt fails when a step, a validation, a checkpoint or a stage of the start takes longer."""
-    template: Template | None = None
+    template: FreeForm | None = None
     """A partial pod template, merged into the pod. The container is named trainer."""
 
     @property
@@ -69,7 +45,7 @@ class Generation(Model):
     """How new weights reach vLLM pods: as files on the volume, or broadcast from GPU to GPU."""
     args: list[Line] = Field([], max_length=128)
     """More arguments for vllm serve."""
-    template: Template | None = None
+    template: FreeForm | None = None
     """A partial pod template, merged into the pod. The container is named generation."""
 
 

@@ -18,5 +18,8 @@ WORKER = "RLJOB_WORKER"
 POD_INDEX = "RLJOB_POD_INDEX"
 LEADER = "RLJOB_LEADER"  # host:port at which the ranks meet
 GENERATION = "RLJOB_GENERATION"  # host:port,...; a host may resolve to many replicas
+CHECKED = "RLJOB_CHECKED"  # a file that the trainer makes once the data and rewards have passed. vLLM waits for it
 PORT = "RLJOB_PORT"
 MEMORY_LIMIT = "RLJOB_MEMORY_LIMIT"  # in bytes: the container's limit, or else all that its node offers
+
+JOB_RECORD = "job.json"  # in the run folder

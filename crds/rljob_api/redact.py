@@ -8,6 +8,7 @@ _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
 _AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 _HOST = re.compile(r"(\[[^\]]*\]|[^:@?#]*)(:\d*)?([?#].*)?")  # with a port or a query, and no user
 _ERROR = re.compile(r"(?:Error|error|Exception): ")
+_HARMLESS = re.compile(r"\b(?:DEBUG|INFO|WARN|WARNING)\b|Warning: ")
 _SENTENCE_ENDS = ".,:;)]}>'\""
 
 
@@ -31,10 +32,13 @@ def _host_and_path(word: str) -> str:
 
 
 def error_lines(log: str) -> list[str]:
-    """The lines of a log that name an error, from that name on, without anything that looks like a key."""
+    """The lines of a log that name an error, from that name on, without anything that looks like a key.
+
+    A warning that only speaks of an error is none.
+    """
     errors = []
     for line in log.splitlines():
-        if found := _ERROR.search(line):
+        if (found := _ERROR.search(line)) and not _HARMLESS.search(line, endpos=found.start()):
             before = line[: found.start()]
             name_start = re.split(r"\W", before[-60:])[-1]
             errors.append(re.sub(r"[A-Za-z0-9_+=-]{30,}", "***", redact(name_start + line[found.start() :]))[:400])

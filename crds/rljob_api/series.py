@@ -8,7 +8,12 @@ from rljob_api.status import Metrics
 from rljob_api.stop_rule import goal_of
 
 Gauge = tuple[str, dict[str, str], float]
-_LABEL_OF = {"tokens_by_worker": "worker", "reward_by_name": "reward"}
+_LABEL_OF = {
+    "tokens_by_worker": "worker",
+    "reward_by_name": "reward",
+    "groups_by_dataset": "dataset",
+    "reward_by_dataset": "dataset",
+}
 
 
 def gauges(spec: Spec, step: int | None, last: Metrics, validation: Metrics) -> Iterator[Gauge]:

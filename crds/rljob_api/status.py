@@ -66,6 +66,8 @@ class Progress(Observation):
     warnings: list[str] | None = None
     """What the trainer wants known, such as rows that it skipped."""
     plan: MemoryPlan | None = None
+    decided_by: dict[str, list[str]] | None = None
+    """For each validation set, the rewards that decide its accuracy."""
 
 
 class Report(Progress):
@@ -81,8 +83,8 @@ class Report(Progress):
         for changes in (
             {},
             {"metrics": None},
-            {"metrics": None, "warnings": None, "message": message[:1500]},
-            {"metrics": None, "warnings": None, "message": message[:500], "validation": headline},
+            {"metrics": None, "warnings": None, "decided_by": None, "message": message[:1500]},
+            {"metrics": None, "warnings": None, "decided_by": None, "message": message[:500], "validation": headline},
         ):
             fields = self.replace(**changes).to_json()
             ordered = {name: fields[name] for name in _MOST_IMPORTANT_FIRST if name in fields}

@@ -43,9 +43,14 @@ class Goal:
 
 def goal_of(spec: Spec) -> Goal:
     stop = spec.stop or Stop()
-    metric = stop.metric or spec.algorithm.reported(verifiable=bool(spec.verifiable))[0]
+    metric = stop.metric or spec.algorithm.reported(verifiable=bool(spec.deciding(spec.watched_set)))[0]
     direction = stop.direction or ("AtMost" if metric in LOWER_IS_BETTER else "AtLeast")
-    return Goal(stop.dataset or next(iter(spec.validation_names), ""), metric, 1 if direction == "AtLeast" else -1)
+    return Goal(spec.watched_set, metric, 1 if direction == "AtLeast" else -1)
+
+
+def decided_by(spec: Spec) -> dict[str, list[str]]:
+    """For each validation set whose accuracy comes from rewards, the terms that decide it."""
+    return {name: terms for name in spec.validation_names if (terms := spec.deciding(name))}
 
 
 def judge(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> str | None:
@@ -78,5 +83,5 @@ def validates(spec: Spec, step: int) -> bool:
     if not spec.data.validation:
         return False
     if step == 0:
-        return spec.validation.at_start
+        return spec.validation.at_start or spec.max_steps == 0
     return step % spec.validation.every_steps == 0 or step >= spec.max_steps

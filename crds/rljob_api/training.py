@@ -1,6 +1,6 @@
 """How a job trains, and when it stops."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -100,6 +100,8 @@ class Grpo(Model):
     """Completions of each row. They are compared with each other, so there must be two or more."""
     max_new_tokens: Count = 512
     """The longest completion."""
+    stop_strings: list[Annotated[str, Field(min_length=1, max_length=256)]] | None = Field(None, max_length=16)
+    """A completion also ends with the token that completes one of these. The string stays in it."""
     temperature: float = Field(1, ge=0.01, le=2)
     """Sampling temperature."""
     top_p: float = Field(1, gt=0, le=1)
@@ -168,6 +170,8 @@ class Validation(Model):
     """Completions of each row: the k of pass_at_k."""
     temperature: float | None = Field(None, ge=0, le=2)
     """By default 0 for one sample, else grpo.temperature."""
+    max_new_tokens: Count | None = None
+    """The longest completion. By default grpo.maxNewTokens."""
 
     rules = (
         Rule(
@@ -186,8 +190,8 @@ LOWER_IS_BETTER = ["loss", "truncation_rate"]
 class Stop(Model):
     """End the job at the first validation that reaches a threshold. May be edited while the job runs."""
 
-    metric: Label | None = None
-    """The validation metric to watch."""
+    metric: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=47)] | None = None
+    """The validation metric to watch, such as accuracy, or reward_NAME for one term."""
     threshold: float | None = None
     """The value to reach. Reaching it exactly counts."""
     dataset: Label | None = None

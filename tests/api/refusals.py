@@ -20,6 +20,17 @@ def colocated(trainer, server, **generation):
     return job(trainer={"gpus": trainer}, generation={"engine": "vllm", "colocate": True, "gpus": server} | generation)
 
 
+def mixed(*names, train=None, **changes):
+    return job(data={"train": train, "mixture": [{"name": name, "uri": "/a.csv"} for name in names]}, **changes)
+
+
+def stops_on(metric, *rewards):
+    return job(stop={"metric": metric, "threshold": 1}, rewards=list(rewards))
+
+
+OWN = {"python": {"function": "a:b"}}
+MATH = {"math": {}}
+JUDGE = {"url": "http://judge/v1", "model": "m", "prompt": "Grade {completion}"}
 ACCURACY = {"metric": "accuracy", "threshold": 0.5}
 REFUSED = {
     "metric alone": (job(stop={"metric": "accuracy"}), "both or neither"),
@@ -59,6 +70,21 @@ REFUSED = {
     "required without a threshold": (job(stop={"required": True}), "required needs a metric"),
     "two runs to resume": (job(resumeFrom={"job": "a", "path": "b"}), "exactly one of job, path"),
     "resuming itself": (job(resumeFrom={"job": "tiny"}), "names this job itself"),
+    "accuracy with no correct term": (stops_on("accuracy", OWN), "give one correct: true"),
+    "accuracy with its check opted out": (stops_on("accuracy", MATH | {"correct": False}), "give one correct: true"),
+    "accuracy from another set's term": (stops_on("accuracy", OWN, MATH | {"datasets": ["train"]}), "correct: true"),
+    "unknown term": (stops_on("reward_format", MATH), "exactly one reward"),
+    "two terms of that name": (stops_on("reward_math", MATH, MATH), "exactly one reward"),
+    "another set's term": (stops_on("reward_math", OWN, MATH | {"datasets": ["train"]}), "applies to that set"),
+    "a term for an unknown set": (job(rewards=[MATH, OWN | {"datasets": ["tarin"]}]), "datasets must be names"),
+    "a validation set with no term": (job(rewards=[MATH | {"datasets": ["train"]}]), "each set needs a reward"),
+    "a mixed set with no term": (mixed("a", "b", rewards=[MATH | {"datasets": ["a", "held-out"]}]), "each set needs"),
+    "same set twice in a mixture": (mixed("a", "a"), "its own name"),
+    "train and mixture": (mixed("a", train={}), "not both"),
+    "nothing to train on": (job(data={"train": None}), "needs train or mixture"),
+    "nothing to validate": (without_validation(job(maxSteps=0)), "only validates"),
+    "a judge that sees nothing": (job(rewards=[{"judge": JUDGE | {"prompt": "Grade it"}}]), "must have {completion}"),
+    "a judge with no scheme": (job(rewards=[{"judge": JUDGE | {"url": "judge:8000"}}]), "judge.url"),
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
 ACCEPTED = {
@@ -69,5 +95,10 @@ ACCEPTED = {
     "reward model": reward_model_job("a/b", stop={"metric": "loss", "threshold": 0.1, "dataset": "held-out"}),
     "colocated": colocated(trainer=8, server=2),
     "colocated on the CPU": colocated(trainer=0, server=0),
+    "a marked term": stops_on("accuracy", OWN | {"correct": True}, {"judge": JUDGE | {"parameters": {"a": [1]}}}),
+    "a term by its kind": stops_on("reward_exactMatch", {"exactMatch": {}}, {"http": {"url": "https://a/b"}}),
+    "a term by its name": stops_on("reward_" + "a" * 40, MATH | {"name": "a" * 40}, MATH),
+    "a mixture": mixed("a", "held-out", rewards=[MATH | {"datasets": ["a"]}, OWN | {"datasets": ["held-out"]}]),
+    "only validating": job(maxSteps=0, data={"train": None}, stop=ACCURACY, validation={"atStart": False}),
     "masked weights": loss(importanceSampling="mask", importanceMin=0, importanceMax=5),
 }

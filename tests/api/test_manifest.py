@@ -114,7 +114,7 @@ def test_a_template_is_taken_up_to_its_stated_depth_and_size():
         return {"a": nested(depth - 1)} if depth else 1
 
     assert parse_job(job(trainer={"template": nested(32)}, generation={"template": {"a": "x" * 260_000}}))
-    with pytest.raises(InputError, match="spec.trainer.template: a template may be nested at most 32 deep"):
+    with pytest.raises(InputError, match="spec.trainer.template: it may be nested at most 32 deep"):
         parse_job(job(trainer={"template": nested(33)}))
-    with pytest.raises(InputError, match="spec.generation.template: a template may have at most 256 KiB"):
+    with pytest.raises(InputError, match="spec.generation.template: it may have at most 256 KiB"):
         parse_job(job(generation={"template": {"a": "x" * 263_000}}))

@@ -11,8 +11,8 @@ from rljob_api.manifest import parse_job, read_manifest
 from rljob_api.status import Validated
 from rljob_cli.watch import describe
 from tests.api.refusals import job
-from tests.helpers import RLJOB
-from tools.programs import ROOT, program
+from tests.helpers import RLJOB, code_map, python_reward
+from tools.programs import ROOT
 from tools.tiny import data_map, policy_job
 
 QUICKSTART = ROOT / "examples/quickstart.yaml"
@@ -105,34 +105,34 @@ def test_run_shows_a_bar_on_a_terminal_and_finds_files_beside_the_manifest(runne
     assert b"4/4" in os.read(ours, 65536)
 
 
-@pytest.mark.slow
-def test_a_report_compares_runs_in_a_browser_and_keeps_samples_as_text(runner, model):
-    markup = "</td><script>document.title='run'</script><b id=x>{{ 7*7 }}"
-    for name in ("a", "$_b$"):
-        runner(
-            policy_job(
-                model,
-                logging={"samples": 1},
-                data={"promptTemplate": markup + " {prompt}"},
-                stop={"metric": "accuracy", "threshold": 1},
-            ),
-            output=name,
-        )
-    page = runner.folder / "report.html"
-    assert runner.command("report", runner.folder / "a", runner.folder / "$_b$", "-o", page).status == 0
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync"
-    browser = [
-        program("chromium"),
-        *flags.split(),
-        *["--no-sandbox"] * (os.geteuid() == 0),
-        f"--user-data-dir={runner.folder / 'profile'}",
+@pytest.mark.parametrize("command", ["run", "eval"])
+def test_an_address_is_refused_as_the_output(runner, model, monkeypatch, command):
+    monkeypatch.chdir(runner.folder)
+    run = runner.command(command, runner.write(policy_job(model)), "--output", "s3://bucket/run")
+    assert run.status == 2
+    assert "export.uri" in run.err
+    assert [path.name for path in runner.folder.iterdir()] == ["job.yaml"]
+
+
+@pytest.mark.parametrize("reward", ["math", "exactMatch"])
+def test_score_takes_any_of_a_list_of_answers(runner, reward):
+    rows = ({"completion": text, "answer": ["Lisbon", "Lisboa"]} for text in ("Lisboa", "Porto"))
+    (runner.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert runner.command("score", "--reward", reward, runner.folder / "rows.jsonl").out == "1.0\n0.0\n"
+
+
+def test_score_runs_a_manifests_own_rewards(runner):
+    code = code_map("def f(completions, level):\n    return [n or 0 for n in level]\n")
+    rewards = [{"exactMatch": {}}, python_reward("f") | {"weight": 0.5, "datasets": ["held-out"]}]
+    validation = [{"name": "held-out", "uri": "unread.csv", "columns": {"answer": "intent"}}]
+    manifest = runner.write(job(rewards=rewards, data={"validation": validation}), code)
+    rows = [
+        {"completion": "music", "intent": "music", "level": 4},
+        {"completion": "food", "answer": "music"},
+        {"completion": "music", "answer": "music", "level": 4, "dataset": "train"},
     ]
-    dom = subprocess.run(
-        [*browser, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=300, check=True
-    ).stdout
-    assert "<title>rljob: a, $_b$</title>" in dom
-    assert dom.count("&lt;b id=x&gt;{{ 7*7 }}") == 8
-    assert "<script" not in dom
-    assert dom.count('src="') == dom.count('src="data:image/svg+xml') == 10
-    assert runner.command("report", runner.folder).status == 2
+    (runner.folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = ["score", "--manifest", manifest, runner.folder / "rows.jsonl"]
+    assert runner.command(*command).out == "3.0\n0.0\n1.0\n"
+    first = json.loads(runner.command(*command, "--json").out.splitlines()[0])
+    assert first == {"reward": 3, "rewards": {"exactMatch": 1, "python": 4}, "correct": True}

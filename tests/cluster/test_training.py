@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.faults import run_faults
-from tests.cluster.space import SETTINGS, condition, running, sidecar
+from tests.cluster.space import SETTINGS, condition, sidecar
 from tests.helpers import code_map, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
@@ -26,13 +26,14 @@ pytestmark = pytest.mark.usefixtures("local")
 
 
 def test_bad_input_fails_with_the_trainers_sentence_and_is_not_retried(space, model):
-    generation = {"engine": "vllm", "template": running("generation", "sleep", "999")}
-    space.apply(policy_job(model, data={"train": {"columns": {"answer": "gold"}}}, generation=generation))
+    space.apply(policy_job(model, data={"train": {"columns": {"answer": "gold"}}}, generation={"engine": "vllm"}))
     job = space.until_reason("InvalidInput")
     assert 'train.jsonl, line 1: there is no column "gold"' in condition(job, "Failed")["message"]
     (kept,) = space.until_pods(1).values()
     assert (job["status"]["attempts"], kept["status"]["phase"]) == (1, "Failed")
     assert "gold" in next(space.cluster.run_folder(job).glob("logs/*.log")).read_text()
+    (log,) = space.cluster.folder.glob(f"pods/{space.name}.tiny-generation-0.*/generation.log")
+    assert log.read_text() == "Waiting for the trainer to check the data and the rewards.\n"
 
 
 def test_two_trainer_pods_survive_an_eviction_and_a_suspension_and_take_an_edit(local, space, model):

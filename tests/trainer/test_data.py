@@ -7,18 +7,15 @@ from types import SimpleNamespace
 import pyarrow
 import pyarrow.parquet
 import pytest
-import requests
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from rljob_api.errors import InputError, JobError
-from rljob_api.inputs import Data, Source
+from rljob_api.inputs import Columns, Data, Source
 from rljob_cli.data import rows_of, source_of
 from rljob_trainer.data.rows import read_cells, to_row
 from rljob_trainer.runtime.processes import free_port
 from tests.helpers import RLJOB
-from tools.cluster.process import Process, wait_until
-from tools.programs import program
 
 ROWS = [("Café, or tea?", "007"), ("Two\nlines", "NA"), ('A "quote"', "null"), ("Sum", "18")]
 CSV = 'question,answer\n"Café, or tea?",007\n"Two\nlines",NA\n"A ""quote""",null\nSum,18\n'
@@ -226,36 +223,77 @@ def test_a_data_set_that_the_hub_refuses_is_final_and_its_outage_is_not(monkeypa
 
 
 @pytest.mark.slow
-def test_data_comes_from_a_real_s3_server(tmp_path):
-    import s3fs
+def test_data_comes_from_a_real_s3_server(s3):
+    store, variables = s3
+    store.pipe({"bucket/a.jsonl.gz": gzip.compress(JSONL.encode()), "bucket/b.jsonl.gz": gzip.compress(JSONL.encode())})
 
-    address, key, secret = f"127.0.0.1:{free_port()}", "tester", "made-up-secret"
-    settings = {
-        "MINIO_ROOT_USER": key,
-        "MINIO_ROOT_PASSWORD": secret,
-        "MINIO_BROWSER": "off",
-        "MINIO_UPDATE": "off",
-        "HOME": str(tmp_path),
-    }
-    server = Process(
-        [program("minio"), "server", "--quiet", "--address", address, "store"], tmp_path / "log", os.environ | settings
-    )
-    try:
-        wait_until(lambda: requests.get(f"http://{address}/minio/health/cluster", timeout=5).ok, "MinIO")
-        store = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=f"http://{address}")
-        store.mkdir("bucket")
-        store.pipe(
-            {"bucket/a.jsonl.gz": gzip.compress(JSONL.encode()), "bucket/b.jsonl.gz": gzip.compress(JSONL.encode())}
-        )
+    def fetch(**changes):
+        command = [RLJOB, "data", "s3://bucket/*.jsonl.gz"]
+        return subprocess.run(command, env=os.environ | variables | changes, capture_output=True, text=True)
 
-        def fetch(password):
-            aws = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": password}
-            aws |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-            return subprocess.run(
-                [RLJOB, "data", "s3://bucket/*.jsonl.gz"], env=os.environ | aws, capture_output=True, text=True
-            )
+    assert [json.loads(line) for line in fetch().stdout.splitlines()] == EXPECTED * 2
+    assert fetch(AWS_SECRET_ACCESS_KEY="another-secret").returncode == 2
 
-        assert [json.loads(line) for line in fetch(secret).stdout.splitlines()] == EXPECTED * 2
-        assert fetch("another-secret").returncode == 2
-    finally:
-        server.kill()
+
+def row_of(tmp_path, values, **columns):
+    (tmp_path / "a.jsonl").write_text(json.dumps(values))
+    source = Source(uri=str(tmp_path / "a.jsonl"), columns=Columns(**columns))
+    return to_row(next(read_cells(source)), Data(system_prompt="Be brief."), needs_answer=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"type": "text", "value": "Hi there"}],
+        [{"type": "text", "text": "Hi ", "value": None}, {"type": "input_text", "text": "there"}],
+        ["Hi ", {"text": "there"}],
+        {"type": "text", "content": "Hi there"},
+    ],
+)
+def test_content_parts_are_read(tmp_path, content):
+    row = row_of(tmp_path, {"messages": [{"role": "user", "content": content}], "answer": "a"})
+    assert row.prompt_text == "Hi there"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ([{"type": "text", "text": "Hi"}, {"type": "image_url", "value": "a.png"}], "part of type image_url"),
+        ([{"type": "text", "body": "Hi"}], "part with no text"),
+        ([7], "part of type int"),
+        ([], "role and text content"),
+    ],
+)
+def test_a_content_part_that_is_not_understood_is_an_error(tmp_path, content, words):
+    with pytest.raises(InputError, match=f"a.jsonl, line 1: .*{words}"):
+        row_of(tmp_path, {"messages": [{"role": "user", "content": content}], "answer": "a"})
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        {"answer": ["Lisbon", "Lisboa", ""]},
+        {"golden_answers": ["Lisbon", "Lisboa"]},
+        {"Answers": "['Lisbon', 'Lisboa']"},
+        {"answers": {"text": ["Lisbon", "Lisboa", "Lisbon"], "answer_start": [1, 9, 1]}},
+        {"answer": {"value": "Lisbon", "aliases": ["Lisboa"]}},
+        {"reward_model": {"ground_truth": {"target": ["Lisbon", "Lisboa"]}}},
+    ],
+)
+def test_a_list_of_answers_holds_aliases(tmp_path, listed):
+    assert row_of(tmp_path, {"question": "Capital?"} | listed).answers == ["Lisbon", "Lisboa"]
+
+
+@pytest.mark.parametrize("answer", [[2, 5, 9], [["a"], ["b"]], {"city": "Lisbon"}, [], [" "]])
+def test_a_list_that_is_no_list_of_aliases_is_refused(tmp_path, answer):
+    with pytest.raises(InputError, match='line 1: column "answer" (must hold one answer|is empty)'):
+        row_of(tmp_path, {"question": "Which?", "answer": answer})
+
+
+@pytest.mark.parametrize("spell", [list, json.dumps])
+def test_a_row_may_have_its_own_system_prompt_and_tools(tmp_path, spell):
+    values = {"prompt": "Hi", "answer": "a", "Persona": "Be kind.", "functions": spell([{"name": "f", "other": None}])}
+    row = row_of(tmp_path, values, system="persona", tools="functions")
+    assert row.prompt[0] == {"role": "system", "content": "Be kind."}
+    assert row.tools == [{"name": "f"}]
+    assert row_of(tmp_path, values | {"Persona": ""}, system="persona").prompt[0]["content"] == "Be brief."

@@ -18,7 +18,7 @@ from rljob_api.errors import JobError
 from rljob_trainer.algorithms import grpo
 from rljob_trainer.algorithms.grpo import GrpoAlgorithm
 from rljob_trainer.generation.embedded import EmbeddedEngine
-from rljob_trainer.rewards import scorer
+from rljob_trainer.rewards import term
 from rljob_trainer.runtime.outcome import leave_report, read_report
 from rljob_trainer.runtime.pod_context import PodContext
 from tests.helpers import RLJOB, Run, code_map, python_reward
@@ -36,7 +36,7 @@ def f(completions, answer, prompts, trainer_state):
 
 @pytest.fixture(autouse=True)
 def no_pause_before_a_retry(monkeypatch):
-    monkeypatch.setattr(scorer, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(term, "FIRST_RETRY_SECONDS", 0)
 
 
 def judge(fails, how="raise ConnectionError('the judge is away')"):

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.generation import fleet
-from rljob_trainer.generation.engine import Request
+from rljob_trainer.generation.engine import Request, Stops
 from rljob_trainer.generation.loaders import FileLoader
 from rljob_trainer.generation.replica import Replica, Unreachable
 
@@ -53,7 +53,7 @@ async def serving(*servers):
             started = await exits.enter_async_context(TestServer(app, host="127.0.0.1"))
             server.address = f"127.0.0.1:{started.port}"
         loader = FileLoader("attempt", Path("/no/such/folder"), {})
-        engine = fleet.VllmEngine([server.address for server in servers], TOKEN, loader, [2])
+        engine = fleet.VllmEngine([server.address for server in servers], TOKEN, loader, Stops([2]))
         exits.push_async_callback(engine.close)
         yield engine
 

@@ -13,7 +13,7 @@ from rljob_api.errors import OutOfMemory
 from rljob_api.inputs import Pretrained
 from rljob_trainer.algorithms import reward_model
 from rljob_trainer.generation.decoding import decode, decode_plainly
-from rljob_trainer.generation.engine import Request
+from rljob_trainer.generation.engine import Request, Stops
 from rljob_trainer.model import head, loading
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rendering.renderer import Renderer
@@ -212,7 +212,7 @@ def test_several_ranks_equal_one_even_if_one_runs_out_of_memory(model, model_of,
 
 @torch.no_grad()
 def generate(network, requests):
-    steps = (decode if network.takes_trees else decode_plainly)(network, requests, {2, 3})
+    steps = (decode if network.takes_trees else decode_plainly)(network, requests, Stops([2, 3]))
     return dict(entry for finished in steps for entry in finished)
 
 

@@ -13,7 +13,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rljob_api import Report
 from rljob_api.manifest import parse_job
 from rljob_trainer.model import export
 from rljob_trainer.rollout.buffer import BufferState
@@ -128,22 +127,15 @@ def test_a_folder_of_other_settings_or_data_is_refused_and_left_alone(runner, mo
     assert runner(job(model)).lines == lines
 
 
-@pytest.mark.parametrize(
-    ("key", "reward", "changed"),
-    [
-        ("validation.jsonl", {"exactMatch": {}}, "the validation set held-out"),
-        ("train.jsonl", python_reward("f"), "the columns of the training data"),
-    ],
-)
-def test_other_validation_rows_or_other_columns_for_a_python_reward_are_refused(runner, model, key, reward, changed):
+def test_other_training_columns_for_a_python_reward_are_refused(runner, model):
     code = code_map("def f(completions, answer):\n    return [c == a for c, a in zip(completions, answer)]\n")
-    document = job(model, rewards=[reward], maxSteps=1)
+    document = job(model, rewards=[python_reward("f")], maxSteps=1)
     other = data_map()
-    other["data"][key] = other["data"][key].replace("one", "two")
+    other["data"]["train.jsonl"] = other["data"]["train.jsonl"].replace("one", "two")
     assert runner(document, code).status == 0
     refused = runner(document, code, other)
     assert refused.status == 2
-    assert changed in refused.err
+    assert "the columns of the training data" in refused.err
 
 
 def test_the_run_folder_keeps_no_secret_of_a_data_address(runner, model, web_folder):
@@ -255,7 +247,7 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, 
 def test_a_checkpoint_that_the_status_may_name_is_kept(model):
     saved = [1]
     run_state = RunState(parse_job(job(model, checkpoint={"keepLast": 1, "keepBest": 0})).spec, lambda: saved, [])
-    assert run_state.serve() == Report(checkpoint="checkpoints/step-1")
+    assert run_state.serve().checkpoint == "checkpoints/step-1"
     saved += [2, 3]
     assert run_state.keep(saved) == {1, 3}
     run_state.serve(), run_state.serve()

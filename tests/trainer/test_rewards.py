@@ -1,6 +1,8 @@
 import pytest
 
-from rljob_trainer.rewards.rules import exact_match, math_match
+from rljob_trainer.rewards.extraction import after_thinking, in_answer_tag, last_match
+from rljob_trainer.rewards.math_match import math_match
+from rljob_trainer.rewards.text_match import exact_match
 
 
 @pytest.mark.parametrize(
@@ -57,3 +59,80 @@ def test_exact_match(completion, answer, right):
 )
 def test_math(completion, answer, right):
     assert math_match(completion, answer) is right
+
+
+# By gold answer: completions that are right, and completions that are wrong.
+SPELLINGS = {
+    r"\$8": ([r"So it costs \boxed{8}.", r"\boxed{\$8.00}", "It is $8."], [r"\boxed{80}"]),
+    "€1,250.50": (["1250.5", r"\boxed{1250.50 \text{ euros}}"], ["1.25"]),
+    "-$8": ([r"\boxed{-8}"], ["8"]),
+    "2,5,9": ([r"\boxed{2, 5, 9}", "#### 2,5,9", "They are 2, 5 and 9."], ["2.5", "9", r"\boxed{2, 5}"]),
+    "1,000, 2,000": ([r"\boxed{1000, 2000}"], [r"\boxed{0, 1, 2}"]),
+    "2,5": (["2.5", r"\boxed{2, 5}"], ["25"]),
+    "9 pears": (["#### 9", r"\boxed{9 pears}", r"\boxed{9 \text{ pears}}", "9 pears"], ["8 pears"]),
+    "9": (["#### 9 pears", "#### **9**"], [r"\boxed{9x}", r"\boxed{9 \pi}"]),
+    "60 km/h": (["60"], ["6"]),
+    "10 cm^2": (["10"], ["100"]),
+    "2 million": (["2,000,000", r"\boxed{2 \text{ million}}"], ["2000"]),
+    "3e-05": ([r"\boxed{0.00003}", "It is 3E-5.", r"\boxed{3 \times 10^{-5}}"], ["3", "0.00004"]),
+    "1500": ([r"\boxed{1.5e3}", "1.5E+03"], ["1.5"]),
+    "2e-1": ([r"\boxed{2e - 1}", "0.2"], ["2"]),
+    "12": (
+        [
+            f"#### {heading}\nThe answer is 12."
+            for heading in ("**Step 2**", "2. **Add**", "3) Add", "✅ Step 2", "# Step 2", "2nd try", "B. Find 5")
+        ],
+        ["#### 2\nThe answer is 12."],
+    ),
+    "0.0000003": ([r"\boxed{3 \cdot 10^{-7}}", "3e-7"], [r"\boxed{0.0000004}", "0", "0.0"]),
+    r"3 \times 10^{-20}": (["3e-20"], [r"\boxed{4 \times 10^{-20}}", "0"]),
+    "0": (["0.0"], ["0.0000001"]),
+    "(0.0000003, 1)": ([r"\boxed{(0.0000003, 1)}"], [r"\boxed{(0.0000004, 1)}"]),
+    "1/3": (["0.333333"], ["0.33"]),
+    "4:20": ([r"\boxed{4:20}", "She comes at 04:20.", "4:20 p.m."], [r"\boxed{8:40}", "0.2", "4", "16:20"]),
+    "4:20 PM": ([r"\boxed{4:20 \text{ p.m.}}", "16:20"], ["4:20 am"]),
+    "1:2": ([r"\boxed{2:4}"], [r"\boxed{2:1}"]),
+    "3 1/2": ([r"\boxed{\frac{7}{2}}", "3.5", "It is 3 1/2 cups", "3½", r"\boxed{3\frac{1}{2}}"], ["2", "1.5", "1/2"]),
+    "-1¼": (["-1.25"], ["-0.75"]),
+    "B": (
+        ["The answer is B.", "B", "(B) 12", r"\boxed{\textbf{(B)}\ 12}", "Answer: **B**, not C", "I think B fits."],
+        ["The answer is C, not B.", "A is right.", r"\boxed{A+B}", "The answer is B or C", "Because."],
+    ),
+    "(A)": (["A", "It must be A."], ["A cat knows."]),
+    "Lisboa": (["Lisboa", "The answer is Lisboa.", r"\boxed{\text{Lisboa}}"], [r"\boxed{Libosa}", "Lisboa or Porto"]),
+}
+
+
+@pytest.mark.parametrize("answer", SPELLINGS)
+def test_math_reads_answers_as_people_write_them(answer):
+    right, wrong = SPELLINGS[answer]
+    assert [text for text in right + wrong if math_match(text, answer)] == right
+
+
+@pytest.mark.parametrize(
+    ("completion", "opening", "graded"),
+    [
+        ("<think>weather?</think><answer>music</answer>", "", "music"),
+        ("<answer>12</answer> That took 3 tries.", "", "12"),
+        ("<answer>1</answer> no, <ANSWER>2</ANSWER>, in an <answer> tag", "", "2"),
+        ("So: <answer>12", "", "12"),
+        ("<think><answer>12</answer></think>15", "", "15"),
+        ("<think>a</think>b<think>c</think>d", "", "d"),
+        ("<think>It is 12", "", None),
+        ("<think>a</think>12<think>or", "", None),
+        ("It is 12", "<think>\n", None),
+        ("It is 12</think>15", "<think>\n", "15"),
+        ("It is 12</think>15", "", "15"),
+    ],
+)
+def test_only_the_final_answer_is_graded(completion, opening, graded):
+    reply = after_thinking(completion, opening)
+    assert (reply and in_answer_tag(reply)) == graded
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [(r"is (\d)", "4"), (r"is \d", "is 4"), (r"3(.*)4", ",\nor is "), (r"(\d*)", "4"), ("5", None)],
+)
+def test_extract_takes_the_first_group_of_the_last_match(pattern, found):
+    assert last_match(pattern, "It is 3,\nor is 4.") == found

@@ -136,10 +136,10 @@ class Scripted:
 
 
 class Rows:
-    def __len__(self):
-        return 500
+    def training_row(self, prompt_index):
+        return SimpleNamespace(name="train"), prompt_index
 
-    def prompt(self, row):
+    def prompt(self, dataset, row):
         return Prompt(Row(str(row), [], "", False, {}), [row])
 
 
@@ -147,7 +147,7 @@ async def one_step(rewards, buffer=None, version=0, **settings):
     """The samples that two ranks are sent, and the step's rollout statistics."""
     spec = parse_job(job(grpo=settings, data={"shuffle": False}, errorPolicy={"maxRate": 0.9})).spec
     state = RolloutState(buffer or BufferState())
-    source = RolloutSource(spec, spec.grpo, SimpleNamespace(train=Rows()), None, Scripted(rewards), state)
+    source = RolloutSource(spec, spec.grpo, Rows(), None, Scripted(rewards), state)
     by_rank = await source.next_batch(version, Packer(4, trees=True, ranks=2))
     report = await source.finish_step(version, Stats(), 1.1)
     return [shard for (shard,) in by_rank], report.rollout

@@ -12,9 +12,9 @@ import pytest
 
 from rljob_api import InputError
 from rljob_api.manifest import parse_job
-from rljob_trainer.rewards import scorer as scorer_module
+from rljob_trainer.rewards import term
+from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.errors import RewardBug
-from rljob_trainer.rewards.functions import RewardInput
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.types import Row
 from tests.api.refusals import job
@@ -25,14 +25,16 @@ from tools.tiny import policy_job
 
 @pytest.fixture(autouse=True)
 def no_pause_before_a_retry(monkeypatch):
-    monkeypatch.setattr(scorer_module, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(term, "FIRST_RETRY_SECONDS", 0)
 
 
-def score(folder, rewards, *groups, conversational=False, retries=0, at_once=False, between=lambda: None):
+def score(folder, rewards, *groups, conversational=False, retries=0, at_once=False, between=lambda: None, **fields):
     """The Scores of each group of completions."""
     spec = parse_job(job(rewards=rewards, errorPolicy={"retries": retries})).spec
-    row = Row("a.csv, line 3", [{"role": "user", "content": "Hi"}], "4", conversational, {"level": 2, "prompt": "Hi"})
-    inputs = [RewardInput(row, texts, [[1]] * len(texts)) for texts in groups]
+    row = Row(
+        "a.csv, line 3", [{"role": "user", "content": "Hi"}], "4", conversational, {"level": 2, "prompt": "Hi"}, "4"
+    )
+    inputs = [RewardInput(row, texts, [[1]] * len(texts), **fields) for texts in groups]
 
     async def run():
         scorer = RewardScorer(spec, folder)
@@ -252,3 +254,95 @@ def test_no_process_that_a_reward_starts_outlives_the_run(runner, model, killed)
     assert run.returncode == (-signal.SIGKILL if killed else 0)
     assert pids.read_text()
     wait_until(lambda: not any(psutil.pid_exists(int(pid)) for pid in pids.read_text().split()), "their end", 10)
+
+
+OWN = {"name": "own", "python": {"function": "a:b"}}
+FORMAT = {"name": "format", "regex": {"pattern": "a"}}
+ANSWER = {"name": "answer", "math": {}}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "deciding"),
+    [
+        ([OWN, FORMAT | {"weight": 0.2}], ["own"]),
+        ([{"http": {"url": "http://a"}}, FORMAT | {"weight": 0.2}], ["http"]),
+        ([OWN, FORMAT], ["format"]),
+        ([OWN, FORMAT | {"weight": -1}], ["own"]),
+        ([FORMAT, FORMAT | {"name": "penalty", "weight": -1}], ["format"]),
+        ([OWN | {"weight": 5}, ANSWER, FORMAT], ["answer"]),
+        ([OWN | {"correct": True}, ANSWER, FORMAT | {"correct": True}], ["own", "format"]),
+        ([OWN | {"correct": False}, FORMAT | {"weight": 0.2}], ["format"]),
+        ([OWN | {"correct": True, "datasets": ["train"]}, ANSWER], ["answer"]),
+        ([OWN], []),
+    ],
+)
+def test_which_terms_decide_accuracy(rewards, deciding):
+    assert parse_job(job(rewards=rewards)).spec.deciding("held-out") == deciding
+
+
+def test_a_sample_is_correct_when_its_deciding_terms_give_1_or_more_and_never_when_they_give_nothing(tmp_path):
+    write_function(tmp_path, "return [0.99, 0.7 + 0.2 + 0.1, 3, None]")
+    rewards = [python_reward("f") | {"correct": True}, {"exactMatch": {}}]
+    (scores,) = score(tmp_path, rewards, ["4", "5", "5", "4"])
+    assert [each.correct for each in scores] == [False, True, True, False]
+
+
+THOUGHTS = {
+    "<think>3?</think><answer>4</answer> That took 3 tries.": 1,
+    r"<think>maybe \boxed{4}</think> 15": 0,
+    "<think>It is 4": 0,
+}
+
+
+@pytest.mark.parametrize("kind", ["math", "exactMatch"])
+def test_thinking_is_not_graded(tmp_path, kind):
+    (scores,) = score(tmp_path, [{kind: {}}], list(THOUGHTS))
+    assert rewards_of(scores) == list(THOUGHTS.values())
+
+
+def test_a_think_that_ends_the_prompt_counts_as_opened(tmp_path):
+    rewards = [{"exactMatch": {}}, {"regex": {"pattern": "^<think>.*</think>"}}]
+    (scores,) = score(tmp_path, rewards, ["4", "hm</think>4"], opening="<think>\n")
+    assert [list(each.terms.values()) for each in scores] == [[0, 0], [1, 1]]
+
+
+def test_extract_chooses_what_each_term_grades(tmp_path):
+    write_function(tmp_path, "return [int(text) for text in completions]")
+    rewards = [{"exactMatch": {}, "extract": r"Final: (\w+)"}, python_reward("f") | {"extract": r"Final: (\d+)"}]
+    texts = ["Final: 3, no, Final: 4. Bye", "4", "<think>Final: 4</think>No idea"]
+    (scores,) = score(tmp_path, rewards, texts)
+    assert [list(each.terms.values()) for each in scores] == [[1, 4], [0, 0], [0, 4]]
+
+
+VERL = {
+    "def f(data_source, solution_str, ground_truth, extra_info, bonus)": "bonus * (solution_str == ground_truth)",
+    "async def f(solution_str, ground_truth, extra_info=None, **more)": (
+        "{'score': more['bonus'] * (solution_str == ground_truth), 'pred': more['data_source']}"
+    ),
+    "def f(data_sources, solution_strs, ground_truths, extra_infos, bonus)": (
+        "[bonus * (text == truth) for text, truth in zip(solution_strs, ground_truths)]"
+    ),
+    "def f(completions, answer, bonus=0)": "[bonus * (text == truth) for text, truth in zip(completions, answer)]",
+}
+
+
+@pytest.mark.parametrize("signature", VERL)
+def test_a_function_written_for_verl_works_unchanged_and_any_takes_kwargs(tmp_path, signature):
+    write_code(tmp_path, f"{signature}:\n    return {VERL[signature]}\n")
+    (scores,) = score(tmp_path, [python_reward("f", kwargs={"bonus": 3})], ["4", "5"])
+    assert rewards_of(scores) == [3, 0]
+
+
+def test_a_keyword_that_the_function_lacks_is_refused_at_the_start(tmp_path):
+    write_function(tmp_path, "return [1]")
+    with pytest.raises(InputError, match='python.kwargs has "bonsu"'):
+        score(tmp_path, [python_reward("f", kwargs={"bonsu": 3})])
+
+
+def test_an_error_in_a_library_shows_the_users_own_line_and_the_row(tmp_path):
+    write_code(
+        tmp_path, "import json\ndef read(text):\n    return json.loads(text)\ndef f(completions):\n    return read('{')"
+    )
+    ((result,),) = score(tmp_path, [python_reward("f")], ["a"])
+    assert str(result.error).startswith("a.csv, line 3: ")
+    assert str(result.error).endswith("(mine.py, line 4)")

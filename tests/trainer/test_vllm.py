@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from itertools import count
@@ -294,3 +295,37 @@ def test_the_guard_wants_the_token_and_refuses_requests_for_an_earlier_process(m
 
     asyncio.run(Guard(app)({"type": "http", "path": path, "headers": list(headers.items())}, None, send))
     assert sent[0]["status"] == status
+
+
+@pytest.mark.slow
+def test_vllm_ends_a_completion_with_the_token_of_a_stop_string(runner, model, borrow):
+    borrow("full")
+    stops = ["one", "two", "<user>", "<system>"]
+    grpo = SAMPLING | {"stopStrings": stops, "topP": 1}
+    run = runner(job(model, grpo=grpo, maxSteps=2, validation={"samplesPerPrompt": 32, "maxNewTokens": 9}))
+    assert_engine_agrees(run.lines)
+    for stop in stops:
+        stopped = [answer for answer in run.answers(0) if stop in answer["completion"]]
+        assert stopped
+        assert all(answer["completion"].endswith(stop) and not answer["truncated"] for answer in stopped)
+    assert max(len(answer["completion"].split()) for answer in run.answers(0)) == 9
+
+
+ULIMIT = (
+    "WARNING 01-01 [system_utils.py:255] Found ulimit of 1024 and failed to automatically increase with error current"
+    " limit exceeds maximum limit. This can cause fd limit errors like `OSError: [Errno 24] Too many open files`."
+)
+
+
+def test_vllm_starts_only_after_the_checks_and_its_exception_is_named_and_not_its_warning(model, tmp_path):
+    (tmp_path / "vllm").write_text(f"#!/bin/sh\necho '{ULIMIT}'\necho 'ValueError: no room for the cache'\nexit 1\n")
+    (tmp_path / "vllm").chmod(0o755)
+    (tmp_path / "spec").write_text(json.dumps(job(model)))
+    variables = {pod.JOB_FILE: tmp_path / "spec", pod.OUTPUT: tmp_path, pod.CHECKED: tmp_path / "job.json"}
+    variables |= {pod.ADDRESS: "127.0.0.1", "PATH": tmp_path}
+    with closing(ServerProcess("server", {name: str(value) for name, value in variables.items()}, range(0))) as server:
+        wait_until(lambda: "Waiting for the trainer" in (tmp_path / "logs/server.log").read_text(), "it to wait")
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        (tmp_path / "job.json").touch()
+        assert wait_until(server.failure, "its end").endswith("server.log. ValueError: no room for the cache")

@@ -22,12 +22,12 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, recor
         step = record.step
         with recorder.saving_on_failure(record):
             spec = run_state.spec = context.world.on_leader(lambda: _edited_spec(context))
-            if validates(spec, step) and not record.validation:
+            if (validates(spec, step) or record.changed) and spec.data.validation and not record.validation:
                 context.begin_stage(f"the validation of step {step}")
                 record = replace(record, validation=algorithm.validate(step))
             recorder.emit(record)
             reason = judge(spec, step, run_state.validations)
-            if reason or saves(spec, step, run_state.validations):
+            if (reason and (step or spec.max_steps)) or saves(spec, step, run_state.validations):
                 recorder.save(last=reason is not None)
             if reason:
                 return reason
@@ -36,6 +36,9 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, recor
 
 
 def _edited_spec(context: Context) -> Spec:
-    """With the present values of the fields that may be edited while the job runs."""
+    """With the present values of the fields that may be edited while the job runs.
+
+    An attempt that began with maxSteps: 0 has read no training data, and so stays at that.
+    """
     edited = context.pod_context.job().spec
-    return context.spec.replace(stop=edited.stop, max_steps=edited.max_steps)
+    return context.spec.replace(stop=edited.stop, max_steps=context.spec.max_steps and edited.max_steps)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rljob_api.base import Json
 from rljob_api.errors import JobError
+from rljob_api.inputs import TRAIN
 from rljob_api.status import Metrics
 from rljob_trainer.metrics.stats import Stats
 
@@ -21,9 +22,20 @@ class Row:
 
     where: str  # the file and line, for messages
     prompt: Messages
-    answer: str | None
+    answer: str | list[str] | None  # only where a reward compares with it. Of a list, each is right
     conversational: bool  # whether the file held messages rather than text
     columns: dict[str, Any]
+    gold: Any = None  # the answer column as the file has it, if there is one
+    tools: list[Json] | None = None
+
+    @property
+    def answers(self) -> list[str]:
+        return [self.answer] if isinstance(self.answer, str) else self.answer or []
+
+    @property
+    def prompt_text(self) -> str:
+        """The last message."""
+        return str(self.prompt[-1]["content"]) if self.prompt else ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Prompt:
 
     row: Row
     ids: list[int]
+    dataset: str = TRAIN  # the name of its set
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Score:
 
     reward: float | None  # the weighted sum; None exactly when there is an `error`
     correct: bool | None = None  # None if no term decides it, or one that does has failed
-    terms: Mapping[str, float | None] = field(default_factory=dict)  # by name; None where a term did not apply
+    terms: Mapping[str, float | None] = field(default_factory=dict)  # of its set; None where one gave no score
     timeouts: int = 0  # checks that the completion made run out of time, which score 0
     error: JobError | None = None  # a failure of ours or of the user's code, never of the policy
 
@@ -216,7 +229,7 @@ class Group:
     rewards: list[float]
     truncated: list[bool]
     stats: Stats
-    error: JobError | None = None  # why rollouts are missing, if any are
+    error: JobError | None = None  # why rollouts failed, if any did
 
     @property
     def zero_variance(self) -> bool:
@@ -236,6 +249,7 @@ class StepRecord:
     samples: list[Json] = field(default_factory=list)  # for samples.jsonl
     performance: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # that hold after this step
+    changed: list[str] = field(default_factory=list)  # what measures the model otherwise from this step on
 
     def summaries(self) -> Metrics:
         """The step's own figures, by section."""

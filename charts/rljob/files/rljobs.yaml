@@ -59,7 +59,7 @@ spec:
                 description: The pretrained model to start from.
                 properties:
                   name:
-                    description: A name on the Hugging Face hub, or a folder.
+                    description: A name on the Hugging Face hub, a folder, or an s3:// folder. A folder may hold a LoRA adapter.
                     maxLength: 2048
                     minLength: 1
                     type: string
@@ -82,6 +82,10 @@ spec:
                     minLength: 1
                     type: string
                     description: A Jinja chat template that replaces the tokenizer's.
+                  chatTemplateKwargs:
+                    type: object
+                    description: 'Variables for the chat template, such as enable_thinking: false.'
+                    x-kubernetes-preserve-unknown-fields: true
                   trustRemoteCode:
                     default: false
                     description: Run the Python code in the model's repository.
@@ -154,7 +158,17 @@ spec:
                             maxLength: 2048
                             minLength: 1
                             type: string
-                            description: The column of right answers.
+                            description: The column of right answers. A list holds answers that are all right.
+                          system:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of each row's own system prompt. It is read only if it is named here.
+                          tools:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of tool schemas, for the chat template. It is read only if it is named here.
                           chosen:
                             maxLength: 2048
                             minLength: 1
@@ -172,10 +186,115 @@ spec:
                         minimum: 1
                         type: integer
                         description: Read only this many rows.
+                      systemPrompt:
+                        maxLength: 65536
+                        minLength: 1
+                        type: string
+                        description: In place of data.systemPrompt, for this set.
+                      promptTemplate:
+                        maxLength: 65536
+                        minLength: 1
+                        type: string
+                        description: In place of data.promptTemplate, for this set.
                     type: object
                     x-kubernetes-validations:
                     - message: set exactly one of uri, configMap
                       rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                  mixture:
+                    items:
+                      description: One of several training sets.
+                      properties:
+                        uri:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                          description: A path or glob, or an https://, s3:// or hf:// address.
+                        configMap:
+                          description: A file in a ConfigMap of the job's namespace.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: 'The key, which is read as a file name: train.csv.'
+                              maxLength: 253
+                              pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        columns:
+                          description: The file's own names for its columns. Usual names are found without this.
+                          properties:
+                            prompt:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of prompts, as text or messages.
+                            answer:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of right answers. A list holds answers that are all right.
+                            system:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of each row's own system prompt. It is read only if it is named here.
+                            tools:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of tool schemas, for the chat template. It is read only if it is named here.
+                            chosen:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of preferred replies.
+                            rejected:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of the other replies.
+                          type: object
+                        limit:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Read only this many rows.
+                        systemPrompt:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.systemPrompt, for this set.
+                        promptTemplate:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.promptTemplate, for this set.
+                        name:
+                          description: The set's name in metrics and in a reward's datasets. A validation set may have the same.
+                          maxLength: 40
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          type: string
+                        weight:
+                          description: Its share of the prompts is its weight over the sum of all, whatever the sizes of the sets. By default 1.
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of uri, configMap
+                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    description: Several training sets, in place of train.
                   validation:
                     default: []
                     description: Sets that are measured and never trained on.
@@ -216,7 +335,17 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of right answers.
+                              description: The column of right answers. A list holds answers that are all right.
+                            system:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of each row's own system prompt. It is read only if it is named here.
+                            tools:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of tool schemas, for the chat template. It is read only if it is named here.
                             chosen:
                               maxLength: 2048
                               minLength: 1
@@ -233,6 +362,16 @@ spec:
                           minimum: 1
                           type: integer
                           description: Read only this many rows.
+                        systemPrompt:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.systemPrompt, for this set.
+                        promptTemplate:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.promptTemplate, for this set.
                         name:
                           description: The set's name in metrics and in stop.dataset.
                           maxLength: 40
@@ -265,12 +404,14 @@ spec:
                     default: true
                     description: Go through the training rows in a new order each epoch.
                     type: boolean
-                required:
-                - train
                 type: object
                 x-kubernetes-validations:
                 - message: each validation set needs its own name
                   rule: self.validation.all(a, self.validation.exists_one(b, a.name == b.name))
+                - message: each set of the mixture needs its own name
+                  rule: '!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))'
+                - message: set train or mixture, not both
+                  rule: '!has(self.train) || !has(self.mixture)'
               grpo:
                 description: Train a policy with GRPO.
                 properties:
@@ -292,6 +433,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  stopStrings:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 16
+                    type: array
+                    description: A completion also ends with the token that completes one of these. The string stays in it.
                   temperature:
                     default: 1
                     description: Sampling temperature.
@@ -490,10 +639,27 @@ spec:
                       maxLength: 40
                       pattern: ^[A-Za-z][A-Za-z0-9_-]*$
                       type: string
-                      description: The name in metrics. By default the kind.
+                      description: The name in metrics, such as reward_NAME. By default the kind.
                     weight:
                       description: The term's factor in the sum. By default 1.
                       type: number
+                    correct:
+                      type: boolean
+                      description: A sample counts in accuracy when all terms that have true here give 1 or more. One with false never decides.
+                    extract:
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                      description: A regular expression. The first group of its last match is graded, and without a match the term is 0.
+                    datasets:
+                      items:
+                        maxLength: 40
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                        type: string
+                      maxItems: 24
+                      minItems: 1
+                      type: array
+                      description: The training and validation sets that the term applies to. By default all. data.train is named train.
                     math:
                       description: 1 when the completion's last answer is mathematically equal to the row's.
                       properties:
@@ -545,7 +711,7 @@ spec:
                       - message: set exactly one of name, fromJob
                         rule: '(has(self.name) ? 1 : 0) + (has(self.fromJob) ? 1 : 0) == 1'
                     python:
-                      description: A function with TRL's reward signature, sync or async.
+                      description: A function with TRL's or verl's reward signature, sync or async.
                       properties:
                         function:
                           description: module:function, or module.function.
@@ -557,6 +723,10 @@ spec:
                           pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                           type: string
                           description: A ConfigMap whose keys are Python files. Unset, the module comes from the image.
+                        kwargs:
+                          type: object
+                          description: Keywords that every call is given.
+                          x-kubernetes-preserve-unknown-fields: true
                         timeoutSeconds:
                           description: A call, which scores one group, fails if it takes longer. errorPolicy says what happens then. By default 120.
                           exclusiveMinimum: true
@@ -571,10 +741,88 @@ spec:
                       required:
                       - function
                       type: object
+                    judge:
+                      description: A language model's verdict on each completion, divided by maxScore.
+                      properties:
+                        apiKeyEnv:
+                          maxLength: 253
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                          type: string
+                          description: The variable that holds a bearer token. Set it from a Secret, in trainer.template.
+                        concurrency:
+                          description: Calls in flight. By default 64.
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        timeoutSeconds:
+                          description: A call fails if it takes longer, with the waits that the server asks for. By default 120.
+                          exclusiveMinimum: true
+                          maximum: 86400
+                          type: number
+                          minimum: 0
+                        url:
+                          description: The base of an OpenAI-compatible API, such as https://example.com/v1.
+                          maxLength: 2048
+                          pattern: ^https?://[^/ ]
+                          type: string
+                        model:
+                          description: The model's name there.
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                        prompt:
+                          description: What the judge is asked. {completion}, {prompt}, {answer} and any {column} are replaced.
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                        maxScore:
+                          description: The top of the scale that the prompt asks for. By default 1.
+                          exclusiveMinimum: true
+                          type: number
+                          minimum: 0
+                        parameters:
+                          type: object
+                          description: More fields for the request, such as max_tokens. temperature is 0 unless it is set here.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - url
+                      - model
+                      - prompt
+                      type: object
+                      x-kubernetes-validations:
+                      - message: prompt must have {completion}, or the judge would not see what it grades
+                        rule: self.prompt.contains('{completion}')
+                    http:
+                      description: The scores that a server gives a group.
+                      properties:
+                        apiKeyEnv:
+                          maxLength: 253
+                          pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                          type: string
+                          description: The variable that holds a bearer token. Set it from a Secret, in trainer.template.
+                        concurrency:
+                          description: Calls in flight. By default 64.
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        timeoutSeconds:
+                          description: A call fails if it takes longer, with the waits that the server asks for. By default 120.
+                          exclusiveMinimum: true
+                          maximum: 86400
+                          type: number
+                          minimum: 0
+                        url:
+                          description: It is sent a POST of a Python function's keywords as JSON, and answers with a list of scores.
+                          maxLength: 2048
+                          pattern: ^https?://[^/ ]
+                          type: string
+                      required:
+                      - url
+                      type: object
                   type: object
                   x-kubernetes-validations:
-                  - message: set exactly one of math, exactMatch, regex, model, python
-                    rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) == 1'
+                  - message: set exactly one of math, exactMatch, regex, model, python, judge, http
+                    rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) + (has(self.judge) ? 1 : 0) + (has(self.http) ? 1 : 0) == 1'
                 maxItems: 16
                 type: array
               errorPolicy:
@@ -660,6 +908,11 @@ spec:
                     minimum: 0
                     type: number
                     description: By default 0 for one sample, else grpo.temperature.
+                  maxNewTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The longest completion. By default grpo.maxNewTokens.
                 type: object
                 x-kubernetes-validations:
                 - message: 'at temperature 0 all samples are the same: raise it, or set samplesPerPrompt to 1'
@@ -672,10 +925,10 @@ spec:
                 description: End the job at the first validation that reaches a threshold. May be edited while the job runs.
                 properties:
                   metric:
-                    maxLength: 40
+                    maxLength: 47
                     pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
                     type: string
-                    description: The validation metric to watch.
+                    description: The validation metric to watch, such as accuracy, or reward_NAME for one term.
                   threshold:
                     type: number
                     description: The value to reach. Reaching it exactly counts.
@@ -788,9 +1041,9 @@ spec:
                   tensorboard: false
               maxSteps:
                 default: 1000
-                description: The job ends here if the stop rule has not ended it. May be edited while the job runs.
+                description: The job ends here if the stop rule has not ended it. 0 only validates. May be edited while the job runs.
                 maximum: 2147483647
-                minimum: 1
+                minimum: 0
                 type: integer
               seed:
                 default: 0
@@ -970,19 +1223,29 @@ spec:
               rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) == 1'
             - message: 'rewards: grpo needs at least one, and rewardModel takes none'
               rule: (has(self.grpo)) == (size(self.rewards) > 0)
+            - message: a reward's datasets must be names from data.mixture or data.validation, or train for data.train
+              rule: self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))
+            - message: "each set needs a reward: add its name to a reward's datasets"
+              rule: size(self.rewards) == 0 || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
+            - message: data needs train or mixture, unless maxSteps is 0
+              rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)
+            - message: 'a job with maxSteps: 0 only validates, so it needs a set in data.validation'
+              rule: self.maxSteps > 0 || size(self.data.validation) > 0
             - message: 'stop needs a validation set to measure: add one to data.validation'
               rule: '!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) > 0'
             - message: stop.dataset must name one of data.validation
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
-            - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate'
-              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate']"
+            - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex)))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
             - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
-              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
-            - message: 'stop.metric: a GRPO job with no math, exactMatch or regex reward reports only reward, mean_tokens, truncation_rate'
-              rule: "!has(self.stop) || !has(self.stop.metric) || !(has(self.grpo) && !self.rewards.exists(r, has(r.math) || has(r.exactMatch) || has(r.regex))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate']"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
+            - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex)))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
+            - message: 'stop.metric: in reward_NAME, NAME must be the name of exactly one reward, which applies to that set'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
             - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
-              rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
+              rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive == 1 || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
             - message: 'generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA'
               rule: self.generation.weightTransfer != 'nccl' || (self.generation.engine == 'vllm' && self.generation.gpus > 0 && self.trainer.gpus > 0 && !has(self.model.lora))
             - message: 'generation.colocate needs the vllm engine, and takes no weightTransfer: the GPUs are shared'
@@ -1090,6 +1353,13 @@ spec:
                 - activationCheckpointing
                 - hostMemoryGiB
                 type: object
+              decidedBy:
+                type: object
+                description: For each validation set, the rewards that decide its accuracy.
+                additionalProperties:
+                  items:
+                    type: string
+                  type: array
               phase:
                 enum:
                 - Pending

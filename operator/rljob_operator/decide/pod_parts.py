@@ -66,6 +66,7 @@ def generation_part(job: RLJob) -> Json:
     health = {"httpGet": {"path": "/health", "port": pod.GENERATION_PORT}, "timeoutSeconds": 10}
     template = container(
         GENERATION,
+        env=env({pod.CHECKED: f"{STORAGE}/{names.instance(job)}/{pod.JOB_RECORD}"}),
         startupProbe=health | {"periodSeconds": 5, "failureThreshold": 2**20},  # loading may take any time
         livenessProbe=health | {"periodSeconds": 30, "failureThreshold": 10},
     )

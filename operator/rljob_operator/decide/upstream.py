@@ -9,13 +9,18 @@ def names_of(job: RLJob) -> list[str]:
     return [*job.spec.upstream_jobs, *filter(None, [job.spec.resumed_job])]
 
 
+def makes_reward_model(job: RLJob) -> bool:
+    """One that only validates saves none."""
+    return job.spec.algorithm.trains_reward_model and bool(job.spec.max_steps or job.status.checkpoint)
+
+
 def failure(job: RLJob, observed: Observed) -> Reason | None:
     """Why the first attempt can never start."""
     if job.status.attempts:
         return None
     for name in job.spec.upstream_jobs:
         other = observed.upstream.get(name)
-        if other and not other.spec.algorithm.trains_reward_model:
+        if other and not makes_reward_model(other):
             return Reason(InputError.reason, f"fromJob: the RLJob {name} does not train a reward model.")
         if other and other.status.phase == "Failed":
             return Reason(InputError.reason, f"fromJob: the RLJob {name} has failed.")

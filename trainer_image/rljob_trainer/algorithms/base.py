@@ -1,16 +1,19 @@
 """What the loop asks of an algorithm."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from rljob_api import Spec
 from rljob_api.base import Json
 from rljob_api.status import Metrics
 from rljob_trainer.data.datasets import Datasets, DataSummary
 from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.data.listing import Listing, listings
 from rljob_trainer.model.setup import Models
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.hosts import Ref
 from rljob_trainer.types import StepRecord
@@ -20,10 +23,11 @@ Settings = TypeVar("Settings")  # the algorithm's own field of the spec
 
 @dataclass(frozen=True)
 class Data:
-    """The job's data, read and checked. The rows themselves stay in the orchestrator."""
+    """The job's data and rewards, read and checked. The rows themselves stay in the orchestrator."""
 
     sets: Ref[Datasets]
     renderer: Ref[Renderer]
+    scorer: Ref[RewardScorer]  # started, with no terms where the job has none
     summary: DataSummary
 
 
@@ -34,8 +38,8 @@ class Algorithm(ABC, Generic[Settings]):
 
     @staticmethod
     @abstractmethod
-    def encoder(spec: Spec, settings: Settings) -> Encoder:
-        """How its rows become tokens."""
+    def encoder(spec: Spec, settings: Settings, listing: Listing) -> Encoder:
+        """How one set's rows become tokens."""
 
     @abstractmethod
     def __init__(self, context: Context, settings: Settings, data: Data, state: Json | None) -> None:
@@ -52,3 +56,12 @@ class Algorithm(ABC, Generic[Settings]):
     def state(self) -> Json:
         """On the leader: what it must know to go on from the last finished step, beside weights and optimizer."""
         return {}
+
+
+def algorithm_of(spec: Spec) -> type[Algorithm[Any]]:
+    kind: type[Algorithm[Any]] = pkgutil.resolve_name(spec.algorithm.implementation)
+    return kind
+
+
+def encoders_of(spec: Spec) -> list[tuple[Listing, Encoder]]:
+    return [(listing, algorithm_of(spec).encoder(spec, spec.algorithm_settings, listing)) for listing in listings(spec)]

@@ -14,6 +14,7 @@ from rljob_api.errors import JobError
 from rljob_api.status import Metrics
 from rljob_trainer.algorithms.base import Algorithm, Data
 from rljob_trainer.data.encoders import PromptEncoder
+from rljob_trainer.data.listing import Listing
 from rljob_trainer.environments.single_turn import SingleTurnEnvironment
 from rljob_trainer.generation.driver import start_generation
 from rljob_trainer.metrics.stats import Mean, Stats, Total
@@ -23,7 +24,6 @@ from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.model.setup import load_models
 from rljob_trainer.objectives import policy_loss
-from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rollout.agreement import error_limit
 from rljob_trainer.rollout.source import RolloutSource, RolloutState
 from rljob_trainer.runtime.context import Context
@@ -36,10 +36,16 @@ class GrpoAlgorithm(Algorithm[Grpo]):
     """The orchestrator samples, scores and packs. The ranks give it their weights, and train on what it sends."""
 
     @staticmethod
-    def encoder(spec: Spec, settings: Grpo) -> PromptEncoder:
-        needs_answer = any(reward.needs_answer for reward in spec.rewards)
-        columns_matter = any(reward.python for reward in spec.rewards)
-        return PromptEncoder(spec.data, settings.max_new_tokens, needs_answer, columns_matter)
+    def encoder(spec: Spec, settings: Grpo, listing: Listing) -> PromptEncoder:
+        terms = spec.terms_for(listing.name).values()
+        own_limit = listing.validates and spec.validation.max_new_tokens
+        return PromptEncoder(
+            listing.data,
+            max_new_tokens=own_limit or settings.max_new_tokens,
+            limited_by="validation.maxNewTokens" if own_limit else "grpo.maxNewTokens",
+            needs_answer=any(term.needs_answer for term in terms),
+            columns_matter=any(term.is_users_own for term in terms),
+        )
 
     def __init__(self, context: Context, settings: Grpo, data: Data, state: Json | None) -> None:
         spec = context.spec
@@ -49,18 +55,16 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         self._published = -1
         self._place = RolloutState.from_json(state) if state else RolloutState()
 
-        context.begin_stage("loading the rewards")
-        scorer = orchestrator.create(RewardScorer, spec, context.pod_context.config_maps)
-        orchestrator.call(scorer, RewardScorer.start)
-
         context.begin_stage("loading the model")
-        longest = data.summary.longest + settings.max_new_tokens
+        longest = data.summary.longest(spec)
         self.models = load_models(spec, context.world, longest, Distribution(settings.temperature, settings.top_p))
 
         context.begin_stage("starting the engine")
         driver = start_generation(context, self.models.learner.network, self.models.plan)
         self._driver = context.exits.enter_context(closing(driver))
-        environment = orchestrator.create(SingleTurnEnvironment, driver.engine, data.renderer, scorer, spec.max_steps)
+        environment = orchestrator.create(
+            SingleTurnEnvironment, driver.engine, data.renderer, data.scorer, spec.max_steps
+        )
         self._source = orchestrator.create(
             RolloutSource, spec, settings, data.sets, data.renderer, environment, self._place
         )
@@ -91,12 +95,9 @@ class GrpoAlgorithm(Algorithm[Grpo]):
     def validate(self, step: int) -> Metrics:
         orchestrator = self._context.orchestrator
         self._publish(step)
-        metrics = {}
         with self._context.stopwatch("validate"):
-            for name in self._context.spec.validation_names:
-                measured = orchestrator.submit(self._source, RolloutSource.validate, name, step)
-                metrics[name] = orchestrator.result(measured, self._driver.attend)
-        return metrics
+            measured = orchestrator.submit(self._source, RolloutSource.validate, step, self._context.pod_context.output)
+            return orchestrator.result(measured, self._driver.attend)
 
     def state(self) -> Json:
         """If the orchestrator is lost, the groups that it held are sampled anew after the restart."""

@@ -9,6 +9,7 @@ from rljob_api.status import Metrics
 from rljob_api.training import RewardModel
 from rljob_trainer.algorithms.base import Algorithm, Data
 from rljob_trainer.data.encoders import PairEncoder
+from rljob_trainer.data.listing import Listing
 from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.setup import load_models
@@ -24,14 +25,14 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
     """An example is a pair: the chosen conversation, and then the rejected one."""
 
     @staticmethod
-    def encoder(spec: Spec, settings: RewardModel) -> PairEncoder:
-        return PairEncoder(spec.data, settings.max_tokens)
+    def encoder(spec: Spec, settings: RewardModel, listing: Listing) -> PairEncoder:
+        return PairEncoder(listing.data, settings.max_tokens)
 
     def __init__(self, context: Context, settings: RewardModel, data: Data, state: Json | None) -> None:
         self._context = context
         self._settings = settings
         self._summary = data.summary
-        self._source = context.orchestrator.create(OfflineSource, context.spec, data.sets, TrainingSample.to_score)
+        self._source = context.orchestrator.create(OfflineSource, data.sets, TrainingSample.to_score)
         context.renderer.choose_pad_for_scoring()
         context.begin_stage("loading the model")
         longest = min(settings.max_tokens, context.renderer.max_length)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pyarrow
 
-from rljob_api.errors import JobError
-from rljob_api.inputs import Data, Source
+from rljob_api.errors import InputError, JobError
 from rljob_trainer.data.encoders import Encoder
 from rljob_trainer.data.files import fingerprint
+from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.rows import read_cells
 from rljob_trainer.data.tokenizing import SCHEMA, encode_all
 from rljob_trainer.rendering.renderer import Renderer
@@ -22,6 +22,7 @@ from rljob_trainer.runs.disk import out_of_space, sync, write_json
 from rljob_trainer.types import Prompt, Row
 
 KEY_DIGITS = 32
+MAX_COLUMNS = 4096  # names in all of a set's rows
 CACHED_FILES = "[0-9a-f]" * KEY_DIGITS + ".*"  # a glob
 
 
@@ -33,14 +34,17 @@ class SetSummary:
     longest: int  # tokens in a sequence
     checksum: int  # of the tokens and answers
     columns_checksum: int  # of the other columns, where rewards read them
-    notes: dict[str, int]  # rows skipped or cut, by cause
+    notes: dict[str, int]  # rows skipped, cut or doubted, by cause
+    columns: list[str]  # that some row has
+    unread: list[str]  # of those, the ones that are in no prompt and are not the answer
 
 
 class Dataset:
     """A tokenized set, with rows read from its file on demand."""
 
-    def __init__(self, path: Path) -> None:
-        """Raises an OSError or a ValueError if the set is not there, whole."""
+    def __init__(self, name: str, path: Path) -> None:
+        """Raises an OSError, a ValueError or a TypeError if the set is not there, whole and in this form."""
+        self.name = name
         self.path = path
         self.summary = SetSummary(**json.loads(path.with_suffix(".json").read_text())["summary"])
         self.table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
@@ -53,38 +57,48 @@ class Dataset:
 
     def prompt(self, row: int) -> Prompt:
         (ids,) = self.sequences(row)
-        return Prompt(Row(**json.loads(self.table["row"][row].as_py())), ids)
+        return Prompt(Row(**json.loads(self.table["row"][row].as_py())), ids, self.name)
 
 
-def load_dataset(source: Source, data: Data, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
+def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
     """From the cache in `folder` if the files, the settings and the tokenizer are the same. Else it is made anew."""
+    source = listing.source
     assert source.uri, "a ConfigMap is given as a path by now"
     key = repr((version("rljob"), source, fingerprint(source.uri), encoder, renderer.fingerprint))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:KEY_DIGITS]}.arrow"
-    with suppress(OSError, ValueError):
-        return Dataset(path)
+    with suppress(OSError, ValueError, TypeError):
+        return Dataset(listing.name, path)
     try:
-        _write(path, source, data, encoder, renderer)
+        _write(path, listing, encoder, renderer)
     except OSError as error:
         path.unlink(missing_ok=True)
         raise out_of_space(error, folder) or JobError(f"The data cannot be cached in {folder}: {error}") from None
-    return Dataset(path)
+    return Dataset(listing.name, path)
 
 
-def _write(path: Path, source: Source, data: Data, encoder: Encoder, renderer: Renderer) -> None:
+def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer) -> None:
     """The summary is written last, and says that the Arrow file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".json").unlink(missing_ok=True)
     notes: Counter[str] = Counter()
+    present: dict[str, None] = {}
+    used: set[str] = set()
     rows = longest = checksum = columns_checksum = 0
     with pyarrow.ipc.new_file(str(path), SCHEMA) as file:
-        for chunk in encode_all(read_cells(source, data), encoder, renderer):
+        for chunk in encode_all(read_cells(listing.source, listing.data), encoder, renderer):
             file.write_batch(chunk.table)
             notes += chunk.notes
             rows += len(chunk.table)
             longest = max(longest, chunk.longest)
             checksum = zlib.crc32(chunk.identity, checksum)
             columns_checksum = zlib.crc32(chunk.columns, columns_checksum)
+            present |= dict.fromkeys(chunk.present)
+            used |= chunk.used
+            if len(present) > MAX_COLUMNS:
+                raise InputError(
+                    f"{listing.title} has more than {MAX_COLUMNS} columns. Nest the rare ones in an object."
+                )
     sync(path)
-    summary = SetSummary(rows, longest, checksum, columns_checksum, dict(notes))
+    unread = [name for name in present if name not in used]
+    summary = SetSummary(rows, longest, checksum, columns_checksum, dict(notes), list(present), unread)
     write_json(path.with_suffix(".json"), {"summary": asdict(summary)})

@@ -11,38 +11,50 @@ from rljob_api import InputError
 from rljob_api.inputs import Columns, Data
 from rljob_trainer.types import Messages
 
-# The second group of names is tried only when no column has one of the first.
+ALIAS_COLUMNS = ("answers", "golden_answers", "aliases")
+# A group of names is tried only when no column has one of the groups before it.
 USUAL_NAMES = {
     "prompt": (("prompt", "question", "problem", "query", "instruction", "input"), ("messages", "context", "text")),
-    "answer": (("answer", "solution", "ground_truth", "final_answer", "expected_answer"), ("target", "label")),
+    "answer": (
+        ("answer", "solution", "ground_truth", "final_answer", "expected_answer"),
+        ("target", "label"),
+        ALIAS_COLUMNS,
+    ),
     "chosen": (("chosen", "preferred", "response_chosen", "chosen_response"), ()),
     "rejected": (("rejected", "dispreferred", "response_rejected", "rejected_response"), ()),
 }
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDER = re.compile(r"(\\[A-Za-z]+(?:\{[^{}]*\})+)|\{([^{}\n]+)\}")  # the first group is LaTeX's \boxed{answer}
 _LOOKS_MEANT = re.compile(r"(?<![{$\\])\{[A-Za-z_]\w*\}")
 
 
+def placeholders(template: str) -> list[str]:
+    return [name for _, name in _PLACEHOLDER.findall(template) if name]
+
+
 def wanted_names(columns: Columns, data: Data | None) -> set[str]:
     usual = [name for groups in USUAL_NAMES.values() for group in groups for name in group]
-    in_template = [name for _, name in _PLACEHOLDER.findall(data and data.prompt_template or "") if name]
+    in_template = placeholders(data and data.prompt_template or "")
     return {name.strip().casefold() for name in (*usual, *columns.to_json().values(), *in_template)}
 
 
 @lru_cache(maxsize=1024)
-def _matching(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+def matching(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """The columns that have one of these names, in any letter case."""
     wanted = {name.strip().casefold() for name in names}
     return [column for column in present if {column.casefold(), column.casefold().replace(" ", "_")} & wanted]
 
 
 class Cells:
-    """One record's values."""
+    """One record's values. It remembers which columns have been read."""
 
     def __init__(self, where: str, values: dict[str, Any], columns: Columns) -> None:
         self.where = where
         self.values = values
         self._columns = columns
         self._present = tuple(values)
+        self.used: set[str] = set()
 
     def error(self, what: str) -> InputError:
         return InputError(f"{self.where}: {what}")
@@ -51,7 +63,7 @@ class Cells:
         """The column with this name in any letter case. A dot leads into a nested object."""
         if name in self.values:
             return name
-        if found := _matching(self._present, (name,)):
+        if found := matching(self._present, (name,)):
             return found[0]
         return name if self[name] is not None else None
 
@@ -61,12 +73,17 @@ class Cells:
                 return column
             raise self.error(f'there is no column "{name}". {self.listing}')
         for names in USUAL_NAMES[role]:
-            found = _matching(self._present, names)
+            found = matching(self._present, names)
             if len(found) > 1:
                 raise self.error(f'"{found[0]}" and "{found[1]}" could both be the {role}. Name one in columns.{role}.')
             if found:
                 return found[0]
         return self.named("reward_model.ground_truth") if role == "answer" else None  # verl's layout
+
+    def given(self, role: str) -> str | None:
+        """The column that `columns` names for a role which has no usual names. This row may lack it."""
+        name = getattr(self._columns, role)
+        return self.named(name) if name else None
 
     def require(self, role: str) -> str:
         if column := self.find(role):
@@ -85,8 +102,14 @@ class Cells:
             value = value.get(part) if isinstance(value, Mapping) else None
         return value
 
+    def take(self, column: str) -> Any:
+        self.used.add(column if column in self.values else column.partition(".")[0])
+        return self[column]
+
     def text(self, column: str, *, may_be_empty: bool = False) -> str:
-        value = self[column]
+        return self.as_text(self.take(column), column, may_be_empty=may_be_empty)
+
+    def as_text(self, value: Any, column: str, *, may_be_empty: bool = False) -> str:
         if isinstance(value, float):
             value = None if math.isnan(value) else int(value) if value.is_integer() else value
         if isinstance(value, bool | list | dict):
@@ -97,13 +120,17 @@ class Cells:
         return self._whole(text)
 
     def messages(self, value: Any, column: str) -> Messages:
+        self.take(column)
         messages = []
         for message in value if isinstance(value, list) else [value]:
             fields = message if isinstance(message, dict) else {}
             role = fields.get("role", fields.get("from"))
             content = fields.get("content", fields.get("value"))
-            if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
-                content = "".join(str(part.get("text", "")) for part in content)
+            if content is None and fields.get("tool_calls"):
+                content = ""
+            if content and isinstance(content, list | dict):
+                parts = content if isinstance(content, list) else [content]
+                content = "".join(self._part_text(part, column) for part in parts)
             if not isinstance(role, str) or not isinstance(content, str):
                 raise self.error(f'column "{column}" must be text, or messages that each have a role and text content.')
             others = {k: v for k, v in fields.items() if k not in ("from", "value") and v is not None}
@@ -112,27 +139,40 @@ class Cells:
             raise self.error(f'column "{column}" has no messages.')
         return messages
 
-    def fill(self, template: str, prompt: str | None) -> str:
-        """`{prompt}` stands for the prompt column, whatever the file calls it."""
+    def fill(self, template: str, known: Mapping[str, str], field: str) -> str:
+        """In one pass, so that no value is searched for placeholders. `known` comes before the columns."""
         filled = []
 
         def replace(match: re.Match[str]) -> str:
             if not match[2]:
                 return match[0]
-            if match[2] == "prompt" and prompt is not None:
-                filled.append(prompt)
+            if match[2] in known:
+                filled.append(known[match[2]])
             elif column := self.named(match[2]):
                 filled.append(self.text(column, may_be_empty=True))
             elif _LOOKS_MEANT.match(template, match.start()):
-                raise self.error(f"data.promptTemplate has {match[0]}, which is not a column. {self.listing}")
+                raise self.error(f"{field} has {match[0]}, which is not a column. {self.listing}")
             else:
                 return match[0]
             return filled[-1]
 
         text = _PLACEHOLDER.sub(replace, template)
-        if not any(value.strip() for value in filled):
-            raise self.error(f"data.promptTemplate names no {{column}} that has a value in this row. {self.listing}")
+        if "completion" not in known and not any(value.strip() for value in filled):
+            raise self.error(f"{field} names no {{column}} that has a value in this row. {self.listing}")
         return text
+
+    def _part_text(self, part: Any, column: str) -> str:
+        if isinstance(part, str):
+            return part
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind in _TEXT_PARTS:
+            for key in ("text", "value", "content"):
+                if isinstance(part.get(key), str):
+                    return str(part[key])
+        what = "with no text or value" if kind in _TEXT_PARTS else f"of type {kind!s:.40}"
+        raise self.error(
+            f'column "{column}" has a content part {what}. Only text is read, so remove it or make it text.'
+        )
 
     def _whole(self, text: str) -> str:
         try:

@@ -1,81 +1,125 @@
 """All of a job's data: read, tokenized and checked before any model loads."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow.compute
 
 from rljob_api import InputError, Spec
-from rljob_api.inputs import Source
 from rljob_trainer.data.cache import CACHED_FILES, Dataset, SetSummary, load_dataset
+from rljob_trainer.data.columns import matching
 from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.data.listing import Listing
+from rljob_trainer.data.order import place_in_mixture, row_for
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.types import Prompt
 
 log = logging.getLogger(__name__)
-TRAINING_DATA = "the training data"
 
 
 @dataclass(frozen=True)
 class DataSummary:
     """What the ranks know of the data."""
 
-    train: SetSummary
-    validation: dict[str, SetSummary]
+    sets: list[tuple[Listing, SetSummary]]
     warnings: list[str]  # rows that were skipped, cut or leaked
 
     @property
-    def longest(self) -> int:
-        return max(summary.longest for summary in (self.train, *self.validation.values()))
+    def validation(self) -> dict[str, SetSummary]:
+        return {listing.name: summary for listing, summary in self.sets if listing.validates}
 
-    @property
-    def checksums(self) -> dict[str, int]:
-        """By what each covers, in words."""
-        named = {TRAINING_DATA: self.train}
-        named |= {f"the validation set {name}": summary for name, summary in self.validation.items()}
-        found = {name: summary.checksum for name, summary in named.items()}
-        return found | {f"the columns of {name}": summary.columns_checksum for name, summary in named.items()}
+    def longest(self, spec: Spec) -> int:
+        """Tokens in a sequence, with all that may be sampled after it."""
+        return max(
+            summary.longest + (spec.validation_new_tokens if listing.validates else spec.step_shape.new_tokens)
+            for listing, summary in self.sets
+        )
+
+    def checksums(self, *, validation: bool) -> dict[str, int]:
+        """Of the validation sets, or else of the training sets."""
+        own = (checksums_of(listing, summary) for listing, summary in self.sets if listing.validates == validation)
+        return {what: checksum for checksums in own for what, checksum in checksums.items()}
+
+
+def checksums_of(listing: Listing, summary: SetSummary) -> dict[str, int]:
+    """By what each covers, in words."""
+    return {listing.described: summary.checksum, f"the columns of {listing.described}": summary.columns_checksum}
+
+
+def unused_columns(summary: SetSummary, asked_for: Collection[str]) -> list[str]:
+    """Those that neither the model nor a reward is known to see. `asked_for` has the names that rewards give."""
+    named = matching(tuple(summary.unread), tuple(name.partition(".")[0] for name in asked_for))
+    return [column for column in summary.unread if column not in named]
 
 
 class Datasets:
     """The training and validation sets, none of them empty."""
 
-    def __init__(self, spec: Spec, encoder: Encoder, renderer: Renderer, folder: Path) -> None:
+    def __init__(self, spec: Spec, sets: Sequence[tuple[Listing, Encoder]], renderer: Renderer, folder: Path) -> None:
+        self._spec = spec
         self._folder = folder
-        self._warnings: list[str] = []
+        self._loaded = [(listing, _load(listing, encoder, renderer, folder)) for listing, encoder in sets]
+        self.by_title = {listing.title: dataset for listing, dataset in self._loaded}
+        self.training = [dataset for listing, dataset in self._loaded if not listing.validates]
+        self.validation = {listing.name: dataset for listing, dataset in self._loaded if listing.validates}
+        self._no_values = dict.fromkeys(name for _, dataset in self._loaded for name in dataset.summary.columns)
 
-        def load(name: str, source: Source) -> Dataset:
-            dataset = load_dataset(source, spec.data, encoder, renderer, folder)
-            notes = [f"{name}: {count} {what}." for what, count in dataset.summary.notes.items()]
-            if not len(dataset):
-                raise InputError(" ".join([f"{name} has no usable rows.", *notes]))
-            log.info("%s: %d rows", name, len(dataset))
-            self._warnings += notes
-            return dataset
+    def training_row(self, prompt_index: int) -> tuple[Dataset, int]:
+        """The set and the row at a place in the endless stream of prompts."""
+        data = self._spec.data
+        seed: int | str = self._spec.seed
+        dataset = self.training[0]
+        if data.mixture:
+            which, prompt_index = place_in_mixture(prompt_index, tuple(source.weight for source in data.mixture))
+            dataset = self.training[which]
+            seed = f"{seed}/{dataset.name}"
+        return dataset, row_for(prompt_index, len(dataset), seed, data.shuffle)
 
-        self.train = load("data.train", spec.data.train)
-        self.validation = {
-            source.name: load(f"validation set {source.name}", source) for source in spec.data.validation
-        }
-        self._warnings += filter(None, map(self._leak_warning, self.validation))
+    def prompt(self, dataset: Dataset, row: int) -> Prompt:
+        """A column that only other rows have, of any set, is None in it."""
+        prompt = dataset.prompt(row)
+        return replace(prompt, row=replace(prompt.row, columns=self._no_values | prompt.row.columns))
 
     async def summary(self) -> DataSummary:
-        validation = {name: dataset.summary for name, dataset in self.validation.items()}
-        return DataSummary(self.train.summary, validation, self._warnings)
+        warnings = [note for listing, dataset in self._loaded for note in _notes(listing, dataset)]
+        warnings += filter(None, map(self._leak_warning, self.validation.values()))
+        return DataSummary([(listing, dataset.summary) for listing, dataset in self._loaded], warnings)
 
     async def remove_other_files(self) -> None:
         """What earlier attempts cached, and this one does not use."""
-        used = {dataset.path.stem for dataset in (self.train, *self.validation.values())}
+        used = {dataset.path.stem for _, dataset in self._loaded}
         for path in self._folder.glob(CACHED_FILES):
             if path.stem not in used:
                 path.unlink(missing_ok=True)
 
-    def _leak_warning(self, name: str) -> str | None:
-        dataset = self.validation[name]
-        is_leaked = pyarrow.compute.is_in(dataset.table["tokens_hash"], self.train.table["tokens_hash"])
-        if not (leaked := pyarrow.compute.sum(is_leaked).as_py()):
+    def _leak_warning(self, dataset: Dataset) -> str | None:
+        if not self.training:
+            return None
+        trained = pyarrow.chunked_array([chunk for each in self.training for chunk in each.table["tokens_hash"].chunks])
+        if not (leaked := pyarrow.compute.sum(pyarrow.compute.is_in(dataset.table["tokens_hash"], trained)).as_py()):
             return None
         return (
-            f"validation set {name}: {leaked} of {len(dataset)} rows also occur in the training set,"
+            f"validation set {dataset.name}: {leaked} of {len(dataset)} rows also occur in the training set,"
             " so its metrics will overstate what was learned."
         )
+
+
+def _load(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
+    dataset = load_dataset(listing, encoder, renderer, folder)
+    if not len(dataset):
+        raise InputError(" ".join([f"{listing.title} has no usable rows.", *_notes(listing, dataset)]))
+    for role in ("system", "tools"):
+        name = getattr(listing.source.columns, role)
+        if name and not matching(tuple(dataset.summary.columns), (name, name.partition(".")[0])):
+            raise InputError(
+                f'{listing.title}: columns.{role} names "{name}", which no row has.'
+                f" The columns are: {', '.join(dataset.summary.columns):.300}."
+            )
+    log.info("%s: %d rows", listing.title, len(dataset))
+    return dataset
+
+
+def _notes(listing: Listing, dataset: Dataset) -> Iterator[str]:
+    return (f"{listing.title}: {count} {what}." for what, count in dataset.summary.notes.items())

@@ -8,7 +8,7 @@ from typing import Protocol
 from rljob_api import InputError
 from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
-from rljob_trainer.data.rows import to_preferences, to_row
+from rljob_trainer.data.rows import listed_in, to_preferences, to_row
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.types import Messages, Row
 
@@ -35,6 +35,7 @@ class PromptEncoder:
 
     data: Data
     max_new_tokens: int
+    limited_by: str  # the field that max_new_tokens is from
     needs_answer: bool
     columns_matter: bool
 
@@ -43,21 +44,34 @@ class PromptEncoder:
         room = renderer.max_length - self.max_new_tokens
         if room < (limit or 1):
             raise InputError(
-                f"data.maxPromptTokens ({limit or 'unset'}) and grpo.maxNewTokens ({self.max_new_tokens}) do not fit in"
+                f"data.maxPromptTokens ({limit or 'unset'}) and {self.limited_by} ({self.max_new_tokens}) do not fit in"
                 f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
             )
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
-        texts = [renderer.render(row.prompt, row.where, for_reply=True) for row in rows]
+        texts = [renderer.render(row.prompt, row.where, for_reply=True, tools=row.tools) for row in rows]
+        notes.update(note for row in rows for note in _doubts(row, renderer))
         for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
             if limit and len(ids) > limit:
                 notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
             elif len(ids) > room:
                 raise InputError(
-                    f"{row.where}: the prompt has over {room} tokens, so with grpo.maxNewTokens ({self.max_new_tokens})"
+                    f"{row.where}: the prompt has over {room} tokens, so with {self.limited_by} ({self.max_new_tokens})"
                     f" it exceeds the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
                 )
             else:
                 yield Encoded([ids], row, self.columns_matter)
+
+
+def _doubts(row: Row, renderer: Renderer) -> Iterator[str]:
+    if any(renderer.has_markers(message["content"]) for message in row.prompt):
+        yield (
+            "prompts already hold a chat template's markers, and so are templated twice. Remove them, or set"
+            " model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
+        )
+    if row.tools and not renderer.takes_tools:
+        yield "rows have tools, which this chat template leaves out. Set model.chatTemplate to one that shows them"
+    if isinstance(row.answer, str) and listed_in(row.answer):
+        yield 'answers spell a list, and are graded as one text. If each entry is right, name the column "answers"'
 
 
 @dataclass(frozen=True)

@@ -7,22 +7,21 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
-from rljob_api.errors import InputError, JobError, causes_of
+from rljob_api.errors import InputError
 from rljob_api.redact import redact
 from rljob_trainer.runs.disk import out_of_space
+from rljob_trainer.runtime.fetching import VERSION_KEYS, fetching
 
 SCHEMES = ("https", "http", "s3", "hf", "file")
 SILENCE_SECONDS = 300  # a download may take any time, as long as bytes come
-# What servers and stores call the version of a file.
-_VERSION_KEYS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "LastModified", "blob_id")
+_MOVE_SCRATCH = "Data is fetched and unzipped there. Set TMPDIR to move it."
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def _version(found: _File) -> str:
         details = found.remote.info(found.path)
     except Exception:  # fetching it explains the fault, if there is one
         details = {}
-    versions = [details[key] for key in _VERSION_KEYS if details.get(key)]
+    versions = [details[key] for key in VERSION_KEYS if details.get(key)]
     return repr([details.get("size"), *versions]) if versions else secrets.token_hex(8)
 
 
@@ -107,36 +106,8 @@ def _explained(uri: str) -> Iterator[None]:
     except (PermissionError, gzip.BadGzipFile, EOFError) as error:
         raise InputError(redact(f"{uri} cannot be read: {error}.")) from None
     except OSError as error:
-        raise _scratch_full(error) or error from None
+        raise out_of_space(error, Path(tempfile.gettempdir()), _MOVE_SCRATCH) or error from None
 
 
-def _scratch_full(error: Exception) -> JobError | None:
-    return out_of_space(
-        error, Path(tempfile.gettempdir()), "Data is fetched and unzipped there. Set TMPDIR to move it."
-    )
-
-
-@contextmanager
-def _fetching(uri: str) -> Iterator[None]:
-    """Each library has errors of its own. All but a refusal may pass, and are worth another attempt."""
-    try:
-        yield
-    except (PermissionError, ImportError):
-        raise
-    except Exception as error:
-        status = _status_of(error)
-        if isinstance(error, FileNotFoundError) and status in (None, HTTPStatus.NOT_FOUND):
-            raise
-        refused = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or "Credentials" in type(error).__name__
-        cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
-        kind = InputError if refused else JobError
-        raise _scratch_full(error) or kind(redact(f"{uri} cannot be fetched: {cause or error}")) from None
-
-
-def _status_of(error: Exception) -> int | None:
-    """Of the HTTP answer behind an error. aiohttp's errors have it themselves, and the Hub's in their response."""
-    for cause in causes_of(error):
-        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(status, int):
-            return status
-    return None
+def _fetching(uri: str) -> AbstractContextManager[None]:
+    return fetching(uri, Path(tempfile.gettempdir()), _MOVE_SCRATCH)

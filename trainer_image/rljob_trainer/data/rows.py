@@ -1,17 +1,22 @@
 """From records to prompts with answers, and to preference pairs."""
 
+import ast
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain, combinations, islice
+from typing import Any
 
 from rljob_api import InputError
+from rljob_api.base import Json
 from rljob_api.inputs import Data, Source
 from rljob_api.redact import redact
-from rljob_trainer.data.columns import Cells, wanted_names
+from rljob_trainer.data.columns import ALIAS_COLUMNS, Cells, wanted_names
 from rljob_trainer.data.records import read_records
 from rljob_trainer.types import Messages, Preference, Row
 
 _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # hh-rlhf's transcripts
+_QUOTED_LIST = re.compile(r"""\[\s*["'].{0,4096}["']\s*\]""", re.DOTALL)
 
 
 def read_cells(source: Source, data: Data | None = None) -> Iterator[Cells]:
@@ -30,13 +35,45 @@ def to_row(cells: Cells, data: Data | None, *, needs_answer: bool) -> Row:
     prompt, conversational = _prompt(cells, data)
     if prompt[-1]["role"] == "assistant":
         raise cells.error("the prompt ends with the assistant's turn. Move that into a column for the answer.")
-    answer = None
-    if needs_answer:
-        column = cells.require("answer")
-        if isinstance(cells[column], list | dict):
-            raise cells.error(f'column "{column}" must hold one answer, as text or a number.')
-        answer = cells.text(column).strip()
-    return Row(cells.where, _with_system(prompt, data), answer, conversational, cells.values)
+    answer = answer_of(cells) if needs_answer else None
+    messages = _with_system(prompt, cells, data)
+    return Row(cells.where, messages, answer, conversational, cells.values, gold_of(cells), _tools(cells))
+
+
+def answer_of(cells: Cells) -> str | list[str]:
+    """One answer, or several that are all right, as question-answering sets list them."""
+    column = cells.require("answer")
+    value = cells.take(column)
+    if isinstance(value, str) and column.casefold().replace(" ", "_") in ALIAS_COLUMNS:
+        value = listed_in(value) or value
+    if isinstance(value, dict):
+        value = _aliases_in(value) or value
+    if not isinstance(value, list | dict):
+        return cells.text(column).strip()
+    is_flat = isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+    # Several numbers are more likely one answer, of which each would pass for the whole.
+    if not is_flat or (len(value) > 1 and not any(isinstance(item, str) for item in value)):
+        raise cells.error(f'column "{column}" must hold one answer, or a list of texts that are each right.')
+    aliases = [text for item in value if (text := cells.as_text(item, column, may_be_empty=True).strip())]
+    return list(dict.fromkeys(aliases)) or cells.as_text(None, column)
+
+
+def listed_in(text: str) -> list[str] | None:
+    """The texts of a cell that spells a list of them, in JSON's or Python's way."""
+    try:
+        value = ast.literal_eval(text) if _QUOTED_LIST.fullmatch(text) else None
+    except (ValueError, SyntaxError, RecursionError, MemoryError):
+        return None
+    return value if isinstance(value, list) and all(isinstance(item, str) for item in value) else None
+
+
+def gold_of(cells: Cells) -> Any:
+    """A job whose rewards need no answer may have none, or two columns that could be it."""
+    try:
+        column = cells.find("answer")
+    except InputError:
+        return None
+    return cells.take(column) if column else None
 
 
 def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
@@ -52,12 +89,12 @@ def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
         prompt = [*prompt, chosen[0]]
         chosen = chosen[1:]
         rejected = rejected[1:]
-    return [Preference(cells.where, _with_system(prompt, data), chosen, rejected)]
+    return [Preference(cells.where, _with_system(prompt, cells, data), chosen, rejected)]
 
 
 def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
     """NeMo-RL's layout: the lower rank wins, and a tie makes no pair."""
-    prompt = _with_system(_prompt(cells, data)[0], data)
+    prompt = _with_system(_prompt(cells, data)[0], cells, data)
     ranked = []
     for entry in cells["completions"]:
         if not isinstance(entry, dict) or type(entry.get("rank")) not in (int, float):
@@ -72,7 +109,7 @@ def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
 def _prompt(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
     template = data.prompt_template if data else None
     if template and "{prompt}" not in template:
-        return [{"role": "user", "content": cells.fill(template, None)}], False
+        return [{"role": "user", "content": cells.fill(template, {}, "data.promptTemplate")}], False
     column = cells.require("prompt")
     conversational = isinstance(cells[column], list | dict)
     if conversational:
@@ -80,7 +117,7 @@ def _prompt(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
     else:
         messages = [{"role": "user", "content": cells.text(column)}]
     if template:
-        messages[-1]["content"] = cells.fill(template, messages[-1]["content"])
+        messages[-1]["content"] = cells.fill(template, {"prompt": messages[-1]["content"]}, "data.promptTemplate")
     return messages, conversational
 
 
@@ -95,7 +132,38 @@ def _reply(cells: Cells, column: str) -> Messages:
     return [{"role": "assistant", "content": text}]
 
 
-def _with_system(prompt: Messages, data: Data | None) -> Messages:
-    if data and data.system_prompt and not (prompt and prompt[0]["role"] == "system"):
-        return [{"role": "system", "content": data.system_prompt}, *prompt]
+def _with_system(prompt: Messages, cells: Cells, data: Data | None) -> Messages:
+    column = cells.given("system")
+    own = cells.text(column, may_be_empty=True) if column else ""
+    system = own if own.strip() else data and data.system_prompt
+    if system and not (prompt and prompt[0]["role"] == "system"):
+        return [{"role": "system", "content": system}, *prompt]
     return prompt
+
+
+def _aliases_in(value: Json) -> list[Any]:
+    """SQuAD's "text", TriviaQA's "value" and "aliases", and the "target" of verl's search tasks."""
+    found = (value[key] for key in ("value", "text", "aliases", "target") if key in value)
+    return [alias for each in found for alias in (each if isinstance(each, list) else [each])]
+
+
+def _tools(cells: Cells) -> list[Json] | None:
+    column = cells.given("tools")
+    tools = cells.take(column) if column else None
+    if isinstance(tools, str) and tools.strip():
+        try:
+            tools = json.loads(tools)
+        except (ValueError, RecursionError) as error:
+            raise cells.error(f'column "{column}" is not valid JSON: {error}.') from None
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise cells.error(f'column "{column}" must be a list of tools, each a JSON schema.')
+    return list(map(_without_nulls, tools))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every tool the parameters of all others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -39,6 +39,8 @@ class Chunk:
     longest: int  # tokens in a sequence
     identity: bytes  # the rows' tokens and answers, in the form that a run folder's checksum is taken over
     columns: bytes  # the rows' other columns, where they matter
+    present: list[str]  # the names of the columns that some row has
+    used: set[str]  # and of those that the encoder read
 
 
 class ChunkEncoder:
@@ -69,6 +71,8 @@ class ChunkEncoder:
             longest=max((len(ids) for item in items for ids in item.sequences), default=0),
             identity="".join(f"{text} {answer}" for text, answer in zip(tokens, answers, strict=True)).encode(),
             columns="".join(json.dumps(values, default=str, sort_keys=True) for values in columns).encode(),
+            present=list(dict.fromkeys(name for cells in records for name in cells.values)),
+            used={name for cells in records for name in cells.used},
         )
 
 

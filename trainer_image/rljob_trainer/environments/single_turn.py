@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rljob_trainer.environments.base import Sampling
 from rljob_trainer.generation.engine import Engine, Request
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rewards.functions import RewardInput
+from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.types import Prompt, Trajectory, Turn
 
@@ -26,7 +26,10 @@ class SingleTurnEnvironment:
         response = await self.engine.generate(request)
         ids = [completion.ids for completion in response.completions]
         texts = list(map(self.renderer.decode, ids))
-        scores = await self.scorer.score(RewardInput(prompt.row, texts, ids, step, self.max_steps))
+        group = RewardInput(
+            prompt.row, texts, ids, step, self.max_steps, prompt.dataset, self.renderer.opening(prompt.ids)
+        )
+        scores = await self.scorer.score(group)
         return [
             Trajectory([Turn(prompt.ids, completion, response.version, response.worker)], score)
             for completion, score in zip(response.completions, scores, strict=True)

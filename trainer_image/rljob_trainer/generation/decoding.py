@@ -1,6 +1,6 @@
 """Sampling from a Network. Sequences that are equal so far are one row, and finished rows leave the batch."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
-from rljob_trainer.generation.engine import Request
+from rljob_trainer.generation.engine import Request, Stops
 from rljob_trainer.model.attention import Attend, block_size, tree_attention
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
@@ -24,10 +24,10 @@ Finished = list[tuple[int, list[Completion]]]  # requests, by index, that the la
 class DecodeState:
     """The completions of requests that differ only in prompt and seed, as they grow."""
 
-    def __init__(self, requests: Sequence[Request], stop_ids: Set[int], of_model: Distribution) -> None:
+    def __init__(self, requests: Sequence[Request], stops: Stops, of_model: Distribution) -> None:
         """`of_model` has the factor and the cap that the logits given to `extend` still lack."""
         self._settings = requests[0]
-        self._stop_ids = stop_ids
+        self._stops = stops
         self._distribution = replace(of_model, temperature=self._settings.temperature or 1, top_p=self._settings.top_p)
         count = self._settings.count
         # Each sequence has its own random numbers, so it does not depend on what else is in the batch.
@@ -57,7 +57,7 @@ class DecodeState:
         for sequence, token, logprob in zip(active, tokens.tolist(), logprobs[rows, tokens].tolist(), strict=True):
             self.ids[sequence].append(token)
             self._logprobs[sequence].append(logprob)
-            if token in self._stop_ids or len(self.ids[sequence]) == settings.max_tokens:
+            if self._stops.end(self.ids[sequence]) or len(self.ids[sequence]) == settings.max_tokens:
                 del self.row_of[sequence]
                 request = sequence // settings.count
                 self._unfinished[request] -= 1
@@ -67,7 +67,7 @@ class DecodeState:
         return finished
 
     def _completion(self, sequence: int) -> Completion:
-        return Completion(self.ids[sequence], self._logprobs[sequence], self.ids[sequence][-1] not in self._stop_ids)
+        return Completion(self.ids[sequence], self._logprobs[sequence], not self._stops.end(self.ids[sequence]))
 
 
 class KvCache:
@@ -119,14 +119,14 @@ def assign_slots(parents: list[int]) -> list[int]:
     return [parent if heirs.get(parent) == at else next(free) for at, parent in enumerate(parents)]
 
 
-def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
+def decode(network: Network, requests: Sequence[Request], stops: Stops) -> Iterator[Finished]:
     """Yields after every token. The caller holds no_grad and the network's precision."""
     assert network.distribution
 
     def tensor(values: Sequence[Any]) -> Tensor:
         return network.tensor(np.array(values))
 
-    state = DecodeState(requests, stop_ids, network.distribution)
+    state = DecodeState(requests, stops, network.distribution)
     head = network.model.get_output_embeddings()
     tree = build_tree([np.array(request.prompt, np.int32) for request in requests])
     block = block_size(network.device)
@@ -156,11 +156,11 @@ def decode(network: Network, requests: Sequence[Request], stop_ids: Set[int]) ->
         states = network.states(tensor(tokens), tensor(positions), cache.stepping(mask))[:, 0]
 
 
-def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[int]) -> Iterator[Finished]:
+def decode_plainly(network: Network, requests: Sequence[Request], stops: Stops) -> Iterator[Finished]:
     """For a model that trees do not fit: transformers runs it, a prompt at a time, and we still draw the tokens."""
     network.model.generation_config = GenerationConfig()  # or its own top_k and penalties would apply
     for at, request in enumerate(requests):
-        state = DecodeState([request], stop_ids, Distribution())
+        state = DecodeState([request], stops, Distribution())
         finished = Finished()
 
         def draw(_: Tensor, logits: Tensor, state: DecodeState = state, finished: Any = finished) -> Tensor:
@@ -172,7 +172,7 @@ def decode_plainly(network: Network, requests: Sequence[Request], stop_ids: Set[
 
         prompts = network.tensor(np.array([request.prompt] * request.count))
         config = GenerationConfig(
-            max_new_tokens=request.max_tokens, eos_token_id=list(stop_ids) or None, pad_token_id=0
+            max_new_tokens=request.max_tokens, eos_token_id=list(stops.ids) or None, pad_token_id=0
         )
         network.model.generate(prompts, config, [draw], attention_mask=torch.ones_like(prompts))
         yield [(at, finished[0][1])]

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
 from rljob_api import pod
 from rljob_api.errors import JobError
 from rljob_trainer.generation.embedded import EmbeddedEngine
-from rljob_trainer.generation.engine import Engine
+from rljob_trainer.generation.engine import Engine, Stops
 from rljob_trainer.generation.fleet import VllmEngine
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.sync.base import WeightSync
@@ -62,6 +63,11 @@ def start_generation(context: Context, network: Network, plan: Plan) -> Driver:
     return VllmDriver(context, sync, context.pod_context[pod.GENERATION].split(","))
 
 
+def stops_of(context: Context) -> Stops:
+    grpo = context.spec.grpo
+    return Stops(context.renderer.stop_ids, (grpo and grpo.stop_strings) or ())
+
+
 def choose_sync(context: Context, weights: Weights) -> WeightSync:
     """An adapter is small, and vLLM takes one only from files."""
     spec = context.spec
@@ -87,7 +93,7 @@ class EmbeddedDriver(Driver):
         self._engine = self._orchestrator.create(
             EmbeddedEngine,
             network,
-            context.renderer.stop_ids,
+            replace(stops_of(context), spell=context.renderer.spell),
             plan.cache_bytes,
             ThreadPoolExecutor(1),
             context.stopping,
@@ -114,7 +120,7 @@ class VllmDriver(Driver):
         super().__init__(context)
         self._sync = sync
         token = context.pod_context[pod.TOKEN]
-        self._engine = self._orchestrator.create(VllmEngine, addresses, token, sync.loader, context.renderer.stop_ids)
+        self._engine = self._orchestrator.create(VllmEngine, addresses, token, sync.loader, stops_of(context))
 
     @property
     def engine(self) -> Ref[Engine]:

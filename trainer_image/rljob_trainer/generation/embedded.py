@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
-from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.generation.engine import Request, Response, Stops
 from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.model.network import Network, uncompiled
 from rljob_trainer.model.size import ModelSize
@@ -21,10 +21,10 @@ class EmbeddedEngine:
     """Requests that arrive together become one batch. New weights go in between batches."""
 
     def __init__(
-        self, network: Network, stop_ids: list[int], cache_bytes: int, worker: Executor, stopping: threading.Event
+        self, network: Network, stops: Stops, cache_bytes: int, worker: Executor, stopping: threading.Event
     ) -> None:
         self._network = network
-        self._stop_ids = set(stop_ids)
+        self._stops = stops
         self._cache_bytes = cache_bytes
         self._token_bytes = ModelSize.of(network.model).cache_values * network.dtype.itemsize
         self._worker = worker
@@ -98,7 +98,7 @@ class EmbeddedEngine:
         network = self._network
         if weights:
             network.model.load_state_dict(weights, strict=False)  # a tied weight comes once
-        passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stop_ids)
+        passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stops)
         with network.precision(keep_casts=True), uncompiled():
             for finished in passes:
                 if self._closed or self._stopping.is_set():

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
-from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.generation.engine import Request, Response, Stops
 from rljob_trainer.generation.loaders import WeightLoader
 from rljob_trainer.generation.replica import Refused, Replica, Unreachable
 from rljob_trainer.types import Completion
@@ -25,11 +25,11 @@ class VllmEngine:
     One task for each address keeps the process there on those weights. What such a task raises fails every request.
     """
 
-    def __init__(self, addresses: list[str], token: str, loader: WeightLoader, stop_ids: list[int]) -> None:
+    def __init__(self, addresses: list[str], token: str, loader: WeightLoader, stops: Stops) -> None:
         self._addresses = addresses
         self._token = token
         self._loader = loader
-        self._stop_ids = stop_ids
+        self._stops = stops
         self._replicas: dict[str, Replica] = {}
         self._wanted = -1  # the newest version published
         self._staged = -1  # the newest that can be loaded
@@ -147,7 +147,9 @@ class VllmEngine:
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "top_p": request.top_p,
-            "stop_token_ids": self._stop_ids,
+            "stop_token_ids": list(self._stops.ids),
+            "stop": list(self._stops.strings),
+            "skip_special_tokens": False,  # a stop string may be one
             "logprobs": 0,
             "return_token_ids": True,
         }
@@ -242,7 +244,7 @@ def _completion(choice: Json, request: Request) -> Completion:
         raise Refused(f"a completion ended with {reason!r}")
     if reason == "length" and len(ids) < request.max_tokens:
         raise InputError(
-            f"vLLM cut a completion at {len(ids)} tokens, short of grpo.maxNewTokens: its --max-model-len is too small"
+            f"vLLM cut a completion at {len(ids)} tokens, short of maxNewTokens: its --max-model-len is too small"
             f" for a prompt of {len(request.prompt)}."
         )
     return Completion(ids, choice["logprobs"]["token_logprobs"], reason == "length")

@@ -4,14 +4,17 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
+from rljob_api.errors import JobError
 from rljob_trainer.generation.engine import SERVED_NAME
 from rljob_trainer.runtime.pod_context import PodContext
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+POLL_SECONDS = 0.2
 
 
 def find_vllm() -> str:
@@ -30,7 +33,7 @@ def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[s
         "served-model-name": SERVED_NAME,
         "dtype": dtype,
         "tensor-parallel-size": max(spec.vllm_gpus, 1),
-        "max-model-len": prompt_tokens + shape.new_tokens if prompt_tokens else "auto",
+        "max-model-len": prompt_tokens + spec.most_new_tokens if prompt_tokens else "auto",
         "generation-config": "vllm",  # and not the model's own top_k or penalties
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
         "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
@@ -70,6 +73,24 @@ def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def wait_for_checks(marker: Path) -> None:
+    """Until the trainer has found the data and the rewards in order. If they are not, this process is ended."""
+    if not marker.exists():
+        print("Waiting for the trainer to check the data and the rewards.", file=sys.stderr, flush=True)
+    while not marker.exists():
+        time.sleep(POLL_SECONDS)
+
+
+def as_vllm_loads_it(spec: Spec) -> Spec:
+    """vLLM finds a model on the Hub or in a plain folder by itself."""
+    name = spec.model.name
+    if not name.startswith("s3://") and not Path(name, "adapter_config.json").exists():
+        return spec
+    from rljob_trainer.model.merging import with_weights
+
+    return spec.replace(model=with_weights(spec.model))
+
+
 def main() -> None:
     spec = PodContext(os.environ).job().spec
     dtype: str = spec.model.dtype
@@ -81,8 +102,11 @@ def main() -> None:
         dtype = str(compute_dtype(dtype, torch.device("cuda" if spec.vllm_gpus else "cpu"))).partition(".")[2]
     try:
         program = find_vllm()
-    except InputError as error:
-        sys.exit(str(error))
+        if marker := os.environ.get(pod.CHECKED):
+            wait_for_checks(Path(marker))
+        spec = as_vllm_loads_it(spec)
+    except JobError as error:
+        sys.exit(f"{type(error).__name__}: {error}")
     port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))
     command = [program, *arguments(spec, dtype, os.environ[pod.ADDRESS], port, sys.argv[1:])]
     os.execve(program, command, variables(spec, os.environ))

@@ -16,10 +16,11 @@ from rljob_api.inputs import Pretrained
 from rljob_trainer.model import lora
 from rljob_trainer.model.hardware import compute_dtype
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.merging import with_weights
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
-from rljob_trainer.rendering.pretrained import download, load_config, loading
+from rljob_trainer.rendering.pretrained import load_config, loading
 from rljob_trainer.runtime.world import World
 
 
@@ -40,11 +41,11 @@ def load_network(
     and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
     """
     reward_model = sampling is None
-    world.on_leader(lambda: download(source, weights=True))  # once, for all ranks that share its cache
+    world.on_leader(lambda: with_weights(source))  # once, for all ranks that share its cache
     experts = _experts_by_shard(layout.shards) if layout.shards else nullcontext()
-    with loading(source, weights=True) as options, experts:
+    with loading(with_weights(source), weights=True) as files, experts:
         model = _auto_class(reward_model).from_pretrained(
-            source.name, **options, **({"num_labels": 1} if reward_model else {})
+            files.model, **files.options, **({"num_labels": 1} if reward_model else {})
         )
     _prepare(model, source, reward_model=reward_model, trained=trained)
     distribution = sampling and distribution_of(model, sampling)
@@ -100,7 +101,7 @@ def _prepare(model: Any, source: Pretrained, *, reward_model: bool, trained: boo
         raise InputError(f"{source.name} is not a decoder with a linear head named score, as a reward model must be.")
     model.requires_grad_(trained)
     if trained and source.lora:
-        lora.attach(model, source.lora, reward_model=reward_model)
+        lora.attach(model, source.lora, source, reward_model=reward_model)
     model.eval()  # for good: under dropout the trainer would not score what the engine sampled
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from rljob_api import InputError
-from rljob_api.inputs import Lora
+from rljob_api.inputs import Lora, Pretrained
 
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 ADAPTER = "default"
 
 
-def attach(model: Any, config: Lora, *, reward_model: bool) -> None:
+def attach(model: Any, config: Lora, base: Pretrained, *, reward_model: bool) -> None:
+    """The saved adapter names `base`, so that its folder is enough to load it."""
     from peft import LoraConfig, inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D
 
@@ -29,6 +30,8 @@ def attach(model: Any, config: Lora, *, reward_model: bool) -> None:
     adapter = LoraConfig(
         r=config.rank, lora_alpha=config.alpha, target_modules=config.targets or known, fan_in_fan_out=transposed
     )
+    adapter.base_model_name_or_path = base.name
+    adapter.revision = base.revision
     inject_adapter_in_model(adapter, model)
     # peft gave them the precision of the model's file, and its first values are meant for float32.
     for parameter in model.parameters():

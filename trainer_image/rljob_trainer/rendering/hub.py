@@ -17,7 +17,7 @@ from rljob_api.errors import causes_of
 DOWNLOADS = 8  # at a time
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _DESCRIPTION = ("*.json", "*.txt", "*.jinja", "*.py", "*.model", "*.tiktoken", "*.bpe", "*.spm", "*.codes")
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")  # the first that a repository has
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")  # the first that a repository has
 _UNUSED = ("*/*", "consolidated*")  # other formats of the same weights
 
 
@@ -37,7 +37,7 @@ def fill_cache(name: str, revision: str | None, weights: bool) -> Exception | No
             hf_hub_download(name, file, revision=listing.sha)
 
     with ThreadPoolExecutor(DOWNLOADS) as pool:
-        list(pool.map(fetch, _wanted([sibling.rfilename for sibling in listing.siblings or []], weights)))
+        list(pool.map(fetch, wanted_files([sibling.rfilename for sibling in listing.siblings or []], weights)))
     return None
 
 
@@ -50,7 +50,7 @@ def is_refusal(error: BaseException) -> bool:
     )
 
 
-def _wanted(files: list[str], weights: bool) -> list[str]:
+def wanted_files(files: list[str], weights: bool) -> list[str]:
     def matching(*patterns: str) -> list[str]:
         return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
 

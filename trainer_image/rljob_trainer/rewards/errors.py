@@ -19,3 +19,17 @@ class RewardTimeout(RewardError):
     @classmethod
     def after(cls, seconds: float) -> "RewardTimeout":
         return cls(f"it did not return within timeoutSeconds ({seconds:g})")
+
+
+class CompletionBug(RewardBug):
+    """A bug that other completions may not meet, such as text that the function cannot parse."""
+
+
+class Unscored(RewardError):
+    """Every term returned None. Nothing has failed, so it does not count against errorPolicy.maxRate."""
+
+
+def brief(text: str) -> str:
+    """Text from the user's code or server, fit for a message."""
+    whole = text.encode(errors="replace").decode()
+    return whole if len(whole) <= MAX_MESSAGE_CHARACTERS else f"{whole[:MAX_MESSAGE_CHARACTERS]}…"

@@ -1,139 +1,127 @@
-"""One class for each kind of reward."""
+"""The kinds of reward that are computed here. Those that ask a server are in `endpoints`."""
 
 import asyncio
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from copy import deepcopy
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 
 from rljob_api import InputError, Spec
-from rljob_api.base import Json
 from rljob_api.errors import JobError
-from rljob_api.inputs import PythonFunction, Reward, ScoringModel
+from rljob_api.rewards import PythonFunction, ScoringModel
+from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore, Values
 from rljob_trainer.rewards.errors import RewardError, RewardTimeout
-from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, Worker, WorkerPool
-from rljob_trainer.rewards.rules import exact_match
-from rljob_trainer.rewards.worker import Check, LearnedReward, UserFunction
-from rljob_trainer.types import Row
+from rljob_trainer.rewards.extraction import final_answer
+from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS, Worker, WorkerPool
+from rljob_trainer.rewards.text_match import exact_match
+from rljob_trainer.rewards.user_function import UserFunction, digest_of
+from rljob_trainer.rewards.worker import LearnedReward, MathCheck, Search
 
 REGEX_SECONDS = 5
-START_SECONDS = 600
 ASYNC_CONCURRENCY = 64
 CANCEL_SECONDS = 2  # for an async call to heed its time limit, before its process is killed
 
 
-@dataclass(frozen=True)
-class RewardInput:
-    """The completions of one row."""
-
-    row: Row
-    texts: list[str]
-    ids: list[list[int]]
-    step: int = 0
-    max_steps: int = 0
-
-
-@dataclass(frozen=True)
-class TermScore:
-    """One term's result for one completion."""
-
-    value: float | None = None  # None with no `error`: the term does not apply to it
-    timed_out: bool = False
-    error: JobError | None = None
-
-
-class RewardFn(ABC):
-    """One term of the reward. It lives on the orchestrator's event loop, and scores many groups at a time."""
-
-    async def start(self) -> None:  # noqa: B027
-        """Finds out now whether it can work. An InputError says that it never will."""
-
-    @abstractmethod
-    async def score(self, group: RewardInput) -> Sequence[TermScore]:
-        """One for each completion. A JobError fails them all."""
-
-    def close(self) -> None:  # noqa: B027
-        """Ends its processes."""
-
-
 class ExactMatchReward(RewardFn):
-    """It takes linear time, and so needs no worker."""
+    """It takes linear time, and so needs no worker. A completion may end with a stop string that is no part of it."""
+
+    def __init__(self, stop_strings: Sequence[str] = ()) -> None:
+        self._stop_strings = stop_strings
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
-        return [TermScore(float(exact_match(text, group.row.answer or ""))) for text in group.texts]
+        answers = list(map(final_answer, group.row.answers))
+
+        def matches(text: str) -> bool:
+            readings = {text, *(text.partition(stop)[0] for stop in self._stop_strings)}
+            return any(exact_match(reading, answer) for reading in readings for answer in answers)
+
+        return [TermScore(float(matches(text))) for text in group.texts]
 
 
-class CheckedReward(RewardFn):
-    """A regex, or without a `pattern` math. A completion that makes its check run out of time scores 0."""
+class MathReward(RewardFn):
+    """A completion that makes its check run out of time scores 0."""
 
-    def __init__(self, pattern: str | None, seconds: float) -> None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise InputError(f"regex.pattern is not a regular expression: {error}.") from None
+    def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._workers = [Worker(partial(Check, pattern), START_SECONDS) for _ in range(DEFAULT_PROCESSES)]
-        self._pool = WorkerPool(self._workers)
+        self._pool = WorkerPool.of(MathCheck)
 
-    async def start(self) -> None:
-        await self._workers[0].start()
+    async def start(self) -> Loaded:
+        await self._pool.start()
+        return Loaded()
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
-        distinct = list(dict.fromkeys(group.texts))
-        scores = await asyncio.gather(*(self._check(text, group.row.answer or "") for text in distinct))
-        by_text = dict(zip(distinct, scores, strict=True))
-        return [by_text[text] for text in group.texts]
+        answers = list(map(final_answer, group.row.answers))
 
-    def close(self) -> None:
+        async def check(text: str) -> float:
+            return await self._pool.call(lambda host, it: host.call(it, MathCheck.passes, text, answers), self._seconds)
+
+        return await score_each(group.texts, check, timeout_scores=0.0)
+
+    async def close(self) -> None:
         self._pool.close()
 
-    async def _check(self, text: str, answer: str) -> TermScore:
-        try:
-            passed = await self._pool.call(
-                lambda host, check: host.call(check, Check.passes, text, answer), self._seconds
-            )
-        except RewardTimeout:
-            return TermScore(0.0, timed_out=True)
-        except JobError as error:
-            return TermScore(error=error)
-        return TermScore(float(passed))
+
+class RegexReward(RewardFn):
+    """A completion that makes its search run out of time scores 0. A <think> that ends the prompt may count as its."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pool = search_pool(pattern, "regex.pattern")
+
+    async def start(self) -> Loaded:
+        await self._pool.start()
+        return Loaded()
+
+    async def score(self, group: RewardInput) -> Sequence[TermScore]:
+        async def check(text: str) -> float:
+            texts = {text, group.opening + text}
+            return await self._pool.call(lambda host, it: host.call(it, Search.is_in_any, texts), REGEX_SECONDS)
+
+        return await score_each(group.texts, check, timeout_scores=0.0)
+
+    async def close(self) -> None:
+        self._pool.close()
 
 
 class PythonReward(RewardFn):
     """A user's function. An async one takes many calls in one process, and a plain one has a process for each."""
 
-    def __init__(self, config: PythonFunction, config_maps: Path) -> None:
-        folder = str(config_maps / config.config_map) if config.config_map else None
+    compares = True
+
+    def __init__(self, config: PythonFunction, config_maps: Path, data_files: Collection[Path]) -> None:
+        """`data_files` are no part of the code, even in its ConfigMap."""
+        folder = config_maps / config.config_map if config.config_map else None
+        data_keys = {path.name for path in data_files if path.parent.name == config.config_map}
         self._config = config
-        self._new_worker = partial(Worker, partial(UserFunction, config.function, folder), START_SECONDS)
+        self._code = folder and digest_of(path for path in folder.iterdir() if path.name not in data_keys)
+        load = partial(UserFunction, config.function, str(folder) if folder else None, config.kwargs or {})
+        self._new_worker = partial(Worker, load, START_SECONDS)
         self._first: Worker[UserFunction] = self._new_worker()
         self._pool = WorkerPool([self._first])
         self._grace = 0
 
-    async def start(self) -> None:
+    async def start(self) -> Loaded:
         concurrency = self._config.concurrency
-        if await self._first.call(lambda host, function: host.call(function, UserFunction.is_async), START_SECONDS):
+        function = await self._first.call(lambda host, it: host.call(it, UserFunction.description), START_SECONDS)
+        if function.is_async:
             self._pool = WorkerPool([self._first] * (concurrency or ASYNC_CONCURRENCY))
             self._grace = CANCEL_SECONDS
         else:
             others = (self._new_worker() for _ in range(1, concurrency or DEFAULT_PROCESSES))
             self._pool = WorkerPool([self._first, *others])
+        singular = {name.removesuffix("s") for name in function.parameters if "solution_strs" in function.parameters}
+        return Loaded(function.parameters | singular, self._code or function.code)
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         seconds = self._config.timeout_seconds
-        keywords = _trl_keywords(group)
         try:
-            values: list[float | None] = await self._pool.call(
-                lambda host, function: host.call(function, UserFunction.score, keywords, seconds), seconds + self._grace
+            values: Values = await self._pool.call(
+                lambda host, function: host.call(function, UserFunction.score, group, seconds), seconds + self._grace
             )
         except RewardTimeout:
             raise RewardTimeout.after(seconds) from None
         return list(map(TermScore, values))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._pool.close()
 
 
@@ -144,11 +132,11 @@ class ModelReward(RewardFn):
         trainer = spec.trainer
         load = partial(LearnedReward, model.as_pretrained(spec.model), bool(trainer.gpus), trainer.micro_batch_tokens)
         self._seconds = trainer.step_timeout_seconds
-        self._worker = Worker(load, self._seconds)
-        self._pool = WorkerPool([self._worker])
+        self._pool = WorkerPool([Worker(load, self._seconds)])
 
-    async def start(self) -> None:
-        await self._worker.start()
+    async def start(self) -> Loaded:
+        await self._pool.start()
+        return Loaded()
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         row = group.row
@@ -161,32 +149,31 @@ class ModelReward(RewardFn):
             raise RewardError("the reward model did not answer within trainer.stepTimeoutSeconds") from None
         return list(map(TermScore, values))
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._pool.close()
 
 
-def make_reward(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:
-    if reward.math:
-        return CheckedReward(None, reward.math.timeout_seconds)
-    if reward.regex:
-        return CheckedReward(reward.regex.pattern, REGEX_SECONDS)
-    if reward.python:
-        return PythonReward(reward.python, config_maps)
-    if reward.model:
-        return ModelReward(reward.model, spec)
-    return ExactMatchReward()
+def search_pool(pattern: str, field: str) -> WorkerPool[Search]:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"{field} is not a regular expression: {error}.") from None
+    return WorkerPool.of(partial(Search, pattern))
 
 
-def _trl_keywords(group: RewardInput) -> Json:
-    """TRL passes text for a prompt that was text, and messages for messages. Copies, since a function may edit them."""
-    row = group.row
-    count = len(group.texts)
-    prompt = row.prompt if row.conversational else row.prompt[-1]["content"]
-    as_messages = [[{"role": "assistant", "content": text}] for text in group.texts]
-    return {
-        **{name: [deepcopy(value) for _ in range(count)] for name, value in row.columns.items() if name != "prompt"},
-        "prompts": [deepcopy(prompt) for _ in range(count)],
-        "completions": as_messages if row.conversational else list(group.texts),
-        "completion_ids": group.ids,
-        "trainer_state": {"global_step": group.step, "max_steps": group.max_steps},
-    }
+async def score_each(
+    texts: list[str], score: Callable[[str], Awaitable[float]], timeout_scores: float | None = None
+) -> list[TermScore]:
+    """One call for each distinct text, all at once. Without `timeout_scores`, running out of time is a failure."""
+
+    async def guarded(text: str) -> TermScore:
+        try:
+            return TermScore(float(await score(text)))
+        except JobError as error:
+            if isinstance(error, RewardTimeout) and timeout_scores is not None:
+                return TermScore(timeout_scores, timed_out=True)
+            return TermScore(error=error)
+
+    distinct = list(dict.fromkeys(texts))
+    by_text = dict(zip(distinct, await asyncio.gather(*map(guarded, distinct)), strict=True))
+    return [by_text[text] for text in texts]

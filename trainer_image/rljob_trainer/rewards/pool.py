@@ -13,6 +13,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Send = Callable[[ProcessHost, Ref[T]], Future[R]]  # makes one call of a worker's object
 DEFAULT_PROCESSES = min(8, os.cpu_count() or 1)
+START_SECONDS = 600
 
 
 class Worker(Generic[T]):
@@ -56,10 +57,20 @@ class WorkerPool(Generic[T]):
     """As many calls at once as `slots` has entries. A worker that is in it twice takes two at a time."""
 
     def __init__(self, slots: list[Worker[T]]) -> None:
+        self._first = slots[0]
         self._workers = set(slots)
         self._free: asyncio.LifoQueue[Worker[T]] = asyncio.LifoQueue()  # so that no more start than are needed
         for worker in reversed(slots):
             self._free.put_nowait(worker)
+
+    @classmethod
+    def of(cls, factory: Callable[[], T]) -> "WorkerPool[T]":
+        """With a process for each core."""
+        return cls([Worker(factory, START_SECONDS) for _ in range(DEFAULT_PROCESSES)])
+
+    async def start(self) -> None:
+        """Only the first worker. The others start when calls have to wait."""
+        await self._first.start()
 
     async def call(self, send: Send[T, R], seconds: float) -> R:
         """The time does not run while the call waits for its turn."""

@@ -1,94 +1,89 @@
-"""The weighted sum of a job's rewards, with the retries of errorPolicy."""
+"""The weighted sum of a job's rewards, and whether a sample is correct."""
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rljob_api import InputError, Spec
 from rljob_api.errors import JobError
-from rljob_api.inputs import reward_names
-from rljob_trainer.rewards.errors import RewardBug, RewardError
-from rljob_trainer.rewards.functions import RewardInput, TermScore, make_reward
+from rljob_api.rewards import named
+from rljob_trainer.rewards.base import Loaded, RewardInput, TermScore
+from rljob_trainer.rewards.errors import RewardBug, RewardError, Unscored
+from rljob_trainer.rewards.term import Term, make_function
 from rljob_trainer.runtime.hosts import ProcessEnded
 from rljob_trainer.types import Score
 
-FIRST_RETRY_SECONDS = 0.5  # it doubles with each retry
-MAX_RETRY_SECONDS = 30
-MAX_SCORE = 1e30  # in size. Beyond it, sums and squares of a group's rewards may overflow
+ROUNDING = 1e-9  # parts that should add up to 1, such as 0.7 + 0.2 + 0.1, may fall this short
 
 
 class RewardScorer:
     """A failure never raises, and never scores 0: it is the `error` of the Scores that it touches."""
 
-    def __init__(self, spec: Spec, config_maps: Path) -> None:
-        self._spec = spec
-        self._names = reward_names(spec.rewards)
-        self._functions = [make_reward(reward, spec, config_maps) for reward in spec.rewards]
+    def __init__(self, spec: Spec, config_maps: Path, without: Collection[str] = ()) -> None:
+        """`without` names terms that are left out."""
+        self._retries = spec.error_policy.retries
+        self._terms = {
+            name: Term(reward, make_function(reward, spec, config_maps))
+            for name, reward in named(spec.rewards).items()
+            if name not in without
+        }
+        self._deciding = {name: spec.deciding(name) for name in spec.data.set_names}
 
-    async def start(self) -> None:
+    async def start(self) -> dict[str, Loaded]:
         """Loads every term, so that one that cannot work is named before the policy loads."""
-        await asyncio.gather(*map(self._start, range(len(self._functions))))
+        return dict(zip(self._terms, await asyncio.gather(*map(self._start, self._terms)), strict=True))
 
     async def score(self, group: RewardInput) -> list[Score]:
-        by_term = await asyncio.gather(*(self._with_retries(term, group) for term in range(len(self._functions))))
-        return [self._combine(terms, group.row.where) for terms in zip(*by_term, strict=True)]
+        return [self.combine(terms, group) for terms in await self.score_terms(group, self._retries)]
+
+    async def score_terms(self, group: RewardInput, retries: int) -> list[dict[str, TermScore]]:
+        """For each completion, the scores of the terms that apply to its set."""
+        terms = {name: term for name, term in self._terms.items() if term.config.applies_to(group.dataset)}
+        by_term = await asyncio.gather(*(term.score(group, retries) for term in terms.values()))
+        return [
+            {name: scores[at] for name, scores in zip(terms, by_term, strict=True)} for at in range(len(group.texts))
+        ]
+
+    def combine(self, terms: Mapping[str, TermScore], group: RewardInput) -> Score:
+        values = {name: score.value for name, score in terms.items()}
+        correct = _is_correct([terms[name] for name in self._deciding[group.dataset] if name in terms])
+        errors = (self.explain(name, score.error, group) for name, score in terms.items() if score.error)
+        if error := next(errors, None):
+            return Score(None, correct, values, error=error)
+        weighted = [self._terms[name].config.weight * value for name, value in values.items() if value is not None]
+        if not weighted:
+            return Score(None, correct, values, error=Unscored(f"{group.row.where}: every reward returned None"))
+        return Score(math.fsum(weighted), correct, values, timeouts=sum(score.timed_out for score in terms.values()))
+
+    def explain(self, name: str, error: JobError, group: RewardInput) -> RewardError:
+        """An error of the same kind, which names the row and the term."""
+        python = self._terms[name].config.python
+        function = f" ({python.function})" if python else ""
+        kind = RewardBug if isinstance(error, InputError) else RewardError
+        if isinstance(error, RewardError):
+            kind = type(error)
+        return kind(f'{group.row.where}: reward "{name}"{function} failed: {error}')
 
     async def close(self) -> None:
-        for function in self._functions:
-            function.close()
+        for term in self._terms.values():
+            await term.close()
 
-    async def _start(self, term: int) -> None:
+    async def _start(self, name: str) -> Loaded:
         try:
-            await self._functions[term].start()
+            return await self._terms[name].start()
         except JobError as error:
             kind = InputError if isinstance(error, InputError | ProcessEnded) else JobError
-            raise kind(f'reward "{self._names[term]}" cannot be loaded: {error}') from None
+            raise kind(f'reward "{name}" cannot be loaded: {error}') from None
 
-    async def _with_retries(self, term: int, group: RewardInput) -> Sequence[TermScore]:
-        """A retry is for the whole group, which a function may compare. Only the failed take its scores."""
-        scores = await self._once(term, group)
-        for retry in range(self._spec.error_policy.retries):
-            if not any(score.error for score in scores):
-                break
-            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
-            again = await self._once(term, group)
-            scores = [new if old.error else old for old, new in zip(scores, again, strict=True)]
-        return scores
 
-    async def _once(self, term: int, group: RewardInput) -> Sequence[TermScore]:
-        try:
-            return list(map(_within_bounds, await self._functions[term].score(group)))
-        except JobError as error:
-            return [TermScore(error=error)] * len(group.texts)
+def is_full_marks(value: float | None) -> bool:
+    return value is not None and value >= 1 - ROUNDING
 
-    def _combine(self, terms: Sequence[TermScore], where: str) -> Score:
-        deciding = [terms[term] for term in self._spec.verifiable]
-        is_decided = deciding and not any(score.error for score in deciding)
-        correct = all(score.value == 1 for score in deciding) if is_decided else None
-        if error := self._failure(terms, where):
-            return Score(None, correct, error=error)
-        weighted = zip(self._spec.rewards, terms, strict=True)
-        return Score(
-            reward=math.fsum(reward.weight * score.value for reward, score in weighted if score.value is not None),
-            correct=correct,
-            terms={name: score.value for name, score in zip(self._names, terms, strict=True)},
-            timeouts=sum(score.timed_out for score in terms),
-        )
 
-    def _failure(self, terms: Sequence[TermScore], where: str) -> RewardError | None:
-        for name, reward, score in zip(self._names, self._spec.rewards, terms, strict=True):
-            if score.error:
-                function = f" ({reward.python.function})" if reward.python else ""
-                kind = RewardBug if isinstance(score.error, RewardBug | InputError) else RewardError
-                return kind(f'{where}: reward "{name}"{function} failed: {score.error}')
-        if all(score.value is None for score in terms):
-            return RewardBug(f"{where}: every reward returned None ({', '.join(self._names)})")
+def _is_correct(deciding: list[TermScore]) -> bool | None:
+    """A term that returns None has no say. If none has one, the sample is not correct: leaving it out would flatter."""
+    if not deciding or any(score.error for score in deciding):
         return None
-
-
-def _within_bounds(score: TermScore) -> TermScore:
-    if score.value is None or abs(score.value) <= MAX_SCORE:
-        return score
-    value = "NaN" if math.isnan(score.value) else f"{score.value:g}"
-    return TermScore(error=RewardBug(f"it returned {value}, and a score must be a number within ±{MAX_SCORE:g}"))
+    values = [score.value for score in deciding if score.value is not None]
+    return bool(values) and all(map(is_full_marks, values))

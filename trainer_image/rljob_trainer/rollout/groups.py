@@ -1,12 +1,15 @@
 """From scored trajectories to a group with its statistics, and from groups to a step's updates."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from rljob_api import Grpo, Loss
+from rljob_api.errors import JobError
 from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
+from rljob_trainer.rewards.errors import Unscored
 from rljob_trainer.rollout.advantages import advantages, baselines
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import Group, Shard, TrainingSample, Trajectory
@@ -35,8 +38,25 @@ def make_group(prompt_index: int, trajectories: list[Trajectory], config: Grpo) 
         rewards=rewards,
         truncated=[trajectory.truncated for trajectory in scored],
         stats=_generation_stats(trajectories) + _reward_stats(scored, rewards, advantage_of, config),
-        error=next(filter(None, (trajectory.score.error for trajectory in trajectories)), None),
+        error=next(filter(None, map(failure_of, trajectories)), None),
     )
+
+
+def failure_of(trajectory: Trajectory) -> JobError | None:
+    """One that every term declines to score is left out too, but nothing has failed."""
+    error = trajectory.score.error
+    return None if isinstance(error, Unscored) else error
+
+
+def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]) -> Stats:
+    """`datasets` has the name of each group's set, and `names` those of all training sets."""
+    entries: dict[str, Statistic] = {}
+    for name in names:
+        own = [group for group, dataset in zip(groups, datasets, strict=True) if dataset == name]
+        entries[f"groups_by_dataset/{name}"] = Total(len(own))
+        if rewards := [reward for group in own for reward in group.rewards]:
+            entries[f"reward_by_dataset/{name}"] = Mean.of(rewards)
+    return Stats(entries)
 
 
 def error_rate(groups: list[Group], config: Grpo) -> Mean:

@@ -1,5 +1,6 @@
 """Noticing that a job has nothing to learn from."""
 
+import math
 from dataclasses import dataclass
 
 from rljob_api import Grpo
@@ -26,8 +27,9 @@ class ZeroAdvantageMonitor:
         cause = "every completion in a group earned the same reward"
         if config.overlong.filter:
             cause += ", or was cut off and filtered"
+        cause = "no completion got a score" if math.isnan(reward_mean) else f"{cause} (mean {reward_mean:g})"
         sentence = (
-            f"No learning signal: for {self.flat_steps} steps {cause} (mean {reward_mean:g}), so there is nothing to"
+            f"No learning signal: for {self.flat_steps} steps {cause}, so there is nothing to"
             " learn from. Set logging.samples to read the completions, then check the prompt, reward and maxNewTokens."
         )
         if not self.ever and self.flat_steps >= (WARN_AFTER if config.dynamic_sampling else FAIL_AFTER):

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rljob_api import Spec
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.data.order import row_for
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import Shard, TrainingSample
 
@@ -15,18 +13,14 @@ from rljob_trainer.types import Shard, TrainingSample
 class OfflineSource:
     """A row is one example. The step says where in the data the job is, so a checkpoint keeps nothing of this."""
 
-    spec: Spec
     data: Datasets
     to_sample: Callable[[list[int]], TrainingSample]  # for each of a row's sequences
 
     async def batch(self, step: int, size: int, packer: Packer) -> list[Shard]:
-        train = self.data.train
-        indices = range((step - 1) * size, step * size)
-        rows = (row_for(index, len(train), self.spec.seed, self.spec.data.shuffle) for index in indices)
-        return self._pack(train, rows, packer)
+        return self._pack(map(self.data.training_row, range((step - 1) * size, step * size)), packer)
 
     async def validation_batch(self, name: str, rows: range, packer: Packer) -> list[Shard]:
-        return self._pack(self.data.validation[name], rows, packer)
+        return self._pack(((self.data.validation[name], row) for row in rows), packer)
 
-    def _pack(self, dataset: Dataset, rows: Iterable[int], packer: Packer) -> list[Shard]:
-        return packer.pack([list(map(self.to_sample, dataset.sequences(row))) for row in rows])
+    def _pack(self, rows: Iterable[tuple[Dataset, int]], packer: Packer) -> list[Shard]:
+        return packer.pack([list(map(self.to_sample, dataset.sequences(row))) for dataset, row in rows])

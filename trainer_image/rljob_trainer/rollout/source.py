@@ -4,13 +4,16 @@ import asyncio
 import logging
 import math
 import random
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from rljob_api import Grpo, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
+from rljob_api.status import Metrics
+from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.data.order import row_for
 from rljob_trainer.environments.base import Environment, Sampling
 from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.rendering.renderer import Renderer
@@ -18,11 +21,20 @@ from rljob_trainer.rollout.agreement import AgreementMonitor
 from rljob_trainer.rollout.buffer import BufferState
 from rljob_trainer.rollout.dispatcher import Dispatcher, Selection
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
-from rljob_trainer.rollout.groups import batch_stats, error_rate, make_group, pack_updates, trained_samples
+from rljob_trainer.rollout.groups import (
+    batch_stats,
+    dataset_stats,
+    error_rate,
+    failure_of,
+    make_group,
+    pack_updates,
+    trained_samples,
+)
 from rljob_trainer.rollout.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.rollout.validation import row_stats
-from rljob_trainer.types import Group, Prompt, Shard
+from rljob_trainer.rollout.validation import answer_line, row_stats
+from rljob_trainer.runs.answers import writing_answers
+from rljob_trainer.types import Group, Prompt, Shard, Trajectory
 
 log = logging.getLogger(__name__)
 VALIDATION_ROWS_AT_ONCE = 2048
@@ -92,7 +104,9 @@ class RolloutSource:
             self._looking_ahead.cancel()
         selection = self._selection = await self._dispatcher.take(version)
         groups = selection.groups
-        failed = error_rate(groups, self._grpo).value * len(groups)
+        failed = (
+            error_rate([group for group in groups if group.error], self._grpo).total / self._grpo.generations_per_prompt
+        )
         error = next(filter(None, (group.error for group in groups)), None)
         self._check_errors(self._errors, Tally(len(groups) + selection.dropped, failed), error, version)
         shards = await self._pack(groups, packer)
@@ -107,6 +121,8 @@ class RolloutSource:
             "groups_dropped": Total(selection.dropped),
             "groups_waiting": Total(selection.waiting),
         }
+        datasets = [self._data.training_row(group.prompt_index)[0].name for group in selection.groups]
+        rollout += dataset_stats(selection.groups, datasets, self._spec.data.training)
         learnable = any(sample.advantages.any() for sample in trained_samples(selection.groups, self._grpo))
         signal = self._state.signal.after(learnable)
         agreement = self._state.agreement
@@ -116,28 +132,12 @@ class RolloutSource:
         place = RolloutState(self._state.buffer.without_groups(), signal, agreement)
         return StepReport(rollout, self._samples(), self._warnings(train + rollout, error_limit), place)
 
-    async def validate(self, name: str, version: int) -> dict[str, float]:
-        """`error_rate` is among the metrics only if some sample was left out."""
-        settings = self._spec.validation
-        dataset = self._data.validation[name]
-        temperature = settings.temperature
-        if temperature is None:
-            temperature = 0 if settings.samples_per_prompt == 1 else self._grpo.temperature
-        stats = Stats()
-        error = None
-        for start in range(0, len(dataset), VALIDATION_ROWS_AT_ONCE):
-            rows = range(start, min(start + VALIDATION_ROWS_AT_ONCE, len(dataset)))
-            samplings = {row: self._sampling(settings.samples_per_prompt, temperature, f"{name}/{row}") for row in rows}
-            groups = (self._environment.run_group(dataset.prompt(row), samplings[row], version) for row in rows)
-            for trajectories in await asyncio.gather(*groups):
-                versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
-                assert versions == {version}, "validation must measure the weights that get saved"
-                stats += row_stats(trajectories, verifiable=bool(self._spec.verifiable))
-                error = next(filter(None, (trajectory.score.error for trajectory in trajectories)), error)
-        metrics = stats.summary()
-        tally = Tally(len(dataset), metrics["error_rate"] * len(dataset))
-        self._check_errors(ErrorMonitor(self._spec.error_policy.max_rate), tally, error, version)
-        return {metric: value for metric, value in metrics.items() if metric != "error_rate" or value}
+    async def validate(self, version: int, run: Path) -> Metrics:
+        """Measures each set, and keeps the answers in the folder `run`."""
+        with writing_answers(run, version) as keep:
+            return {
+                name: await self._measure(dataset, version, keep) for name, dataset in self._data.validation.items()
+            }
 
     async def saved_state(self) -> Json:
         return self._state.to_json()
@@ -145,19 +145,52 @@ class RolloutSource:
     async def close(self) -> None:
         self._dispatcher.close()
 
+    async def _measure(self, dataset: Dataset, version: int, keep: Callable[[Json], object]) -> dict[str, float]:
+        """`error_rate` is among the metrics only if some sample was left out."""
+        verifiable = bool(self._spec.deciding(dataset.name))
+        stats = Stats()
+        failed = 0.0
+        error = None
+        for start in range(0, len(dataset), VALIDATION_ROWS_AT_ONCE):
+            rows = range(start, min(start + VALIDATION_ROWS_AT_ONCE, len(dataset)))
+            prompts = {row: self._data.prompt(dataset, row) for row in rows}
+            groups = (self._answer(prompt, row, version) for row, prompt in prompts.items())
+            for row, trajectories in zip(rows, await asyncio.gather(*groups), strict=True):
+                stats += row_stats(trajectories, verifiable=verifiable)
+                failures = list(filter(None, map(failure_of, trajectories)))
+                failed += len(failures) / len(trajectories)
+                error = next(iter(failures), error)
+                for trajectory in trajectories:
+                    completion = self._renderer.decode(trajectory.turns[-1].completion.ids)
+                    keep(answer_line(prompts[row], row, trajectory, completion))
+        self._check_errors(ErrorMonitor(self._spec.error_policy.max_rate), Tally(len(dataset), failed), error, version)
+        return {metric: value for metric, value in stats.summary().items() if metric != "error_rate" or value}
+
+    async def _answer(self, prompt: Prompt, row: int, version: int) -> list[Trajectory]:
+        settings = self._spec.validation
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = 0 if settings.samples_per_prompt == 1 else self._grpo.temperature
+        key = f"{prompt.dataset}/{row}"
+        sampling = self._sampling(settings.samples_per_prompt, self._spec.validation_new_tokens, temperature, key)
+        trajectories = await self._environment.run_group(prompt, sampling, version)
+        versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
+        assert versions == {version}, "validation must measure the weights that get saved"
+        return trajectories
+
     async def _roll_out(self, prompt_index: int, version: int) -> Group:
-        sampling = self._sampling(self._grpo.generations_per_prompt, self._grpo.temperature, str(prompt_index))
+        grpo = self._grpo
+        sampling = self._sampling(grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index))
         trajectories = await self._environment.run_group(self._prompt(prompt_index), sampling, version)
-        return make_group(prompt_index, trajectories, self._grpo)
+        return make_group(prompt_index, trajectories, grpo)
 
     def _prompt(self, prompt_index: int) -> Prompt:
-        train = self._data.train
-        return train.prompt(row_for(prompt_index, len(train), self._spec.seed, self._spec.data.shuffle))
+        return self._data.prompt(*self._data.training_row(prompt_index))
 
-    def _sampling(self, episodes: int, temperature: float, key: str) -> Sampling:
+    def _sampling(self, episodes: int, max_new_tokens: int, temperature: float, key: str) -> Sampling:
         seed = random.Random(f"{self._spec.seed}/{key}").getrandbits(62)
         top_p = self._grpo.top_p if temperature else 1.0
-        return Sampling(episodes, self._grpo.max_new_tokens, temperature, top_p, seed)
+        return Sampling(episodes, max_new_tokens, temperature, top_p, seed)
 
     def _check_errors(self, monitor: ErrorMonitor, tally: Tally, error: JobError | None, version: int) -> None:
         monitor.check(tally, error, trained=version > 0)
@@ -197,14 +230,16 @@ class RolloutSource:
         return [self._describe(group, place) for group, place in picks[: self._spec.logging.samples]]
 
     def _describe(self, group: Group, place: int) -> Json:
-        row = self._prompt(group.prompt_index).row
+        prompt = self._prompt(group.prompt_index)
+        row = prompt.row
         sample = group.samples[place]
         return {
-            "prompt": row.prompt[-1]["content"],
+            "dataset": prompt.dataset,
+            "prompt": row.prompt_text,
             "completion": self._renderer.decode(sample.token_ids[sample.loss_mask].tolist()),
             "reward": group.rewards[place],
             "advantage": float(sample.advantages[sample.loss_mask][0]),
-            "answer": row.answer,
+            "answer": row.answer or row.gold,
             "row": row.where,
             "version": group.version,
         }

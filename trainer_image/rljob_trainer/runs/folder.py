@@ -5,7 +5,6 @@ import fcntl
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic.alias_generators import to_camel
 
@@ -15,14 +14,16 @@ from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.redact import redact
-from rljob_trainer.data.datasets import TRAINING_DATA
+from rljob_api.rewards import Reward
+from rljob_trainer.data.datasets import DataSummary
+from rljob_trainer.data.listing import TRAINING_DATA
 from rljob_trainer.runs.disk import out_of_space, read_json, write_json
 
-S = TypeVar("S", bound=Source)
 # The fields that make a run what it is. Pods, logging, the stop rule and the like may change between attempts.
 IDENTITY = ("model", "data", *(to_camel(row.field) for row in ALGORITHMS), "rewards", "optimizer", "validation", "seed")
-# And so may these, inside those fields. Data may move, since its checksums are compared.
-_NOT_IDENTITY = ("uri", "configMap", "concurrency", "timeoutSeconds")
+# And so may these, inside those fields. Data may move, since its checksums are compared, and so may a server.
+_NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct")
+_FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")  # whose keys are the user's own
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
 
 
@@ -31,7 +32,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._marker = path / "job.json"
+        self._marker = path / pod.JOB_RECORD
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / ".lock").open("a")
@@ -49,12 +50,19 @@ class RunFolder:
         if earlier := self._earlier_job():
             self._refuse(other_settings(earlier, spec, IDENTITY))
 
-    def claim(self, name: str, spec: Spec, checksums: Mapping[str, int]) -> None:
-        """Raises if the folder holds work on other data. Else it records the job."""
+    def claim(self, name: str, spec: Spec, data: DataSummary, inherited: Mapping[str, int]) -> dict[str, int]:
+        """Raises if the folder holds work on other training data. Else it records the job, and returns the checksums.
+
+        Each is the earliest that is known: the folder's own, or else `inherited` from the run that it goes on from.
+        """
+        known = dict(inherited)
         if earlier := self._earlier_job():
-            self._refuse(other_data(earlier, checksums))
+            self._refuse(other_data(earlier, data))
+            known |= checksums_in(earlier)
+        checksums = data.checksums(validation=False) | data.checksums(validation=True) | known
         job = {"name": name, "spec": _without_secrets(spec).to_json()}
-        write_json(self._marker, job | {"checksum": checksums[TRAINING_DATA], "checksums": checksums})
+        write_json(self._marker, job | {"checksum": checksums.get(TRAINING_DATA), "checksums": checksums})
+        return checksums
 
     def close(self) -> None:
         self._lock.close()
@@ -80,10 +88,17 @@ def other_settings(job: Json, spec: Spec, fields: Iterable[str]) -> list[str]:
     return [found for key in fields for found in _differences(old.get(key), new.get(key), f"spec.{key}")]
 
 
-def other_data(job: Json, checksums: Mapping[str, int]) -> list[str]:
-    """In words, the data whose checksums differ from those in a folder's job.json."""
-    known = job.get("checksums", {TRAINING_DATA: job["checksum"]})  # format 1 has only the latter
-    return [what for what, checksum in known.items() if checksums.get(what) != checksum]
+def checksums_in(job: Json) -> dict[str, int]:
+    """Of a folder's job.json."""
+    return dict(job.get("checksums", {TRAINING_DATA: job["checksum"]}))  # format 1 has only the latter
+
+
+def other_data(job: Json, data: DataSummary) -> list[str]:
+    """In words, the training data whose checksums differ from those in a folder's job.json."""
+    known = checksums_in(job)
+    return [
+        what for what, checksum in data.checksums(validation=False).items() if known.get(what, checksum) != checksum
+    ]
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:
@@ -101,11 +116,16 @@ def _unwritable(path: Path, error: OSError) -> InputError:
 def _without_secrets(spec: Spec) -> Spec:
     """Templates, arguments and addresses may hold secrets, and run folders get shared."""
 
-    def redacted(source: S) -> S:
+    def redacted(source: Source) -> Source:
         return source.replace(uri=source.uri and redact(source.uri))
 
+    def without_login(reward: Reward) -> Reward:
+        server = reward.judge or reward.http
+        return reward.replace(**{reward.kind: server.replace(url=redact(server.url))}) if server else reward
+
     return spec.replace(
-        data=spec.data.replace(train=redacted(spec.data.train), validation=list(map(redacted, spec.data.validation))),
+        data=spec.data.map_sources(redacted),
+        rewards=list(map(without_login, spec.rewards)),
         trainer=spec.trainer.replace(template=None),
         generation=spec.generation.replace(template=None, args=[]),
     )
@@ -115,7 +135,7 @@ def _differences(old: object, new: object, path: str) -> list[str]:
     if isinstance(old, list) and isinstance(new, list):
         old = dict(enumerate(old))
         new = dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
+    if isinstance(old, dict) and isinstance(new, dict) and not path.endswith(_FREE_FORM):
         keys = [key for key in old | new if key not in _NOT_IDENTITY]
         return [found for key in keys for found in _differences(old.get(key), new.get(key), f"{path}.{key}")]
     return [] if old == new else [path]

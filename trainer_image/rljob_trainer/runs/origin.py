@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
 from rljob_api import InputError, Spec
+from rljob_trainer.data.datasets import DataSummary
+from rljob_trainer.runs import answers
 from rljob_trainer.runs.checkpoints import checkpoint_name, saved_steps
 from rljob_trainer.runs.disk import read_json, sync
-from rljob_trainer.runs.folder import IDENTITY, other_data, other_settings
+from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings
 from rljob_trainer.runs.retention import best_first
 from rljob_trainer.runs.saved_state import SavedState
 
@@ -37,11 +38,13 @@ class Origin:
         if not self._steps:
             raise InputError(f"resumeFrom: {path} has no checkpoint.")
 
-    def check_data(self, checksums: Mapping[str, int]) -> None:
-        self._refuse(other_data(self._job, checksums))
+    def check_data(self, data: DataSummary) -> dict[str, int]:
+        """Raises if it was trained on other data. It returns its checksums."""
+        self._refuse(other_data(self._job, data))
+        return checksums_in(self._job)
 
     def copy_into(self, run: Path) -> None:
-        """The newest checkpoint and the best, which appear together and last, and the journals."""
+        """The newest checkpoint and the best, which appear together and last, the journals and the answers."""
         newest = self._steps[-1]
         validations = SavedState.read(self._run / checkpoint_name(newest)).validations
         draft = run / ".resumed.partial"
@@ -52,6 +55,10 @@ class Origin:
         for name in _JOURNALS:
             if (self._run / name).exists():
                 sync(Path(shutil.copyfile(self._run / name, run / name)))
+        (run / answers.FOLDER).mkdir(exist_ok=True)
+        for name in (answers.answers_name(step) for step in answers.answered_steps(self._run) if step <= newest):
+            (run / name).unlink(missing_ok=True)
+            _link_or_copy(str(self._run / name), str(run / name))
         for path in draft.rglob("*"):
             sync(path)
         shutil.rmtree(run / "checkpoints", ignore_errors=True)  # it has no checkpoint, but may have a crash's draft

@@ -75,11 +75,14 @@ class Recorder:
     def save(self, *, last: bool) -> None:
         """Of the record that was emitted. The `last` save is on disk when this returns."""
         context = self._context
+        run_state = self.run_state
         context.watchdog.expect(f"the checkpoint of step {self._emitted.step}")
         with context.stopwatch("checkpoint"):
             algorithm_state = self._algorithm_state() if context.world.is_leader else None
-            state = SavedState(self._emitted, self.run_state.validations, algorithm_state)
-            self._checkpoints.save(state, self._learner, self.run_state.keep, last=last)
+            state = SavedState(
+                self._emitted, run_state.validations, algorithm_state, run_state.yardstick, run_state.changes
+            )
+            self._checkpoints.save(state, self._learner, run_state.keep, last=last)
             if last:
                 self._checkpoints.wait()
 

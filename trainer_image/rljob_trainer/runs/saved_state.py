@@ -1,6 +1,6 @@
 """A checkpoint's state.json."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rljob_api.base import Json
@@ -12,12 +12,30 @@ from rljob_trainer.types import StepRecord
 
 
 @dataclass(frozen=True)
+class Change:
+    """Of what validations are measured with, between two attempts."""
+
+    step: int  # that the later attempt resumed, and measured anew
+    what: list[str]
+    best_before: int | None  # the best step until then, if the change has outdated its score. It stays saved
+
+    def describe(self) -> str:
+        earlier = "" if self.best_before is None else f" The best until then was step {self.best_before}."
+        return (
+            f"Changed at step {self.step}: {', '.join(self.what)}. Scores from before that are not compared with"
+            f" later ones.{earlier}"
+        )
+
+
+@dataclass(frozen=True)
 class SavedState:
     """All of a checkpoint but its tensors. Seeds are derived from the step and the row, so none is kept."""
 
     record: StepRecord
-    validations: dict[int, Metrics]  # every one so far, which is all that the stop rule remembers
+    validations: dict[int, Metrics]  # every one that still counts, which is all that the stop rule remembers
     algorithm: Json | None  # what the algorithm's own `state` gave; stored as "task"
+    yardstick: dict[str, int | str] = field(default_factory=dict)  # the fingerprints of what measured them
+    changes: list[Change] = field(default_factory=list)
 
     def write(self, checkpoint: Path) -> None:
         record = self.record
@@ -30,6 +48,8 @@ class SavedState:
             "validation": record.validation,
             "validations": self.validations,
             "task": self.algorithm,
+            "yardstick": self.yardstick,
+            "changes": list(map(asdict, self.changes)),
         }
         write_json(checkpoint / "state.json", data)
 
@@ -40,6 +60,7 @@ class SavedState:
         stored = read_json(path)
         try:
             data = migrate_state(stored)
+            changes = [Change(**change) for change in data.get("changes", [])]
             record = StepRecord(
                 step=data["step"],
                 train=Stats.from_json(data["train"]),
@@ -47,7 +68,9 @@ class SavedState:
                 timing=data["timing"],
                 validation=data["validation"],
                 performance=data["performance"],
+                changed=[what for change in changes if change.step == data["step"] for what in change.what],
             )
-            return cls(record, {int(step): metrics for step, metrics in data["validations"].items()}, data["task"])
+            validations = {int(step): metrics for step, metrics in data["validations"].items()}
+            return cls(record, validations, data["task"], data.get("yardstick", {}), changes)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Damaged(f"{path} is damaged: {error!r}") from None

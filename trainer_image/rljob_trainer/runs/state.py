@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from rljob_api import Report, Spec
 from rljob_api.base import Json
 from rljob_api.status import Best, MemoryPlan, Metrics, Validated
-from rljob_api.stop_rule import goal_of
+from rljob_api.stop_rule import decided_by, goal_of
 from rljob_trainer.runs.checkpoints import checkpoint_name
 from rljob_trainer.runs.retention import best_first, kept
+from rljob_trainer.runs.saved_state import Change
 from rljob_trainer.types import StepRecord
 
 
@@ -24,6 +25,8 @@ class RunState:
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
+    yardstick: dict[str, int | str] = field(default_factory=dict)
+    changes: list[Change] = field(default_factory=list)
     # The status may still show the report before the last, if the operator has not written the last yet.
     _served: deque[Report] = field(default_factory=lambda: deque(maxlen=2))
 
@@ -36,6 +39,7 @@ class RunState:
             checkpoint=checkpoint_name(saved[-1]) if saved else None,
             warnings=self.report_warnings()[:10] or None,
             plan=self.plan,
+            decided_by=decided_by(self.spec) or None,
         )
         if validations:
             step, metrics = max(validations.items())
@@ -59,7 +63,9 @@ class RunState:
         """What result.json holds."""
         report = self.report()
         validation = finite(self.record.validation) if self.record else {}
-        if_any = {key: value for key, value in report.to_json().items() if key in ("best", "warnings")}
+        if_any = {key: value for key, value in report.to_json().items() if key in ("best", "warnings", "decidedBy")}
+        if self.changes:
+            if_any["changes"] = [{"step": change.step, "changed": change.what} for change in self.changes]
         return {
             "reason": reason,
             "step": report.step,
@@ -68,12 +74,14 @@ class RunState:
         } | if_any
 
     def keep(self, saved: list[int]) -> set[int]:
-        """The checkpoints that retention keeps, and those that the status may still name."""
+        """The checkpoints that retention keeps, those that the status may still name, and the best before a change."""
         reports = list(self._served)
         named = {report.checkpoint for report in reports} | {
             report.best.checkpoint for report in reports if report.best
         }
-        return kept(self.spec, saved, self.validations) | {step for step in saved if checkpoint_name(step) in named}
+        earlier_best = {change.best_before for change in self.changes}
+        spared = {step for step in saved if checkpoint_name(step) in named or step in earlier_best}
+        return kept(self.spec, saved, self.validations) | spared
 
 
 def finite(metrics: Metrics) -> Metrics:

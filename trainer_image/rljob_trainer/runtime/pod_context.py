@@ -4,13 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from rljob_api import RLJob, Spec, pod
-from rljob_api.inputs import Reward, Source
+from rljob_api.inputs import Source
 from rljob_api.manifest import parse_job
-
-S = TypeVar("S", bound=Source)
+from rljob_api.rewards import Reward
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class PodContext:
     def locate(self, spec: Spec) -> Spec:
         """The spec with paths in place of ConfigMaps and other jobs."""
 
-        def located(source: S) -> S:
+        def located(source: Source) -> Source:
             if key := source.config_map:
                 return source.replace(uri=str(self.config_maps / key.name / key.key), config_map=None)
             return source
@@ -52,8 +50,7 @@ class PodContext:
                 return reward.replace(model=reward.model.replace(name=str(folder), from_job=None))
             return reward
 
-        data = spec.data.replace(train=located(spec.data.train), validation=list(map(located, spec.data.validation)))
-        spec = spec.replace(data=data, rewards=list(map(with_folder, spec.rewards)))
+        spec = spec.replace(data=spec.data.map_sources(located), rewards=list(map(with_folder, spec.rewards)))
         if origin := spec.resume_from:
             path = str(self.output.parent / origin.path) if origin.path else self.variables.get(pod.RESUME_FROM)
             spec = spec.replace(resume_from=origin.replace(path=path))

@@ -2,29 +2,32 @@
 
 import logging
 import math
-import pkgutil
+import shutil
+import tempfile
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rljob_api import InputError, RLJob, pod
-from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.algorithms.base import Algorithm, Data, algorithm_of, encoders_of
+from rljob_trainer.data.datasets import Datasets, DataSummary
 from rljob_trainer.metrics.sinks import trackers
 from rljob_trainer.metrics.sinks.console import Console
 from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.metrics.sinks.prometheus import Endpoint
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.runs.checkpoints import Checkpoints, saved_steps
 from rljob_trainer.runs.folder import RunFolder
 from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
+from rljob_trainer.runs.yardstick import Yardstick, measured_anew, yardstick_of
 from rljob_trainer.runtime.context import Context
+from rljob_trainer.runtime.preflight import describe_deciding, preflight
 from rljob_trainer.types import StepRecord
 
 log = logging.getLogger(__name__)
@@ -39,25 +42,41 @@ class Started:
     record: StepRecord  # of the step that is resumed, or of step 0
 
 
+@dataclass(frozen=True)
+class Checked:
+    """What the checks before the model leave."""
+
+    data: Data
+    yardstick: Yardstick
+    checksums: dict[str, int]  # of job.json
+    warnings: list[str]
+
+
 def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     """On every rank. It fills in `run_state` as it goes, so that a failure's report says what was known by then."""
     spec = context.spec
-    kind: type[Algorithm[Any]] = pkgutil.resolve_name(spec.algorithm.implementation)
-    settings = spec.algorithm_settings
-    data = _claim_folder(context, job, kind.encoder(spec, settings))
+    checked = _check_and_claim(context, job)
     checkpoints = _open_checkpoints(context)
 
     context.begin_stage("checking the newest checkpoint")
     resumption = checkpoints.newest_whole()
-    state = resumption.state or SavedState(StepRecord(0), {}, None)
+    state = SavedState(StepRecord(0), {}, None)
+    if resumption.state:
+        saved = context.world.on_leader(checkpoints.steps)
+        state = measured_anew(resumption.state, checked.yardstick, spec, saved, checked.checksums)
     step = state.record.step
     run_state.saved = checkpoints.steps
     run_state.validations = state.validations
-    run_state.warnings = resumption.warnings + data.summary.warnings
+    run_state.yardstick = {what: part.fingerprint for what, part in checked.yardstick.items()}
+    run_state.changes = state.changes
+    changes = [change.describe() for change in state.changes[-1:]]
+    run_state.warnings = changes + resumption.warnings + checked.warnings
     for warning in run_state.warnings:
         log.warning(warning)
+    for sentence in describe_deciding(spec):
+        log.info(sentence)
 
-    algorithm = kind(context, settings, data, state.algorithm)
+    algorithm = algorithm_of(spec)(context, spec.algorithm_settings, checked.data, state.algorithm)
     context.exits.callback(context.orchestrator.close)  # before the engine that it talks to
     learner = algorithm.models.learner
     run_state.plan = algorithm.models.plan.summary()
@@ -78,34 +97,57 @@ def _open_checkpoints(context: Context) -> Checkpoints:
     return context.exits.enter_context(closing(checkpoints))
 
 
-def _claim_folder(context: Context, job: RLJob, encoder: Encoder) -> Data:
-    """Reads the data, which is cached in the run folder, and makes sure that the folder is this job's."""
+def _check_and_claim(context: Context, job: RLJob) -> Checked:
+    """Checks the data, which is cached in the run folder, and the rewards. Only then is the folder made this job's.
+
+    vLLM waits for that. A run that has a checkpoint has shown that its rewards work, and does not try them again.
+    """
+    spec = context.spec
     orchestrator = context.orchestrator
     output = context.pod_context.output
     opened: list[tuple[RunFolder, Origin | None]] = []  # on the leader
 
-    def open_folder() -> None:
+    def open_folder() -> bool:
         folder = context.exits.enter_context(closing(RunFolder(output)))
         folder.check_settings(job.spec)
         opened.append((folder, _origin(context, job)))
+        return not saved_steps(output)
 
-    def claim(checksums: dict[str, int]) -> None:
+    def claim(summary: DataSummary) -> dict[str, int]:
         ((folder, origin),) = opened
-        if origin:
-            origin.check_data(checksums)
-        folder.claim(job.metadata.name, job.spec, checksums)
+        checksums = folder.claim(job.metadata.name, job.spec, summary, origin.check_data(summary) if origin else {})
         if origin:
             origin.copy_into(output)
+        return checksums
 
     context.begin_stage("reading the data")
-    context.world.on_leader(open_folder)
-    renderer = orchestrator.create(Renderer, context.spec.model)
-    sets = orchestrator.create(Datasets, context.spec, encoder, renderer, output / "data-cache")
-    summary = orchestrator.call(sets, Datasets.summary)
+    is_new = context.world.on_leader(open_folder)
+    renderer = orchestrator.create(Renderer, spec.model)
+    sets = orchestrator.create(Datasets, spec, encoders_of(spec), renderer, output / "data-cache")
+
+    context.begin_stage("loading the rewards")
+    scorer = orchestrator.create(RewardScorer, spec, _copy_of_code(context))
+    found = orchestrator.call(scorer, preflight, spec, sets, renderer, is_new)  # type: ignore[arg-type]
+    for finding in found.findings:
+        if finding.is_final:
+            raise InputError(finding.text)
+
     context.begin_stage("preparing the run folder")
-    context.world.on_leader(lambda: claim(summary.checksums))
+    checksums = context.world.on_leader(lambda: claim(found.data))
     orchestrator.call(sets, Datasets.remove_other_files)
-    return Data(sets, renderer, summary)
+    warnings = [finding.text for finding in found.findings]
+    return Checked(
+        Data(sets, renderer, scorer, found.data), yardstick_of(spec, found.data, found.code), checksums, warnings
+    )
+
+
+def _copy_of_code(context: Context) -> Path:
+    """A kubelet updates a ConfigMap in place, and an edit would reach only the workers that start after it."""
+    copy = Path(context.exits.enter_context(tempfile.TemporaryDirectory(prefix="rljob-code-")))
+    for name in {term.python.config_map for term in context.spec.rewards if term.python and term.python.config_map}:
+        shutil.copytree(context.pod_context.config_maps / name, copy / name, ignore=shutil.ignore_patterns("..*"))
+        (copy / name).chmod(0o700)  # it came with the mode of a read-only volume
+    return copy
 
 
 def _origin(context: Context, job: RLJob) -> Origin | None:

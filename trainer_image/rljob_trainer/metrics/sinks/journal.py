@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob_trainer.metrics.sinks.sink import to_line
+from rljob_trainer.runs.answers import answered_steps, answers_name
 from rljob_trainer.types import StepRecord
 
 
@@ -18,6 +19,9 @@ class Journal:
         # The resumed step's own line is written again, from the checkpoint. Its samples are not in there.
         _cut(self._metrics, before=resumed_step)
         _cut(self._samples, before=resumed_step + 1)
+        for step in answered_steps(folder):
+            if step > resumed_step:
+                (folder / answers_name(step)).unlink()
 
     def emit(self, record: StepRecord) -> None:
         if record.samples:

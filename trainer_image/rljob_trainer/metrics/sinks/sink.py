@@ -24,6 +24,7 @@ def to_line(record: StepRecord) -> dict[str, Any]:
         "timing": record.timing,
         "validation": {name: _nested(metrics) for name, metrics in record.validation.items()},
         **({"performance": record.performance} if record.performance else {}),
+        **({"changed": record.changed} if record.changed else {}),
     }
 
 

@@ -1,0 +1,115 @@
+"""`rljob check`: what a job would find out at its start, with no GPU and no weights."""
+
+import asyncio
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import transformers
+
+from rljob_api import InputError, Spec
+from rljob_api.errors import JobError
+from rljob_api.manifest import read_manifest
+from rljob_api.redact import printable, redact
+from rljob_api.rewards import named
+from rljob_cli import plan
+from rljob_cli.local import as_in_manifest, located, write_config_maps
+from rljob_trainer.algorithms.base import encoders_of
+from rljob_trainer.data.datasets import Datasets, DataSummary
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.scorer import RewardScorer
+from rljob_trainer.rewards.trial import NON_ANSWER, Trial
+from rljob_trainer.runtime.preflight import Preflight, describe_deciding, preflight
+
+ROWS = 20_000  # of each set, without --all
+
+
+def check(arguments: Namespace) -> None:
+    transformers.logging.set_verbosity_error()
+    manifest = read_manifest(arguments.file, arguments.set)
+    faults = []
+    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+        config_maps = Path(scratch, "maps")
+        write_config_maps(manifest, config_maps)
+
+        def say(text: str) -> None:
+            print(printable(as_in_manifest(text, config_maps)), flush=True)
+
+        try:
+            for job in manifest.jobs:
+                spec = located(job, arguments.file, config_maps)
+                faults += _check_one(job.metadata.name, spec, arguments, Path(scratch), say)
+            if faults:
+                raise InputError("\n".join(faults))
+        except JobError as error:
+            raise type(error)(as_in_manifest(redact(str(error)), config_maps)) from None
+    print("No fault was found.")
+
+
+def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: Callable[[str], None]) -> list[str]:
+    """It returns the faults."""
+    if not arguments.all:
+        spec = spec.replace(
+            data=spec.data.map_sources(lambda source: source.replace(limit=min(source.limit or ROWS, ROWS)))
+        )
+    renderer = Renderer(spec.model)
+    sets = Datasets(spec, encoders_of(spec), renderer, scratch / "data")
+    say("\n".join([*_sizes(sets, whole=arguments.all), *_first_prompts(sets, renderer)]))
+
+    reward_models = [term for term, reward in named(spec.rewards).items() if reward.model]
+    found = asyncio.run(_preflight(RewardScorer(spec, scratch / "maps", reward_models), spec, sets, renderer))
+    if found.trials:
+        say(f"\nRewards, for a row's gold answer and for {NON_ANSWER!r}:")
+        say("\n".join(map(_scores, found.trials)))
+    for term in reward_models:
+        say(f'reward "{term}" is a model, and was not run.')
+    for sentence in describe_deciding(spec):
+        say(sentence)
+
+    memory = plan.describe(spec, arguments.gpu_memory, _longest(spec, found.data))
+    say(f"\n{plan.as_text(name, memory)}\n")
+    for finding in found.findings:
+        if not finding.is_fault:
+            say(f"Warning: {finding.text}")
+    faults = [finding.text for finding in found.findings if finding.is_fault]
+    return faults if memory["fits"] else [*faults, f"{name} does not fit in memory."]
+
+
+async def _preflight(scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer) -> Preflight:
+    try:
+        return await preflight(scorer, spec, sets, renderer, tries=True)
+    finally:
+        await scorer.close()
+
+
+def _longest(spec: Spec, data: DataSummary) -> int | None:
+    """An algorithm that cuts its sequences plans for that length, whatever the data."""
+    return None if spec.step_shape.max_tokens else data.longest(spec)
+
+
+def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
+    for title, dataset in sets.by_title.items():
+        is_cut = not whole and len(dataset) + sum(dataset.summary.notes.values()) >= ROWS
+        rest = f" Only the first {ROWS:,} were read: --all reads the rest." if is_cut else ""
+        yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens.{rest}"
+
+
+def _first_prompts(sets: Datasets, renderer: Renderer) -> Iterator[str]:
+    for title, dataset in sets.by_title.items():
+        if dataset in sets.training or not sets.training:
+            yield f"\nThe first row of {title}, as the model sees it:"
+            yield renderer.spell(dataset.sequences(0)[0])
+
+
+def _scores(trial: Trial) -> str:
+    def shown(term: str, value: float | None) -> str:
+        if value is None:
+            return f"{term} {'failed' if term in trial.errors else 'None'}"
+        return f"{term} {value:g}"
+
+    terms = trial.wrong.terms
+    wrong = ", ".join(shown(term, value) for term, value in terms.items())
+    right = ", ".join(shown(term, trial.best(term)) for term in terms)
+    gold = f"{trial.answer!r:.40} gets {right}" if trial.right else "there is no gold answer"
+    return f"  {trial.where.rpartition('/')[2]}: {gold}; the other gets {wrong}"

@@ -1,0 +1,112 @@
+"""`rljob score`: rewards on completions from a file."""
+
+import asyncio
+import json
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from rljob_api import InputError, Spec
+from rljob_api.errors import JobError
+from rljob_api.inputs import TRAIN, Columns
+from rljob_api.manifest import read_manifest
+from rljob_api.redact import printable, redact
+from rljob_cli.data import source_of
+from rljob_cli.local import located, write_config_maps
+from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.rows import answer_of, gold_of, read_cells, to_row
+from rljob_trainer.rewards.base import RewardInput
+from rljob_trainer.rewards.errors import RewardBug, Unscored
+from rljob_trainer.rewards.scorer import RewardScorer
+from rljob_trainer.types import Row, Score
+
+ROWS_AT_ONCE = 256
+Encode = Callable[[list[str]], list[list[int]]]
+
+
+def score(arguments: Namespace) -> None:
+    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+        spec = _of_manifest(arguments, Path(scratch)) if arguments.manifest else _of_one_reward(arguments.reward)
+        if arguments.dataset not in (None, *spec.data.set_names):
+            raise InputError(f"--dataset {arguments.dataset}: the sets are {', '.join(spec.data.set_names)}.")
+        asyncio.run(_score_all(RewardScorer(spec, Path(scratch)), spec, arguments))
+
+
+def _of_one_reward(kind: str) -> Spec:
+    unused = {"model": {"name": "unused"}, "data": {TRAIN: {"uri": "unused"}}, "grpo": {}}
+    return Spec.model_validate(unused | {"rewards": [{kind: {}}]})
+
+
+def _of_manifest(arguments: Namespace, config_maps: Path) -> Spec:
+    """A reward model runs on the CPU."""
+    manifest = read_manifest(arguments.manifest, arguments.set)
+    jobs = [job for job in manifest.jobs if job.spec.rewards]
+    if len(jobs) != 1:
+        raise InputError(f"{arguments.manifest} must have one RLJob with rewards, and has {len(jobs)}.")
+    for other in jobs[0].spec.upstream_jobs:
+        raise InputError(f"A reward has fromJob: {other}. Give that job's model as model.name instead, with --set.")
+    write_config_maps(manifest, config_maps)
+    spec = located(jobs[0], arguments.manifest, config_maps)
+    return spec.replace(trainer=spec.trainer.replace(gpus=0))
+
+
+async def _score_all(scorer: RewardScorer, spec: Spec, arguments: Namespace) -> None:
+    try:
+        loaded = await scorer.start()
+        encode = _tokenizer(spec) if any("completion_ids" in term.columns for term in loaded.values()) else None
+        groups = _groups(spec, arguments, encode)
+        while batch := list(islice(groups, ROWS_AT_ONCE)):
+            for group, (result,) in zip(batch, await asyncio.gather(*map(scorer.score, batch)), strict=True):
+                _show(result, group.row.where, as_json=arguments.json)
+    finally:
+        await scorer.close()
+
+
+def _tokenizer(spec: Spec) -> Encode:
+    from rljob_trainer.rendering.renderer import Renderer
+
+    return Renderer(spec.model).encode
+
+
+def _groups(spec: Spec, arguments: Namespace, encode: Encode | None) -> Iterator[RewardInput]:
+    """A column that only some rows have is None in the others, so the file is read twice."""
+    source = source_of(arguments.file, [])
+    no_values = dict.fromkeys(name for cells in read_cells(source) for name in cells.values)
+    for cells in read_cells(source):
+        if not (column := cells.named("completion")):
+            raise cells.error(f'there is no column "completion". {cells.listing}')
+        own_set = cells["dataset"] if cells["dataset"] in spec.data.set_names else None
+        dataset = arguments.dataset or own_set or spec.watched_set or spec.data.set_names[0]
+        is_chat = isinstance(cells[column], list | dict)
+        text = (
+            cells.messages(cells[column], column)[-1]["content"] if is_chat else cells.text(column, may_be_empty=True)
+        )
+        row = _row(cells, spec, dataset)
+        row = replace(row, columns=no_values | row.columns, conversational=is_chat or row.conversational)
+        yield RewardInput(row, [text], encode([text]) if encode else [[]], dataset=dataset)
+
+
+def _row(record: Cells, spec: Spec, dataset: str) -> Row:
+    """As that set's rows are read, but it may use the usual names of columns, and need not have a prompt."""
+    source = (spec.data.training | {source.name: source for source in spec.data.validation})[dataset]
+    columns = Columns(**{role: name for role, name in source.columns.to_json().items() if record.named(name)})
+    cells = Cells(record.where, record.values, columns)
+    answer = answer_of(cells) if any(term.needs_answer for term in spec.terms_for(dataset).values()) else None
+    for data in (spec.data.for_source(source), None):
+        with suppress(InputError):
+            return replace(to_row(cells, data, needs_answer=False), answer=answer)
+    return Row(cells.where, [], answer, False, cells.values, gold_of(cells))
+
+
+def _show(result: Score, where: str, *, as_json: bool) -> None:
+    if result.error and not isinstance(result.error, Unscored):
+        raise (InputError if isinstance(result.error, RewardBug) else JobError)(redact(str(result.error)))
+    if result.timeouts:
+        print(printable(f"rljob: {where}: the check ran out of time, which scores 0."), file=sys.stderr)
+    details = {"reward": result.reward, "rewards": dict(result.terms), "correct": result.correct}
+    print(json.dumps(details if as_json else result.reward))

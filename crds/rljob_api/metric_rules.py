@@ -1,0 +1,98 @@
+"""The rules that tie a job's rewards, its sets and its stop metric together."""
+
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from rljob_api.algorithms import ALGORITHMS, AlgorithmRow
+from rljob_api.base import Rule
+from rljob_api.inputs import TRAIN
+from rljob_api.rewards import REWARD_KINDS, TERM_METRIC
+
+NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
+_WATCHED = "(has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name)"
+_TERM_NAME = "(has(r.name) ? r.name : " + "".join(f"has(r.{k}) ? '{k}' : " for k in map(to_camel, REWARD_KINDS)) + "'')"
+
+
+def _applies(dataset: str) -> str:
+    """In CEL, of the reward `r`."""
+    return f"(!has(r.datasets) || {dataset} in r.datasets)"
+
+
+def reports(row: AlgorithmRow, *, verifiable: bool) -> Rule:
+    """That stop.metric is one which a job of this algorithm, with such rewards, will report."""
+    metrics = row.reported(verifiable=verifiable)
+    message = f"stop.metric: {row.title} reports only {', '.join(metrics)}"
+    applies = f"has(self.{to_camel(row.field)})"
+    is_reported = f"self.stop.metric in {metrics}"
+    if row.generates:
+        decides = "(has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))"
+        applies += f" && {'' if verifiable else '!'}self.rewards.exists(r, {_applies(_WATCHED)} && {decides})"
+        is_reported += f" || self.stop.metric.startsWith('{TERM_METRIC}')"
+        message += f" and {TERM_METRIC}NAME"
+    if not verifiable:
+        message += ", unless a reward of that set says what is correct: give one correct: true"
+
+    def holds(spec: Any) -> bool:
+        is_such = spec.algorithm is row and (not row.generates or bool(spec.deciding(spec.watched_set)) == verifiable)
+        metric = spec.stop_metric
+        return not is_such or metric is None or metric in metrics or (row.generates and metric.startswith(TERM_METRIC))
+
+    return Rule(message, f"{NO_STOP} || size(self.data.validation) == 0 || !({applies}) || {is_reported}", holds)
+
+
+def names_a_term() -> Rule:
+    is_named = f"self.stop.metric == '{TERM_METRIC}' + {_TERM_NAME}"
+
+    def holds(spec: Any) -> bool:
+        metric = spec.stop_metric or ""
+        matching = [term for term in spec.rewards if metric == TERM_METRIC + (term.name or term.kind)]
+        return not metric.startswith(TERM_METRIC) or [term.applies_to(spec.watched_set) for term in matching] == [True]
+
+    return Rule(
+        f"stop.metric: in {TERM_METRIC}NAME, NAME must be the name of exactly one reward, which applies to that set",
+        f"{NO_STOP} || size(self.data.validation) == 0 || !self.stop.metric.startsWith('{TERM_METRIC}')"
+        f" || (self.rewards.exists_one(r, {is_named}) && self.rewards.exists(r, {is_named} && {_applies(_WATCHED)}))",
+        holds,
+    )
+
+
+def sets_and_terms() -> tuple[Rule, Rule]:
+    """That each term's sets exist, and that each set has a term."""
+    is_set = (
+        f"(has(self.data.train) && name == '{TRAIN}') || self.data.validation.exists(s, s.name == name)"
+        " || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))"
+    )
+    each_has_a_term = f"all(s, self.rewards.exists(r, {_applies('s.name')}))"
+    unknown = f"a reward's datasets must be names from data.mixture or data.validation, or {TRAIN} for data.train"
+    return (
+        Rule(
+            unknown,
+            f"self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, {is_set}))",
+            lambda self: all(name in self.data.set_names for term in self.rewards for name in term.datasets or []),
+            explain=lambda self: f"{unknown}: {', '.join(self.data.set_names)}",
+        ),
+        Rule(
+            "each set needs a reward: add its name to a reward's datasets",
+            f"size(self.rewards) == 0 || (self.data.validation.{each_has_a_term}"
+            f" && (!has(self.data.mixture) || self.data.mixture.{each_has_a_term})"
+            f" && (!has(self.data.train) || self.rewards.exists(r, {_applies(repr(TRAIN))})))",
+            lambda self: not self.rewards or all(map(self.terms_for, self.data.set_names)),
+        ),
+    )
+
+
+def rewards_rule() -> Rule:
+    needing = [to_camel(row.field) for row in ALGORITHMS if row.generates]
+    others = [to_camel(row.field) for row in ALGORITHMS if not row.generates]
+    return Rule(
+        f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none",
+        f"({' || '.join(f'has(self.{field})' for field in needing)}) == (size(self.rewards) > 0)",
+        lambda self: self.algorithm.generates == bool(self.rewards),
+    )
+
+
+def set_names_in_cel() -> str:
+    # join() is estimated to cost more than the API server allows, so the names are spelled out.
+    rest = (f"(size(self.data.validation) > {i} ? ', ' + self.data.validation[{i}].name : '')" for i in range(1, 8))
+    return " + ".join(["self.data.validation[0].name", *rest])

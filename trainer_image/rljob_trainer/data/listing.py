@@ -1,0 +1,34 @@
+"""The sets that a job reads."""
+
+from dataclasses import dataclass
+
+from rljob_api import Spec
+from rljob_api.inputs import Data, Source
+
+TRAINING_DATA = "the training data"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One set, as the manifest lists it."""
+
+    name: str  # a training set and a validation set may share one
+    title: str  # in messages
+    described: str  # in a sentence. A run folder keeps the set's checksums under these words
+    source: Source
+    data: Data  # with this set's own system prompt and template
+    validates: bool
+
+
+def listings(spec: Spec) -> list[Listing]:
+    """A job that only validates reads no training set."""
+    data = spec.data
+    found = []
+    for name, source in data.training.items() if spec.max_steps else ():
+        title = "data.train" if data.train else f"training set {name}"
+        described = TRAINING_DATA if data.train else f"the {title}"
+        found.append(Listing(name, title, described, source, data.for_source(source), validates=False))
+    for source in data.validation:
+        title = f"validation set {source.name}"
+        found.append(Listing(source.name, title, f"the {title}", source, data.for_source(source), validates=True))
+    return found

@@ -1,0 +1,59 @@
+"""A model whose weights are ready to load. One that is given as an adapter is merged into its base, once."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from rljob_api import InputError
+from rljob_api.inputs import Pretrained
+from rljob_trainer.rendering import store
+from rljob_trainer.rendering.pretrained import Files, load_config, loading
+from rljob_trainer.runs.disk import out_of_space, sync
+
+
+def with_weights(model: Pretrained) -> Pretrained:
+    """Under a name that transformers and vLLM both load as a plain model."""
+    with loading(model, weights=True) as files:
+        if not files.adapters:
+            return model.replace(name=files.model)
+        dtype = "float32" if model.dtype == "float32" else "auto"
+        commit = getattr(load_config(model), "_commit_hash", None)
+        local = (path for folder in (Path(files.model), *files.adapters) for path in sorted(folder.glob("*")))
+        versions = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in local]
+        with store.entry((files, commit, versions, dtype)) as folder:
+            if not folder.exists():
+                _merge(files, dtype, folder)
+    return model.replace(name=str(folder), revision=None)
+
+
+def _merge(files: Files, dtype: str, folder: Path) -> None:
+    """In host memory. The folder appears when it is whole."""
+    from peft import PeftConfig, PeftModel
+
+    if PeftConfig.from_pretrained(str(files.adapters[-1])).task_type == "SEQ_CLS":
+        model = AutoModelForSequenceClassification.from_pretrained(
+            files.model, dtype=dtype, num_labels=1, **files.options
+        )
+    else:
+        model = AutoModelForCausalLM.from_pretrained(files.model, dtype=dtype, **files.options)
+    for adapter in files.adapters:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Found missing adapter keys")  # or it would be the base, in silence
+                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
+        except (RuntimeError, AttributeError, UserWarning) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(f"The adapter {adapter} cannot be merged into {files.model}: {cause:.400}") from None
+    draft = folder.with_suffix(".partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        model.save_pretrained(draft)
+        AutoTokenizer.from_pretrained(files.tokenizer, **files.options).save_pretrained(draft)
+    except Exception as error:
+        raise out_of_space(error, draft, store.MORE_ROOM) or error from None
+    for path in draft.iterdir():
+        path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes it private, and vLLM may be another user
+        sync(path)
+    draft.rename(folder)

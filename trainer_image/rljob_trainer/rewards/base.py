@@ -1,0 +1,100 @@
+"""What a kind of reward is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+from rljob_api.base import Json
+from rljob_api.errors import JobError
+from rljob_api.inputs import TRAIN
+from rljob_trainer.rewards.errors import RewardBug
+from rljob_trainer.types import Row
+
+Values = list[float | None]
+
+
+@dataclass(frozen=True)
+class RewardInput:
+    """The completions of one row."""
+
+    row: Row
+    texts: list[str]
+    ids: list[list[int]]
+    step: int = 0
+    max_steps: int = 0
+    dataset: str = TRAIN
+    opening: str = ""  # the <think> with which the template ended the prompt, if it did
+    is_extracted: bool = False  # the texts are answers already, and no term's `extract` applies
+
+    def only(self, places: Sequence[int]) -> "RewardInput":
+        return replace(self, texts=[self.texts[at] for at in places], ids=[self.ids[at] for at in places])
+
+    def trl_keywords(self) -> Json:
+        """Text for a prompt that was text, and messages for messages. Copies, since a function may edit them."""
+        row = self.row
+        count = len(self.texts)
+        prompt = row.prompt if row.conversational else row.prompt_text
+        as_messages = [[{"role": "assistant", "content": text}] for text in self.texts]
+        columns = dict(row.columns)
+        if row.gold is not None and columns.get("answer") is None:  # the file has another name for it
+            columns["answer"] = row.gold
+        return {
+            **{name: [deepcopy(value) for _ in range(count)] for name, value in columns.items() if name != "prompt"},
+            "prompts": [deepcopy(prompt) for _ in range(count)],
+            "completions": as_messages if row.conversational else list(self.texts),
+            "completion_ids": self.ids,
+            "trainer_state": {"global_step": self.step, "max_steps": self.max_steps},
+        }
+
+
+@dataclass(frozen=True)
+class TermScore:
+    """One term's result for one completion."""
+
+    value: float | None = None  # None with no `error`: the term does not apply to it
+    timed_out: bool = False
+    error: JobError | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What is known of a term once it has started."""
+
+    columns: frozenset[str] = frozenset()  # that it asks for by name
+    code: str | None = None  # changes when the user's code does
+
+
+class RewardFn(ABC):
+    """A kind of reward. It lives on the orchestrator's event loop, and scores many groups at a time."""
+
+    compares = False  # a score may depend on the group's other completions, so a retry is for them all
+
+    async def start(self) -> Loaded:
+        """Finds out now whether it can work. An InputError says that it never will."""
+        return Loaded()
+
+    @abstractmethod
+    async def score(self, group: RewardInput) -> Sequence[TermScore]:
+        """One for each completion. A JobError fails them all."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Ends its processes and connections."""
+
+
+def as_values(result: object, count: int) -> Values:
+    """What a user's function or server gave for `count` completions."""
+    wanted = "Return a list with one number for each completion"
+    if isinstance(result, Mapping | str | bytes | set | frozenset) or not isinstance(result, Iterable):
+        raise RewardBug(f"it returned {_kind_of(result)}. {wanted}")
+    values = list(result)
+    if len(values) != count:
+        raise RewardBug(f"it returned {len(values)} values for {count} completions")
+    for value in values:
+        if isinstance(value, Mapping | list | tuple):
+            raise RewardBug(f"it returned a list that holds {_kind_of(value)}. {wanted}")
+    return [None if value is None else float(value) for value in values]
+
+
+def _kind_of(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"

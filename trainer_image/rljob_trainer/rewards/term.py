@@ -1,0 +1,117 @@
+"""One term of the reward: the part of a completion that it grades, its kind, and its retries."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rljob_api import Spec
+from rljob_api.errors import JobError
+from rljob_api.rewards import Reward
+from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore
+from rljob_trainer.rewards.errors import CompletionBug, RewardTimeout
+from rljob_trainer.rewards.extraction import END_THINK, after_thinking, in_answer_tag
+from rljob_trainer.rewards.functions import (
+    REGEX_SECONDS,
+    ExactMatchReward,
+    MathReward,
+    ModelReward,
+    PythonReward,
+    RegexReward,
+    search_pool,
+)
+from rljob_trainer.rewards.worker import Search
+
+FIRST_RETRY_SECONDS = 0.5  # it doubles with each retry
+MAX_RETRY_SECONDS = 30
+MAX_SCORE = 1e30  # in size. Beyond it, sums and squares of a group's rewards may overflow
+
+
+class Term:
+    """A failure never raises, and never scores 0: it is the `error` of the TermScores that it touches."""
+
+    def __init__(self, config: Reward, function: RewardFn) -> None:
+        self.config = config
+        self._function = function
+        self._extractor = search_pool(config.extract, "extract") if config.extract else None
+
+    async def start(self) -> Loaded:
+        return await self._function.start()
+
+    async def score(self, group: RewardInput, retries: int) -> list[TermScore]:
+        """Only those that failed take the scores of a retry."""
+        scores = await self._once(group)
+        for retry in range(retries):
+            if not (failed := [at for at, score in enumerate(scores) if score.error]):
+                break
+            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
+            asked = range(len(scores)) if self._function.compares else failed
+            again = dict(zip(asked, await self._once(group.only(asked)), strict=True))
+            scores = [again[at] if score.error else score for at, score in enumerate(scores)]
+        return scores
+
+    async def close(self) -> None:
+        await self._function.close()
+        if self._extractor:
+            self._extractor.close()
+
+    async def _once(self, group: RewardInput) -> list[TermScore]:
+        parts: Sequence[str | TermScore] = group.texts
+        if not group.is_extracted and (self._extractor or self.config.needs_answer):
+            parts = await asyncio.gather(*(self._graded_part(text, group.opening) for text in group.texts))
+            group = replace(group, opening="")
+        texts = {at: part for at, part in enumerate(parts) if isinstance(part, str)}
+        scores = iter(await self._grade(replace(group.only(list(texts)), texts=list(texts.values()))))
+        return [next(scores) if isinstance(part, str) else part for part in parts]
+
+    async def _graded_part(self, completion: str, opening: str) -> str | TermScore:
+        """Its score instead, if it has nothing to grade. To a reward model 0 may be praise, so that grades no text."""
+        config = self.config
+        text: str | None = opening + completion
+        if config.needs_answer and END_THINK not in (config.extract or ""):
+            text = after_thinking(completion, opening)
+        if self._extractor and text is not None:
+            whole = text
+            try:
+                text = await self._extractor.call(
+                    lambda host, it: host.call(it, Search.last_match, whole), REGEX_SECONDS
+                )
+            except JobError as error:
+                return TermScore(0.0, timed_out=True) if isinstance(error, RewardTimeout) else TermScore(error=error)
+        if text is None:
+            return "" if config.model else TermScore(0.0)
+        return in_answer_tag(text) if config.needs_answer else text
+
+    async def _grade(self, group: RewardInput) -> list[TermScore]:
+        try:
+            return list(map(_within_bounds, await self._function.score(group))) if group.texts else []
+        except JobError as error:
+            return [TermScore(error=error)] * len(group.texts)
+
+
+def make_function(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:
+    if reward.math:
+        return MathReward(reward.math.timeout_seconds)
+    if reward.regex:
+        return RegexReward(reward.regex.pattern)
+    if reward.python:
+        sources = [*spec.data.training.values(), *spec.data.validation]
+        return PythonReward(reward.python, config_maps, {Path(source.uri) for source in sources if source.uri})
+    if reward.model:
+        return ModelReward(reward.model, spec)
+    if reward.exact_match:
+        return ExactMatchReward((spec.grpo and spec.grpo.stop_strings) or ())
+    from rljob_trainer.rewards.endpoints import HttpReward, JudgeReward  # aiohttp comes only with the trainer's extra
+
+    if reward.judge:
+        return JudgeReward(reward.judge)
+    assert reward.http
+    return HttpReward(reward.http)
+
+
+def _within_bounds(score: TermScore) -> TermScore:
+    if score.value is None or abs(score.value) <= MAX_SCORE:
+        return score
+    value = "NaN" if math.isnan(score.value) else f"{score.value:g}"
+    return TermScore(error=CompletionBug(f"it returned {value}, and a score must be a number within ±{MAX_SCORE:g}"))

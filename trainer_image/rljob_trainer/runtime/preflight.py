@@ -1,0 +1,67 @@
+"""All that can be known of a job before a model loads. `rljob check` prints it, and a job starts with it."""
+
+from dataclasses import dataclass
+
+from rljob_api import Spec
+from rljob_api.rewards import named
+from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.scorer import RewardScorer
+from rljob_trainer.rewards.trial import Finding, Trial, findings, try_rewards
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What the checks have found."""
+
+    data: DataSummary
+    code: dict[str, str]  # a digest for each term that runs the user's code
+    trials: list[Trial]
+    findings: list[Finding]
+
+
+async def preflight(scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer, tries: bool) -> Preflight:
+    """Starts the rewards and, if it `tries`, calls them. An InputError is a fault that stops the checks."""
+    data = await sets.summary()
+    loaded = await scorer.start()
+    trials = await try_rewards(scorer, spec, sets, renderer) if tries and loaded else []
+    warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec)]
+    unused: dict[tuple[str, ...], list[str]] = {}
+    for listing, summary in data.sets:
+        terms = (loaded[name] for name in spec.terms_for(listing.name) if name in loaded)
+        if columns := unused_columns(summary, [column for term in terms for column in term.columns]):
+            unused.setdefault(tuple(columns), []).append(listing.title)
+    warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
+    code = {name: term.code for name, term in loaded.items() if term.code}
+    return Preflight(data, code, trials, [*findings(spec, trials), *map(Finding, warnings)])
+
+
+def describe_deciding(spec: Spec) -> list[str]:
+    """A sentence for each validation set that has rewards."""
+    return [
+        f"accuracy on {name} is decided by: {', '.join(terms)}."
+        if (terms := spec.deciding(name))
+        else f"{name} has no accuracy, since no reward has correct: true."
+        for name in (spec.validation_names if spec.rewards else ())
+    ]
+
+
+def _doubtful_deciders(spec: Spec) -> list[str]:
+    terms = named(spec.rewards)
+    deciding = spec.deciding(spec.watched_set) if spec.watched_set else []
+    graders = [
+        name for name, term in spec.terms_for(spec.watched_set).items() if not term.regex and term.correct is None
+    ]
+    if not deciding or not graders or not all(terms[name].regex and not terms[name].correct for name in deciding):
+        return []
+    return [
+        f"accuracy is decided by the regex {', '.join(deciding)} alone, and not by {', '.join(graders)}. Set"
+        " correct: true on the reward that checks the answer."
+    ]
+
+
+def _unused_warning(columns: tuple[str, ...], titles: list[str]) -> str:
+    return (
+        f"Unused columns in {' and '.join(titles)}: {', '.join(columns):.300}. The model does not see them, and no"
+        f" reward names them. To show one, put it in data.promptTemplate, as {{{columns[0]:.60}}}."
+    )

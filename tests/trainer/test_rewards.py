@@ -68,6 +68,8 @@ SPELLINGS = {
     "-$8": ([r"\boxed{-8}"], ["8"]),
     "2,5,9": ([r"\boxed{2, 5, 9}", "#### 2,5,9", "They are 2, 5 and 9."], ["2.5", "9", r"\boxed{2, 5}"]),
     "1,000, 2,000": ([r"\boxed{1000, 2000}"], [r"\boxed{0, 1, 2}"]),
+    r"10,\!080": (["10080", r"It is $10,\!080$."], [r"\boxed{10, 80}"]),
+    r"\text{even}": ([r"The final answer is $\text{even}$."], ["odd"]),
     "2,5": (["2.5", r"\boxed{2, 5}"], ["25"]),
     "9 pears": (["#### 9", r"\boxed{9 pears}", r"\boxed{9 \text{ pears}}", "9 pears"], ["8 pears"]),
     "9": (["#### 9 pears", "#### **9**"], [r"\boxed{9x}", r"\boxed{9 \pi}"]),

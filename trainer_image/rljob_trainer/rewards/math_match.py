@@ -21,7 +21,7 @@ _HASHES = re.compile(r"####+[ \t]*([^\s#][^\n]*)")  # GSM8K's mark, or a heading
 _HEADING = re.compile(r"[^\w\\]*(?:[A-Za-z]{3}|(?:\d+[.):]|\d+(?:st|nd|rd|th)|[A-Za-z]{1,2}[.):$]?)[\s*]+[A-Za-z]{3})")
 _SAYS_ANSWER = re.compile(r"\b(?:answer|option|choice)(?: is\b|[*]*:)[\s*:]*", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
-_LATEX_SPACE = re.compile(r"\\[ ,;!]|~")
+_LATEX_SPACE = re.compile(r"\\[ ,;]|~")
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _PLAIN_NUMBER = re.compile(rf"-?\$?{_NUMBER}")
@@ -30,7 +30,7 @@ _EXPONENT = re.compile(r"(?<![\w.])(\d{1,30}(?:\.\d{1,30})?)[eE]([-+]?\d{1,3})(?
 _MIXED = re.compile(r"(?<![\w./^])(\d{1,9}) (\d{1,9})/(\d{1,9})(?![\w/^]|\.\d)")
 _VULGAR = re.compile(r" ?([¼-¾⅐-⅞])")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_NO_UNIT = r"(?:and|to|sqrt|sin|cos|tan|log|exp|mod|percent|times|plus|minus|over|squared|cubed)\b"
+_NO_UNIT = r"(?:and|to|sqrt|sin|cos|tan|log|exp|mod|percent|times|plus|minus|over|squared|cubed|abc|xyz)\b"
 _QUANTITY = re.compile(
     rf"(?P<sign>-?)(?:\\?\$|[€£¥₹]|USD|EUR|GBP)? ?(?P<number>-?{_NUMBER}(?:/\d+)?)(?: (?P<scale>{'|'.join(_SCALES)}))?"
     rf"(?: ?[€£°][CF]?| (?!{_NO_UNIT})(?:[^\W\d_]{{3}}|[kcm][mglL]\b|m/s|ft\b)(?:[^\W\d_]|[ ./-]|\^[23])*)?"
@@ -50,10 +50,10 @@ def math_match(completion: str, answer: str) -> bool:
         return _same_time(time, _plain(marked or completion))
     if (choice := _CHOICE.fullmatch(gold)) and (chosen := _chosen(completion, marked)):
         return chosen == choice[1]
-    is_verbatim = exact_match(_plain(marked or _said(completion)), gold)
+    is_verbatim = exact_match(_plain(marked or _said(completion)).replace("$", ""), gold)
     if _WORDS.fullmatch(gold) or (is_verbatim and gold.isalpha()):  # as a product of letters, any anagram would do
         return is_verbatim
-    if marked is None and _is_list(gold) and (lists := _LIST.findall(completion)):
+    if marked is None and _is_list(gold) and (lists := _LIST.findall(_plain(completion))):
         marked = lists[-1]
     given = _parse(_spelled_out(completion)) if marked is None else _readings(marked)
     return any(_equal(right, candidate) for right in _gold(answer) for candidate in given)
@@ -80,7 +80,7 @@ def _said(text: str) -> str:
 
 
 def _plain(latex: str) -> str:
-    return " ".join(_LATEX_SPACE.sub(" ", _TEXT_COMMAND.sub(r" \1", latex)).split())
+    return " ".join(_LATEX_SPACE.sub(" ", _TEXT_COMMAND.sub(r" \1", latex)).replace("\\!", "").split())
 
 
 def _same_time(gold: re.Match[str], text: str) -> bool:

@@ -78,6 +78,12 @@ def test_tools_that_the_template_leaves_out_are_warned_of_and_else_shown(runner,
     assert 'columns.tools names "tool", which no row has' in check(runner, job).err
 
 
+def test_a_list_in_a_cell_of_one_answer_is_warned_of(runner, model):
+    assert (
+        'name the column "answers"' in check(runner, on_file(runner, model, "prompt,answer\nsay,\"['a', 'b']\"\n")).out
+    )
+
+
 def test_answers_that_math_cannot_read_are_a_fault(runner, model):
     run = check(runner, on_file(runner, model, "prompt,answer\nsay,see the appendix #\n", rewards=[{"math": {}}]))
     assert run.status == 2

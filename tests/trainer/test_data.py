@@ -275,6 +275,8 @@ def test_a_content_part_that_is_not_understood_is_an_error(tmp_path, content, wo
         {"answer": ["Lisbon", "Lisboa", ""]},
         {"golden_answers": ["Lisbon", "Lisboa"]},
         {"Answers": "['Lisbon', 'Lisboa']"},
+        {"answers": "['Lisbon'\n 'Lisboa']"},
+        {"answers": '["Lisbon",\xa0"Lisboa"]'},
         {"answers": {"text": ["Lisbon", "Lisboa", "Lisbon"], "answer_start": [1, 9, 1]}},
         {"answer": {"value": "Lisbon", "aliases": ["Lisboa"]}},
         {"reward_model": {"ground_truth": {"target": ["Lisbon", "Lisboa"]}}},
@@ -288,6 +290,11 @@ def test_a_list_of_answers_holds_aliases(tmp_path, listed):
 def test_a_list_that_is_no_list_of_aliases_is_refused(tmp_path, answer):
     with pytest.raises(InputError, match='line 1: column "answer" (must hold one answer|is empty)'):
         row_of(tmp_path, {"question": "Which?", "answer": answer})
+
+
+def test_a_broken_list_of_aliases_is_refused(tmp_path):
+    with pytest.raises(InputError, match='column "answers" starts like a list'):
+        row_of(tmp_path, {"question": "Which?", "answers": "['Lisbon', 'Lisb"})
 
 
 @pytest.mark.parametrize("spell", [list, json.dumps])

@@ -65,13 +65,16 @@ def test_a_reward_that_fails_on_a_few_rows_costs_only_those_and_is_counted(runne
 
 
 @pytest.mark.parametrize("step", [2, 3], ids=["in a validation", "in a step"])
-def test_an_outage_of_a_reward_saves_and_the_next_attempt_loses_nothing(runner, model, step):
-    failed = runner(job(model), judge(f"trainer_state.global_step >= {step}"))
+def test_an_outage_of_a_reward_saves_and_the_next_attempt_loses_nothing(runner, model, step, monkeypatch):
+    code = judge(f"'OUTAGE' in os.environ and trainer_state.global_step >= {step}")
+    monkeypatch.setenv("OUTAGE", "1")
+    failed = runner(job(model), code)
     assert failed.status == 1
     assert failed.saved == [step]
     assert "above errorPolicy.maxRate (0.1)" in failed.err.splitlines()[-1]
-    resumed = runner(job(model), judge(False))
-    whole = runner(job(model), judge(False), output="whole")
+    monkeypatch.delenv("OUTAGE")
+    resumed = runner(job(model), code)
+    whole = runner(job(model), code, output="whole")
     assert [line["validation"] for line in resumed.lines] == [line["validation"] for line in whole.lines]
     torch.testing.assert_close(resumed.weights(), whole.weights(), rtol=0, atol=0)
 
@@ -84,11 +87,17 @@ def test_two_ranks_save_together_when_a_reward_is_lost(runner, model):
     assert "the judge is away" in failed.err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("how", ["return {text: 1 for text in completions}", "return [-1.7e308] * len(completions)"])
-def test_a_reward_that_has_never_given_a_score_is_bad_input(runner, model, how):
+@pytest.mark.parametrize(
+    ("how", "when"),
+    [
+        ("return {text: 1 for text in completions}", "That was on a trial completion."),
+        ("return [-1.7e308] * len(completions)", "It failed for every sample."),
+    ],
+)
+def test_a_reward_that_has_never_given_a_score_is_bad_input(runner, model, how, when):
     run = runner(job(model), judge(True, how))
     assert run.status == 2
-    assert "It failed for every sample." in run.err
+    assert run.err.splitlines()[-1].endswith(when)
 
 
 def test_a_run_that_ends_without_one_finite_update_fails(runner, model, monkeypatch):

@@ -11,12 +11,13 @@ from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.inputs import Data, Source
 from rljob_api.redact import redact
-from rljob_trainer.data.columns import ALIAS_COLUMNS, Cells, wanted_names
+from rljob_trainer.data.columns import ALIAS_COLUMNS, Cells, matching, wanted_names
 from rljob_trainer.data.records import read_records
 from rljob_trainer.types import Messages, Preference, Row
 
 _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # hh-rlhf's transcripts
-_QUOTED_LIST = re.compile(r"""\[\s*["'].{0,4096}["']\s*\]""", re.DOTALL)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"' r"|'(?:[^'\\]|\\.)*+'")
+_QUOTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)++\]")
 
 
 def read_cells(source: Source, data: Data | None = None) -> Iterator[Cells]:
@@ -44,8 +45,10 @@ def answer_of(cells: Cells) -> str | list[str]:
     """One answer, or several that are all right, as question-answering sets list them."""
     column = cells.require("answer")
     value = cells.take(column)
-    if isinstance(value, str) and column.casefold().replace(" ", "_") in ALIAS_COLUMNS:
-        value = listed_in(value) or value
+    if isinstance(value, str) and re.match(r"""\[\s*["']""", value) and matching((column,), ALIAS_COLUMNS):
+        value = listed_in(value)
+        if not value:
+            raise cells.error(f'column "{column}" starts like a list, and is none. Write it as ["one", "another"].')
     if isinstance(value, dict):
         value = _aliases_in(value) or value
     if not isinstance(value, list | dict):
@@ -59,12 +62,13 @@ def answer_of(cells: Cells) -> str | list[str]:
 
 
 def listed_in(text: str) -> list[str] | None:
-    """The texts of a cell that spells a list of them, in JSON's or Python's way."""
-    try:
-        value = ast.literal_eval(text) if _QUOTED_LIST.fullmatch(text) else None
-    except (ValueError, SyntaxError, RecursionError, MemoryError):
+    """The texts of a cell that spells a list of them: as JSON or Python do or, with no commas, as numpy does."""
+    if not _QUOTED_LIST.fullmatch(text):
         return None
-    return value if isinstance(value, list) and all(isinstance(item, str) for item in value) else None
+    try:
+        return [(json.loads if item[0] == '"' else ast.literal_eval)(item) for item in _QUOTED.findall(text)]
+    except (ValueError, SyntaxError):
+        return None
 
 
 def gold_of(cells: Cells) -> Any:

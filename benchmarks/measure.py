@@ -64,7 +64,7 @@ class Measured:
 
 
 def _measure(name: str, command: list[str], output: Path, gpu: bool) -> Measured:
-    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'trainer_image'}"}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "trainer_image", ROOT]))}
     start = time.perf_counter()
     with (output / "log").open("w") as log:
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)

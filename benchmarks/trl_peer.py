@@ -1,6 +1,7 @@
 """The peer of `make bench`. It runs in TRL's own environment, on rows and settings that benchmarks.speed wrote."""
 
 import json
+import pkgutil
 import re
 import sys
 import time
@@ -55,6 +56,7 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
         line = {
             "step": step,
             "train": {"loss": logs["loss"], "tokens": self._tokens},
+            "rollout": {"tool_calls_mean": logs.get("tools/call_frequency")},
             "validation": {"set": validation} if validation else {},
             "timing": timing | {"total": now - self._since},
         }
@@ -100,8 +102,10 @@ def main(job: dict[str, Any], output: Path) -> None:
     else:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-        def reward(completions: list[Any], answer: list[str], completion_ids: Any, **_: Any) -> list[float]:
+        def reward(completions: list[Any], completion_ids: Any, answer: Any = None, **_: Any) -> list[float]:
             recorder.generated(completion_ids)
+            if "environment" in spec:
+                return [0] * len(completions)
             if "rollouts" in job:
                 return [at % 2 for at in range(len(completions))]
             return [
@@ -114,10 +118,12 @@ def main(job: dict[str, Any], output: Path) -> None:
             "temperature": grpo["temperature"],
             "top_p": grpo["topP"],
         }
-        config = GRPOConfig(**common, **sampling, num_generations=grpo["generationsPerPrompt"], shuffle_dataset=False)
+        config = GRPOConfig(**sampling | common, num_generations=grpo["generationsPerPrompt"], shuffle_dataset=False)
         given = (
             {"rollout_func": lambda _, trainer: job["rollouts"][trainer.state.global_step]} if "rollouts" in job else {}
         )
+        if "environment" in spec:
+            given["environment_factory"] = pkgutil.resolve_name(spec["environment"]["factory"])
         trainer = GRPOTrainer(model, reward, config, train_dataset=train, processing_class=tokenizer, **given)
 
     @torch.no_grad()

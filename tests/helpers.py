@@ -32,6 +32,31 @@ def code_map(source):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": {"mine.py": source}}
 
 
+COLOURS = code_map("""
+import random
+
+ANSWERS = {"red": "one", "green": "two", "blue": "three", "grey": "four"}
+
+class Colours:
+    def reset(self, seed):
+        self.asked = random.Random(seed).choices(list(ANSWERS), k=2)
+        return f"say {self.asked[0]}"
+
+    def step(self, reply):
+        is_right = ANSWERS[self.asked.pop(0)] in reply
+        return f"say {self.asked[0]}" if self.asked else "it", is_right / 2, not self.asked
+""")
+
+
+def game_job(model, /, name="tiny", **changes):
+    """Two turns of COLOURS. `changes` are applied as in `policy_job`."""
+    held_out = {"name": "held-out", "seeds": {"first": 1000, "count": 16}}
+    data = {"train": {"configMap": None, "seeds": {"count": 1000}}, "validation": [held_out]}
+    game = {"gym": "mine:Colours", "configMap": "code"}
+    job = tiny.policy_job(model, name, data=data, environment=game, rewards=None, grpo={"generationsPerPrompt": 8})
+    return tiny.patched(job, {"spec": changes})
+
+
 def python_reward(function, **options):
     return {"python": {"function": f"mine:{function}", "configMap": "code", **options}}
 

@@ -127,7 +127,7 @@ def _job() -> str:
                 {
                     "zero advantage": _last("rljob_rollout_zero_advantage_rate"),
                     "truncated": _last("rljob_rollout_truncation_rate"),
-                    "reward failed": _last("rljob_rollout_error_rate"),
+                    "reward or episode failed": _last("rljob_rollout_error_rate"),
                 },
             ),
             _lines(
@@ -141,6 +141,26 @@ def _job() -> str:
                 "short",
                 "A spike in the norm comes before most collapses.",
                 {"loss": _last("rljob_train_loss"), "gradient norm": _last("rljob_train_grad_norm")},
+            ),
+        ],
+        "Episodes": [
+            _lines(
+                "Turns and tool calls",
+                "short",
+                "In an episode. Turns that stay at environment.maxTurns mean that episodes never finish.",
+                {"turns": _last("rljob_rollout_turns_mean"), "tool calls": _last("rljob_rollout_tool_calls_mean")},
+            ),
+            _lines(
+                "Tool errors",
+                "percentunit",
+                "Calls that were malformed, named no tool or raised. A jump with no cause in training is an outage.",
+                {"errors": _last("rljob_rollout_tool_error_rate")},
+            ),
+            _lines(
+                "Forks",
+                "percentunit",
+                "Episodes whose history a template or an agent rewrote. They stay exact, and cost more to train.",
+                {"forked": _last("rljob_rollout_fork_rate")},
             ),
         ],
         "Is it healthy?": [

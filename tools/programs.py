@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ DEBIAN = {
 }
 GROUPS = {
     "cluster": ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "helm", "prometheus"],
-    "checks": ["actionlint", "minio", "promtool", "chromium"],
+    "checks": ["actionlint", "minio", "promtool", "chromium", "openenv-python"],
     "node": ["kubelet", "kube-proxy", "coredns", "qemu-system-x86_64", "mmdebstrap", "buildah", "mke2fs"],
     "vllm": ["vllm"],
     "trl": ["trl"],
@@ -41,6 +42,8 @@ GROUPS = {
 TORCH = "torch==2.13.0"
 VLLM = "0.32.0"
 TRL = "trl==1.20.0"
+OPENENV = "openenv==0.10.0"
+CHAT_TEMPLATES = TOOLS / "openenv" / "templates" / "trl" / "chat_templates"  # real ones, as TRL collects them
 
 
 def locate(name: str) -> str | None:
@@ -93,6 +96,20 @@ def _vllm() -> None:
     _link(folder / "bin" / "vllm")
 
 
+def _openenv() -> None:
+    """A Python with OpenEnv's server, and without its web interface. It also fetches CHAT_TEMPLATES."""
+    folder = TOOLS / "openenv"
+    _run(sys.executable, "-m", "venv", "--without-pip", folder)
+    install: list[str | Path] = [sys.executable, "-m", "pip", "--python", folder, "install", "--quiet", "--no-compile"]
+    _run(*install, "fastapi", "fastmcp>=3,<4", "uvicorn", "websockets", "requests")
+    _run(*install, "--no-deps", OPENENV)
+    _run(*install, "--no-deps", "--upgrade", "--target", folder / "templates", TRL)
+    script = folder / "bin" / "openenv-python"  # a link to the interpreter would not find its environment
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(folder / "bin" / "python"))} "$@"\n')
+    script.chmod(0o755)
+    _link(script)
+
+
 def _from_debian(name: str) -> None:
     if not shutil.which("apt-get") or (name in DEBIAN and os.geteuid()):
         sys.exit(f"The tests need {name} on PATH. Install it with your system's package manager.")
@@ -120,6 +137,8 @@ def install(groups: list[str]) -> None:
     for name in missing:
         if name == "vllm":
             _vllm()
+        elif name == "openenv-python":
+            _openenv()
         elif name == "trl":
             _link(_environment("trl", TRL, "math-verify") / "bin" / "trl")
         elif name not in CONDA:

@@ -91,14 +91,14 @@ def policy_job(model: Path | str, /, name: str = "tiny", **changes: Any) -> Json
         "trainer": {"gpus": 0},
         "generation": {"engine": "transformers", "gpus": 0},
     }
-    return _job(name, _patched(spec, changes))
+    return _job(name, patched(spec, changes))
 
 
 def reward_model_job(model: Path | str, /, name: str = "tiny-rm", **changes: Any) -> Json:
     """`changes` are applied as in `policy_job`."""
     data = _data("pairs.jsonl", "held-out-pairs.jsonl")
     spec = policy_job(model, data=data, grpo=None, rewards=None, rewardModel={"pairsPerStep": 7})["spec"]
-    return _job(name, _patched(spec, changes))
+    return _job(name, patched(spec, changes))
 
 
 def nested_json(document: Json, depth: int) -> bytes:
@@ -110,11 +110,12 @@ def _job(name: str, spec: Json) -> Json:
     return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}, "spec": spec}
 
 
-def _patched(base: Any, patch: Any) -> Any:
+def patched(base: Any, patch: Any) -> Any:
+    """By a JSON merge patch."""
     if not isinstance(patch, dict):
         return patch
     base = base if isinstance(base, dict) else {}
-    merged = base | {key: _patched(base.get(key), value) for key, value in patch.items()}
+    merged = base | {key: patched(base.get(key), value) for key, value in patch.items()}
     return {key: value for key, value in merged.items() if value is not None}
 
 

@@ -17,6 +17,7 @@ from rljob_cli import plan
 from rljob_cli.local import as_in_manifest, located, write_config_maps
 from rljob_trainer.algorithms.base import encoders_of
 from rljob_trainer.data.datasets import Datasets, DataSummary
+from rljob_trainer.environments.workers import LocalWorkers
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.trial import NON_ANSWER, Trial
@@ -55,11 +56,14 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
         )
     renderer = Renderer(spec.model)
     sets = Datasets(spec, encoders_of(spec), renderer, scratch / "data")
-    say("\n".join([*_sizes(sets, whole=arguments.all), *_first_prompts(sets, renderer)]))
+    say("\n".join(_sizes(sets, whole=arguments.all)))
+    if not spec.environment:
+        _show_prompts({title: each.sequences(0)[0] for title, each in sets.by_title.items()}, sets, renderer, say)
 
     reward_models = [term for term, reward in named(spec.rewards).items() if reward.model]
-    found = asyncio.run(_preflight(RewardScorer(spec, scratch / "maps", reward_models), spec, sets, renderer))
-    if found.trials:
+    found = asyncio.run(_preflight(spec, sets, renderer, scratch / "maps", reward_models))
+    _show_prompts(found.environment.first_prompts, sets, renderer, say)
+    if any(trial.wrong.terms for trial in found.trials):
         say(f"\nRewards, for a row's gold answer and for {NON_ANSWER!r}:")
         say("\n".join(map(_scores, found.trials)))
     for term in reward_models:
@@ -76,16 +80,20 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
     return faults if memory["fits"] else [*faults, f"{name} does not fit in memory."]
 
 
-async def _preflight(scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer) -> Preflight:
+async def _preflight(spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]) -> Preflight:
+    scorer = RewardScorer(spec, code, without)
+    workers = LocalWorkers(spec.environment, code) if spec.environment else None
     try:
-        return await preflight(scorer, spec, sets, renderer, tries=True)
+        return await preflight(scorer, spec, sets, renderer, workers, tries=True)
     finally:
         await scorer.close()
+        if workers:
+            await workers.close()
 
 
 def _longest(spec: Spec, data: DataSummary) -> int | None:
-    """An algorithm that cuts its sequences plans for that length, whatever the data."""
-    return None if spec.step_shape.max_tokens else data.longest(spec)
+    """An environment, or an algorithm that cuts its sequences, plans for its limit whatever the data."""
+    return None if spec.environment or spec.step_shape.max_tokens else data.longest(spec)
 
 
 def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
@@ -95,11 +103,11 @@ def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
         yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens.{rest}"
 
 
-def _first_prompts(sets: Datasets, renderer: Renderer) -> Iterator[str]:
-    for title, dataset in sets.by_title.items():
-        if dataset in sets.training or not sets.training:
-            yield f"\nThe first row of {title}, as the model sees it:"
-            yield renderer.spell(dataset.sequences(0)[0])
+def _show_prompts(firsts: dict[str, list[int]], sets: Datasets, renderer: Renderer, say: Callable[[str], None]) -> None:
+    """`firsts` is by the title of a set. Validation sets are shown only by a job that trains on none."""
+    for title, ids in firsts.items():
+        if sets.by_title[title] in sets.training or not sets.training:
+            say(f"\nThe first row of {title}, as the model sees it:\n{renderer.spell(ids)}")
 
 
 def _scores(trial: Trial) -> str:

@@ -56,7 +56,7 @@ def views(first: Rows, best: Rows) -> list[View]:
     def of_term(name: str) -> Callable[[Json], float | None]:
         return lambda answer: answer["rewards"].get(name)
 
-    terms = dict.fromkeys(name for answers in best.values() for name in answers[0]["rewards"])
+    terms = dict.fromkeys(name for answers in best.values() for answer in answers for name in answer["rewards"])
     return [_view("Overall", overall, first, best), *(_view(name, of_term(name), first, best) for name in terms)]
 
 

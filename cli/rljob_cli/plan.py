@@ -61,12 +61,14 @@ def describe(spec: Spec, gpu_gib: float | None, longest: int | None = None) -> J
         "advice": [
             *(() if chosen.fits else _ways_to_fit(planner)),
             *serving,
-            *_notes(spec, chosen, assumed=not longest),
+            *_notes(spec, chosen, assumed=not longest and not spec.environment),
         ],
     }
 
 
 def _longest(spec: Spec) -> int:
+    if spec.environment:
+        return spec.episode_tokens(max_length_of(load_config(spec.model)))
     shape = spec.step_shape
     tokens = shape.max_tokens or (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.most_new_tokens
     return min(tokens, max_length_of(load_config(spec.model)))

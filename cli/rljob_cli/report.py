@@ -41,6 +41,13 @@ CHARTS = {
     "Seconds a step": ("timing", "total"),
 }
 
+EPISODE_CHARTS = {
+    "Turns an episode": ("rollout", "turns_mean"),
+    "Tool calls an episode": ("rollout", "tool_calls_mean"),
+    "Share of tool calls that failed": ("rollout", "tool_error_rate"),
+    "Share of episodes that forked": ("rollout", "fork_rate"),
+}
+
 
 @dataclass(frozen=True)
 class Run:
@@ -68,7 +75,7 @@ class Run:
 
     @property
     def terms(self) -> list[str]:
-        return list(self.spec.terms_for(self.spec.watched_set))
+        return self.spec.term_names(self.spec.watched_set)
 
     @property
     def comparable(self) -> list[tuple[int, float]]:
@@ -175,6 +182,8 @@ def report(arguments: Namespace) -> None:
     paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]
     paths += [(*run.watched[:2], TERM_METRIC + term) for run in runs for term in run.terms if len(run.terms) > 1]
     wanted = {f"Validation {path[2]} on {path[1]}": path for path in paths} | CHARTS
+    if any(run.spec.environment for run in runs):
+        wanted |= EPISODE_CHARTS
     charts = {
         title: base64.b64encode(svg).decode() for title, path in wanted.items() if (svg := chart(title, path, runs))
     }

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from rljob_api.base import Count, FreeForm, Label, Line, Model, ObjectName, Rule, Text, exactly_one
+from rljob_api.base import Count, FreeForm, Label, Line, Model, Natural, ObjectName, Rule, Text, exactly_one
 
 TRAIN = "train"  # the name of data.train among the sets
 
@@ -65,12 +65,22 @@ class Columns(Model):
     """The column of the other replies."""
 
 
+class Seeds(Model):
+    """Rows whose only column is seed, for an environment that makes up its own tasks."""
+
+    first: Natural = 0
+    """The first seed. Start a validation set past those that are trained on."""
+    count: int = Field(ge=1, le=1_000_000)
+    """Rows."""
+
+
 class Source(Model):
     """A data set in JSONL, JSON, CSV, TSV or Parquet."""
 
     uri: Line | None = None
     """A path or glob, or an https://, s3:// or hf:// address."""
     config_map: ConfigMapKey | None = None
+    seeds: Seeds | None = None
     columns: Columns = Columns()
     limit: Count | None = None
     """Read only this many rows."""
@@ -79,7 +89,7 @@ class Source(Model):
     prompt_template: Text | None = None
     """In place of data.promptTemplate, for this set."""
 
-    rules = (exactly_one("uri", "config_map"),)
+    rules = (exactly_one("uri", "config_map", "seeds"),)
 
 
 class ValidationSource(Source):

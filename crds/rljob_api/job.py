@@ -7,10 +7,11 @@ from pydantic import ConfigDict, Field
 
 from rljob_api.algorithms import ALGORITHMS, AlgorithmRow, StepShape
 from rljob_api.base import Count, Model, Natural, Rule, exactly_one
+from rljob_api.environment import ENVIRONMENT, TOKENS_TO_READ, Environment
 from rljob_api.inputs import Data, Pretrained
-from rljob_api.metric_rules import NO_STOP, names_a_term, reports, rewards_rule, set_names_in_cel, sets_and_terms
+from rljob_api.metric_rules import NO_STOP, names_a_term, reports, rewards_rules, set_names_in_cel, sets_and_terms
 from rljob_api.placement import Generation, Storage, Trainer
-from rljob_api.rewards import Reward, Terms, deciding, named
+from rljob_api.rewards import Reward, Terms, answer_checks, deciding, named
 from rljob_api.status import Status
 from rljob_api.training import (
     Checkpoint,
@@ -43,6 +44,7 @@ class Spec(Model):
     reward_model: RewardModel | None = None
     rewards: list[Reward] = Field([], max_length=16)
     """The terms of a policy's reward, which are summed."""
+    environment: Environment | None = None
     error_policy: ErrorPolicy = ErrorPolicy()
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
@@ -68,7 +70,7 @@ class Spec(Model):
 
     rules = (
         exactly_one(*(row.field for row in ALGORITHMS)),
-        rewards_rule(),
+        *rewards_rules(),
         *sets_and_terms(),
         Rule(
             "data needs train or mixture, unless maxSteps is 0",
@@ -170,9 +172,32 @@ class Spec(Model):
     def terms_for(self, dataset: str) -> Terms:
         return {name: term for name, term in named(self.rewards).items() if term.applies_to(dataset)}
 
+    def term_names(self, dataset: str) -> list[str]:
+        """With the environment's own term."""
+        return [*[ENVIRONMENT] * self.has_environment_term, *self.terms_for(dataset)]
+
     def deciding(self, dataset: str) -> list[str]:
         """The terms that decide `accuracy` on a set. It has none if this is empty."""
-        return deciding(self.terms_for(dataset))
+        terms = self.terms_for(dataset)
+        return (answer_checks(terms) or [ENVIRONMENT]) if self.has_environment_term else deciding(terms)
+
+    def deciding_instead(self, dataset: str) -> list[str]:
+        """Those that decide for an episode to which a deciding environment gives no reward."""
+        terms = self.terms_for(dataset)
+        if self.deciding(dataset) != [ENVIRONMENT]:
+            return []
+        return deciding(terms) or [name for name, term in terms.items() if term.is_users_own and term.correct is None]
+
+    @property
+    def has_environment_term(self) -> bool:
+        return self.environment is not None and self.environment.gives_reward
+
+    def episode_tokens(self, model_length: int) -> int:
+        """The longest that a conversation of the environment may grow."""
+        assert self.environment
+        to_read = TOKENS_TO_READ + (self.data.max_prompt_tokens or 0)
+        by_default = to_read + self.environment.max_turns * self.most_new_tokens
+        return min(self.environment.max_tokens or by_default, model_length)
 
     @property
     def uses_vllm(self) -> bool:
@@ -198,7 +223,13 @@ class Spec(Model):
     def config_maps(self) -> list[str]:
         sources = [*self.data.training.values(), *self.data.validation]
         names = {source.config_map.name for source in sources if source.config_map}
-        return sorted(names | {r.python.config_map for r in self.rewards if r.python and r.python.config_map})
+        return sorted(names | self.code_maps)
+
+    @property
+    def code_maps(self) -> set[str]:
+        """The ConfigMaps that Python code is imported from."""
+        users = filter(None, [self.environment, *(reward.python for reward in self.rewards)])
+        return {user.config_map for user in users if user.config_map}
 
     @property
     def upstream_jobs(self) -> list[str]:

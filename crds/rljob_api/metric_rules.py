@@ -6,10 +6,12 @@ from pydantic.alias_generators import to_camel
 
 from rljob_api.algorithms import ALGORITHMS, AlgorithmRow
 from rljob_api.base import Rule
+from rljob_api.environment import ENVIRONMENT
 from rljob_api.inputs import TRAIN
 from rljob_api.rewards import REWARD_KINDS, TERM_METRIC
 
 NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
+_ENVIRONMENT_TERM = "(has(self.environment) && !has(self.environment.tools))"
 _WATCHED = "(has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name)"
 _TERM_NAME = "(has(r.name) ? r.name : " + "".join(f"has(r.{k}) ? '{k}' : " for k in map(to_camel, REWARD_KINDS)) + "'')"
 
@@ -27,7 +29,8 @@ def reports(row: AlgorithmRow, *, verifiable: bool) -> Rule:
     is_reported = f"self.stop.metric in {metrics}"
     if row.generates:
         decides = "(has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))"
-        applies += f" && {'' if verifiable else '!'}self.rewards.exists(r, {_applies(_WATCHED)} && {decides})"
+        is_decided = f"({_ENVIRONMENT_TERM} || self.rewards.exists(r, {_applies(_WATCHED)} && {decides}))"
+        applies += f" && {'' if verifiable else '!'}{is_decided}"
         is_reported += f" || self.stop.metric.startsWith('{TERM_METRIC}')"
         message += f" and {TERM_METRIC}NAME"
     if not verifiable:
@@ -46,12 +49,15 @@ def names_a_term() -> Rule:
 
     def holds(spec: Any) -> bool:
         metric = spec.stop_metric or ""
+        if spec.has_environment_term and metric == TERM_METRIC + ENVIRONMENT:
+            return True
         matching = [term for term in spec.rewards if metric == TERM_METRIC + (term.name or term.kind)]
         return not metric.startswith(TERM_METRIC) or [term.applies_to(spec.watched_set) for term in matching] == [True]
 
     return Rule(
         f"stop.metric: in {TERM_METRIC}NAME, NAME must be the name of exactly one reward, which applies to that set",
         f"{NO_STOP} || size(self.data.validation) == 0 || !self.stop.metric.startsWith('{TERM_METRIC}')"
+        f" || ({_ENVIRONMENT_TERM} && self.stop.metric == '{TERM_METRIC}{ENVIRONMENT}')"
         f" || (self.rewards.exists_one(r, {is_named}) && self.rewards.exists(r, {is_named} && {_applies(_WATCHED)}))",
         holds,
     )
@@ -74,21 +80,36 @@ def sets_and_terms() -> tuple[Rule, Rule]:
         ),
         Rule(
             "each set needs a reward: add its name to a reward's datasets",
-            f"size(self.rewards) == 0 || (self.data.validation.{each_has_a_term}"
+            f"size(self.rewards) == 0 || {_ENVIRONMENT_TERM} || (self.data.validation.{each_has_a_term}"
             f" && (!has(self.data.mixture) || self.data.mixture.{each_has_a_term})"
             f" && (!has(self.data.train) || self.rewards.exists(r, {_applies(repr(TRAIN))})))",
-            lambda self: not self.rewards or all(map(self.terms_for, self.data.set_names)),
+            lambda self: not self.rewards or self.has_environment_term or all(map(self.terms_for, self.data.set_names)),
         ),
     )
 
 
-def rewards_rule() -> Rule:
+def rewards_rules() -> tuple[Rule, ...]:
+    """That a job which generates, and no other, has something to reward it."""
     needing = [to_camel(row.field) for row in ALGORITHMS if row.generates]
     others = [to_camel(row.field) for row in ALGORITHMS if not row.generates]
-    return Rule(
-        f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none",
-        f"({' || '.join(f'has(self.{field})' for field in needing)}) == (size(self.rewards) > 0)",
-        lambda self: self.algorithm.generates == bool(self.rewards),
+    generates = f"({' || '.join(f'has(self.{field})' for field in needing)})"
+    return (
+        Rule(
+            f"environment needs {' or '.join(needing)}",
+            f"!has(self.environment) || {generates}",
+            lambda self: not self.environment or self.algorithm.generates,
+        ),
+        Rule(
+            f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none."
+            " An environment counts as one, unless it has only tools",
+            f"{generates} == (size(self.rewards) > 0 || {_ENVIRONMENT_TERM})",
+            lambda self: self.algorithm.generates == (bool(self.rewards) or self.has_environment_term),
+        ),
+        Rule(
+            f"no reward may be named {ENVIRONMENT}, which is the name of the environment's own",
+            f"!has(self.environment) || self.rewards.all(r, !has(r.name) || r.name != '{ENVIRONMENT}')",
+            lambda self: not self.environment or all(term.name != ENVIRONMENT for term in self.rewards),
+        ),
     )
 
 

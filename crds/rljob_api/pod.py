@@ -3,6 +3,7 @@
 TRAINER_PORT = 9400  # /metrics and /progress, on rank 0
 RENDEZVOUS_PORT = 29500
 GENERATION_PORT = 8000
+ENVIRONMENT_PORT = 8100
 GRACE_SECONDS = 300  # for a trainer to finish its update and save
 
 # Environment variables
@@ -18,6 +19,9 @@ WORKER = "RLJOB_WORKER"
 POD_INDEX = "RLJOB_POD_INDEX"
 LEADER = "RLJOB_LEADER"  # host:port at which the ranks meet
 GENERATION = "RLJOB_GENERATION"  # host:port,...; a host may resolve to many replicas
+ENVIRONMENT = "RLJOB_ENVIRONMENT"  # host:port, which resolves to the environment's pods. Unset, it has none
+ENVIRONMENT_FILE = "RLJOB_ENVIRONMENT_FILE"  # spec.environment, which is all that those pods are told of the job
+JOB_ID = "RLJOB_ID"  # those pods play only for a trainer that names it
 CHECKED = "RLJOB_CHECKED"  # a file that the trainer makes once the data and rewards have passed. vLLM waits for it
 PORT = "RLJOB_PORT"
 MEMORY_LIMIT = "RLJOB_MEMORY_LIMIT"  # in bytes: the container's limit, or else all that its node offers

@@ -30,3 +30,6 @@ def generation_needs(spec: Spec) -> HostNeeds:
     """For vLLM's API server, and a worker for each GPU."""
     gpus = spec.generation.gpus
     return HostNeeds(memory_gib=2 + 4 * max(gpus, 1), cpus=1 + gpus)
+
+
+ENVIRONMENT_NEEDS = HostNeeds(memory_gib=1, cpus=1)  # what users' code takes beyond that is for its template to say

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, Rule, Text, exactly_one
+from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, PythonName, Rule, Text, exactly_one
 from rljob_api.inputs import Pretrained
 
 Url = Annotated[str, Field(pattern=r"^https?://[^/ ]", max_length=2048)]
@@ -57,7 +57,7 @@ class ScoringModel(Model):
 class PythonFunction(Model):
     """A function with TRL's or verl's reward signature, sync or async."""
 
-    function: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
+    function: PythonName
     """module:function, or module.function."""
     config_map: ObjectName | None = None
     """A ConfigMap whose keys are Python files. Unset, the module comes from the image."""
@@ -163,17 +163,21 @@ def named(rewards: Sequence[Reward]) -> Terms:
     return dict(zip(unique, rewards, strict=True))
 
 
+def answer_checks(terms: Terms) -> list[str]:
+    """The names of those that are marked as correct or, if none is, that compare with the row's answer."""
+    marked = [name for name, term in terms.items() if term.correct]
+    return marked or [name for name, term in terms.items() if term.correct is None and term.needs_answer]
+
+
 def deciding(terms: Terms) -> list[str]:
     """The names of those, among one set's terms, that decide `accuracy`.
 
     Unless some are marked, checks of the answer do. Without those a regex does, if it is more than a format check
     beside the user's own grader. A regex that is a penalty says nothing of what is right.
     """
-    if marked := [name for name, term in terms.items() if term.correct]:
-        return marked
+    if checks := answer_checks(terms):
+        return checks
     unmarked = {name: term for name, term in terms.items() if term.correct is None}
-    if answers := [name for name, term in unmarked.items() if term.needs_answer]:
-        return answers
     patterns = {name: term.weight for name, term in unmarked.items() if term.regex}
     if not patterns:
         return []

@@ -32,7 +32,16 @@ OWN = {"python": {"function": "a:b"}}
 MATH = {"math": {}}
 JUDGE = {"url": "http://judge/v1", "model": "m", "prompt": "Grade {completion}"}
 ACCURACY = {"metric": "accuracy", "threshold": 0.5}
+GYM = {"gym": "a:B"}
 REFUSED = {
+    "two kinds of environment": (job(environment=GYM | {"agent": "a:b"}), "exactly one of tools, factory, gym"),
+    "tools without a reward": (job(environment={"tools": ["a:b"]}, rewards=None), "unless it has only tools"),
+    "an environment without a policy": (reward_model_job("a/b", environment={"tools": ["a:b"]}), "environment needs"),
+    "a reward named environment": (job(environment=GYM, rewards=[MATH | {"name": "environment"}]), "may be named"),
+    "a template without pods": (job(environment=GYM | {"template": {"spec": {}}}), "needs replicas"),
+    "an http address for OpenEnv": (job(environment={"openEnv": "http://a"}), "environment.openEnv"),
+    "the term of no environment": (stops_on("reward_environment", MATH), "exactly one reward"),
+    "accuracy of tools alone": (job(environment={"tools": ["a:b"]}, stop=ACCURACY, rewards=[OWN]), "correct: true"),
     "metric alone": (job(stop={"metric": "accuracy"}), "both or neither"),
     "threshold alone": (job(stop={"threshold": 0}), "both or neither"),
     "unknown metric": (job(stop={"metric": "acuracy", "threshold": 1}), "accuracy, reward, pass_at_k"),
@@ -88,6 +97,9 @@ REFUSED = {
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
 ACCEPTED = {
+    "an environment alone": job(environment=GYM, rewards=None, stop=ACCURACY),
+    "the environment's term": job(environment=GYM, stop={"metric": "reward_environment", "threshold": 2}),
+    "seeds": job(environment=GYM, data={"train": {"configMap": None, "seeds": {"count": 9}}}),
     "threshold of 0": job(stop={"metric": "accuracy", "threshold": 0}),
     "threshold of 1": job(stop={"metric": "accuracy", "threshold": 1, "consecutive": 3}),
     "no stop rule": job(stop={}),

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from rljob_cli.comparison import by_row, views
+from tests.helpers import COLOURS, game_job
 from tools.programs import program
 from tools.tiny import policy_job
 
@@ -38,6 +39,8 @@ def test_a_report_compares_runs_filters_answers_by_term_and_keeps_them_as_text(r
     trained = runner(policy_job(model, maxSteps=6, **settings), output="a")
     runner.command("eval", runner.folder / "job.yaml", "--output", runner.folder / "$_b$")
     file = runner.folder / "report.html"
+    game = runner(COLOURS, game_job(model, maxSteps=1, data={"systemPrompt": MARKUP}), output="game")
+    assert runner.command("report", game.folder, "-o", runner.folder / "game.html").status == 0
     assert runner.command("report", runner.folder / "a", runner.folder / "$_b$", "-o", file).status == 0
     pairs = list(zip(trained.answers(0), trained.answers(trained.result["best"]["step"]), strict=True))
 
@@ -60,4 +63,11 @@ def test_a_report_compares_runs_filters_answers_by_term_and_keeps_them_as_text(r
         assert answers.locator("td:visible").first.inner_text().startswith(MARKUP)
         wrong = sum(not before["correct"] for before, _ in pairs)
         assert of_eval.locator("summary:visible").all_inner_texts() == [f"Below 1: {wrong}"]
+
+        page.goto((runner.folder / "game.html").as_uri())
+        transcript = page.locator(".transcript:visible").first
+        transcript.get_by_text("All 6 messages").click()
+        assert transcript.locator("small").all_inner_texts() == ["system", *["user", "assistant"] * 2, "user"]
+        assert MARKUP in transcript.inner_text()
+        assert (page.locator("script, #x").count(), page.get_by_alt_text("Turns an episode").count()) == (0, 1)
     assert runner.command("report", runner.folder).status == 2

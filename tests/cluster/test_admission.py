@@ -26,7 +26,7 @@ def test_is_accepted(cluster, case):
     assert "created" in cluster.apply("default", ACCEPTED[case], flags=DRY)
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
 def test_every_example_and_all_that_it_renders_to_is_accepted(space, example, tmp_path, capsys):
     assert "rljob.rljob.dev" in space.kubectl("apply", "-f", example, *DRY)
     assert (
@@ -40,7 +40,7 @@ def test_every_example_and_all_that_it_renders_to_is_accepted(space, example, tm
 def test_every_example_in_the_manual_is_accepted(cluster, tmp_path):
     """A fragment that starts at `spec:` replaces those fields of a small job."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    blocks = [block for page in pages for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
+    blocks = [block for page in pages for block in re.findall(r"```yaml\n(.*?\n)```", page.read_text(), re.DOTALL)]
     assert len(blocks) > 5
     for block in blocks:
         (tmp_path / "block.yaml").write_text(block)

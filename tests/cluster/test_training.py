@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.faults import run_faults
 from tests.cluster.space import SETTINGS, condition, sidecar
-from tests.helpers import code_map, python_reward, read_lines
+from tests.helpers import COLOURS, code_map, game_job, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
 from tools.tiny import policy_job, reward_model_job
@@ -136,6 +136,22 @@ def test_a_vllm_server_that_is_lost_comes_back_with_the_weights_of_the_other(loc
     job = space.until_reason("ThresholdReached")
     assert job["status"]["attempts"] == 1
     assert max(line["rollout"]["staleness_max"] for line in space.lines(job)[1:]) <= 2
+    assert space.until_pods(0) == {}
+
+
+def test_an_environment_runs_in_its_own_pods_and_losing_them_costs_no_episode(local, space, model):
+    guarded = "import os\nassert 'environment' in os.environ['RLJOB_WORKER'] and 'RLJOB_TOKEN' not in os.environ\n"
+    settings = {"environment": {"replicas": 2}, "grpo": {"maxStaleness": 1}, "maxSteps": 100000}
+    space.apply(code_map(guarded + COLOURS["data"]["mine.py"]), game_job(model, **settings))
+    step = space.until_step(1)["status"]["step"]
+    local.node.find(space.name, "tiny-environment-0")[0].kill()
+    space.kubectl("delete", "pod", "tiny-environment-1")
+    space.until_step(space.get("rlj", "tiny")["status"]["step"] + 4)
+    space.edit(maxSteps=step)
+    job = space.until_reason("MaxStepsReached")
+    assert job["status"]["attempts"] == 1
+    assert {(line["rollout"]["error_rate"], line["rollout"]["turns_mean"]) for line in space.lines(job)[1:]} == {(0, 2)}
+    assert job["status"]["metrics"]["rollout"]["turns_mean"] == 2
     assert space.until_pods(0) == {}
 
 

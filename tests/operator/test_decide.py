@@ -497,3 +497,27 @@ def test_a_resumed_run_is_mounted_only_until_the_job_has_a_checkpoint_of_its_own
     assert variable(plan) == path
     _, plan = advance(current, progress=Report(step=4, checkpoint="checkpoints/step-4"), **AT_WORK)
     assert (variable(plan), "other-runs" in json.dumps(plan.wanted)) == (None, False)
+
+
+def test_an_environments_pods_have_no_gpu_volume_or_token_and_no_way_to_the_other_pods():
+    template = {"spec": {"nodeSelector": {"pool": "cpu"}}}
+    environment = {"gym": "a:B", "configMap": "code", "replicas": 3, "template": template}
+    _, plan = advance(job(environment=environment))
+    (pods,) = (body["spec"] for body in plan.wanted if body["kind"] == "StatefulSet" and body["spec"]["replicas"] == 3)
+    spec = pods["template"]["spec"]
+    assert not any(word in json.dumps(spec) for word in ("nvidia.com/gpu", "ecret", "Claim", "affinity", "job.json"))
+    assert (spec["automountServiceAccountToken"], spec["nodeSelector"]) == (False, {"pool": "cpu"})
+    mounted = [volume["configMap"] for volume in spec["volumes"] if "configMap" in volume]
+    only_its_part = [{"key": "environment.json", "path": "environment.json"}]
+    assert mounted == [{"name": "tiny-rljob", "items": only_its_part}, {"name": "code"}]
+    assert json.loads(wanted(plan, "ConfigMap")["data"]["environment.json"]).keys() == {"gym", "configMap", "replicas"}
+
+    others = [{"key": ROLE, "operator": "NotIn", "values": ["environment"]}]
+    from_own, from_anywhere = wanted(plan, "NetworkPolicy")["spec"]["ingress"]
+    assert (from_own["from"][0]["podSelector"]["matchExpressions"], from_anywhere) == (
+        others,
+        {"ports": [{"port": 9400}]},
+    )
+    affinity = wanted(plan, "Job")["spec"]["template"]["spec"]["affinity"]["podAffinity"]
+    assert affinity["requiredDuringSchedulingIgnoredDuringExecution"][0]["labelSelector"]["matchExpressions"] == others
+    assert wanted(plan, "PersistentVolumeClaim")["spec"]["accessModes"] == ["ReadWriteOnce"]

@@ -244,7 +244,7 @@ def test_statistics_survive_a_checkpoint_and_may_be_missing_from_one():
     original = group(3, [0.1, 0.7], (1, 9))
     stored = json.loads(json.dumps(group_to_json(original)))
     restored = group_from_json(stored)
-    assert vars(restored) | {"samples": None} == vars(original) | {"samples": None}
+    assert vars(restored) | {"episodes": None} == vars(original) | {"episodes": None}
     np.testing.assert_equal(*([vars(sample) for sample in each.samples] for each in (restored, original)))
     del stored["stats"]
     assert batch_stats([group_from_json(stored)], 0, Grpo()).summary()["groups"] == 1
@@ -252,8 +252,8 @@ def test_statistics_survive_a_checkpoint_and_may_be_missing_from_one():
 
 def test_only_the_sampled_tokens_of_several_turns_are_trained_on():
     first = Turn([1, 2], Completion([3, 4], [-0.5, -1.0], False), 0, "a")
-    second = Turn([1, 2, 3, 4, 9], Completion([5], [-2.0], False), 0, "a")
-    sample = Trajectory([first, second], Score(1)).to_sample(0.5)
+    second = Turn([9], Completion([5], [-2.0], False), 0, "a", after=0)
+    (sample,) = Trajectory([first, second], Score(1)).to_samples(0.5)
     assert sample.token_ids.tolist() == [1, 2, 3, 4, 9, 5]
     assert sample.sampler_logprobs.tolist() == [0, 0, -0.5, -1, 0, -2]
     assert sample.advantages.tolist() == [0, 0, 0.5, 0.5, 0, 0.5]

@@ -28,7 +28,7 @@ from rljob_trainer.model import weights
 from rljob_trainer.rollout import agreement
 from rljob_trainer.runtime import orchestrator
 from rljob_trainer.runtime.hosts import ThreadHost
-from tests.helpers import OFTEN_EARNED, assert_engine_agrees, engine_errors
+from tests.helpers import COLOURS, OFTEN_EARNED, assert_engine_agrees, engine_errors, game_job
 from tools.cluster.process import wait_until
 from tools.tiny import policy_job
 
@@ -309,6 +309,17 @@ def test_vllm_ends_a_completion_with_the_token_of_a_stop_string(runner, model, b
         assert stopped
         assert all(answer["completion"].endswith(stop) and not answer["truncated"] for answer in stopped)
     assert max(len(answer["completion"].split()) for answer in run.answers(0)) == 9
+
+
+@pytest.mark.slow
+def test_vllm_and_the_trainer_agree_over_many_turns(runner, model, borrow):
+    borrow("full")
+    settings = {"generation": VLLM, "grpo": SAMPLING, "optimizer": {"learningRate": 0.0005}, "maxSteps": 3}
+    run = runner(COLOURS, game_job(model, **settings))
+    assert run.status == 0, run.err
+    assert_engine_agrees(run.lines)
+    assert (run.lines[1]["rollout"]["turns_mean"], run.lines[1]["rollout"]["fork_rate"]) == (2, 0)
+    assert 0 < run.lines[1]["rollout"]["truncation_rate"] < 1
 
 
 ULIMIT = (

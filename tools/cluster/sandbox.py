@@ -34,6 +34,8 @@ class Sandbox:
             path.mkdir(parents=True, exist_ok=True)
             if "configMap" in volume:
                 files = self._fetch("configmap", volume["configMap"]["name"])
+                if items := volume["configMap"].get("items"):
+                    files = {item["path"]: files[item["key"]] for item in items}
             elif "secret" in volume:
                 files = self._fetch("secret", volume["secret"]["secretName"])
             else:

@@ -33,6 +33,12 @@ class Row:
         return [self.answer] if isinstance(self.answer, str) else self.answer or []
 
     @property
+    def keywords(self) -> Json:
+        """The columns, for users' code. The answer is also there as `answer`, if the file has another name for it."""
+        is_renamed = self.gold is not None and self.columns.get("answer") is None
+        return self.columns | ({"answer": self.gold} if is_renamed else {})
+
+    @property
     def prompt_text(self) -> str:
         """The last message."""
         return str(self.prompt[-1]["content"]) if self.prompt else ""
@@ -70,10 +76,36 @@ class Completion:
 class Turn:
     """One call of the policy."""
 
-    prompt_ids: list[int]  # all that came before, earlier turns included
+    prompt_ids: list[int]  # what its prompt adds to the prompt and completion of the turn that it continues
     completion: Completion
     version: int  # of the oldest weights that sampled any of it: the steps that they had been trained for
     worker: str  # the engine process that sampled it
+    after: int | None = None  # that earlier turn, by its place in the episode. Without one, `prompt_ids` is all
+
+
+def lineage(turns: Sequence[Turn], last: int | None) -> list[int]:
+    """The places of the turns whose tokens, in this order, end with the completion of turn `last`."""
+    places = []
+    while last is not None:
+        places.append(last)
+        last = turns[last].after
+    return places[::-1]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """An episode of an environment, as messages."""
+
+    messages: Messages  # in the order in which they came. What an agent rewrites is in it again
+    opening: int = 0  # how many of them came before the first reply
+    last_reply: str = ""
+    tool_calls: int = 0
+    tool_errors: int = 0
+
+    def to_line(self) -> Json:
+        """Its part of a line of samples or of answers."""
+        prompt = self.messages[self.opening - 1]["content"] if self.opening else ""
+        return {"prompt": prompt, "completion": self.last_reply, "messages": self.messages}
 
 
 @dataclass(frozen=True)
@@ -89,10 +121,12 @@ class Score:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One episode. Each turn's prompt continues the prompt and completion of the turn before."""
+    """One episode. It forks where a turn does not continue the one before. Only one that failed may have no turn."""
 
     turns: list[Turn]
     score: Score
+    transcript: Transcript | None = None  # if the job has an environment
+    out_of_tokens: bool = False  # it ended at environment.maxTokens
 
     @property
     def sampled_tokens(self) -> int:
@@ -100,17 +134,31 @@ class Trajectory:
 
     @property
     def truncated(self) -> bool:
-        return self.turns[-1].completion.truncated
+        return self.out_of_tokens or any(turn.completion.truncated for turn in self.turns)
 
-    def to_sample(self, advantage: float) -> "TrainingSample":
-        last = self.turns[-1]
-        token_ids = np.array([*last.prompt_ids, *last.completion.ids], np.int32)
-        loss_mask = np.zeros(len(token_ids), np.bool_)
-        for turn in self.turns:
-            start = len(turn.prompt_ids)
-            loss_mask[start : start + len(turn.completion.ids)] = True
-        logprobs = [logprob for turn in self.turns for logprob in turn.completion.logprobs]
-        return TrainingSample(token_ids, loss_mask, spread(loss_mask, logprobs), spread(loss_mask, advantage))
+    @property
+    def ends(self) -> list[int]:
+        """The places of the turns that no other continues: one, and one more for each fork."""
+        return sorted(set(range(len(self.turns))) - {turn.after for turn in self.turns})
+
+    def to_samples(self, advantage: float) -> list["TrainingSample"]:
+        """One for each end. A turn that several have is trained on in the first."""
+        untrained = set(range(len(self.turns)))
+        samples = []
+        for end in self.ends:
+            ids: list[int] = []
+            mask: list[bool] = []
+            logprobs: list[float] = []
+            for place in lineage(self.turns, end):
+                turn = self.turns[place]
+                ids += turn.prompt_ids + turn.completion.ids
+                mask += [False] * len(turn.prompt_ids) + [place in untrained] * len(turn.completion.ids)
+                logprobs += turn.completion.logprobs if place in untrained else []
+                untrained.discard(place)
+            loss_mask = np.array(mask)
+            arrays = spread(loss_mask, logprobs), spread(loss_mask, advantage)
+            samples.append(TrainingSample(np.array(ids, np.int32), loss_mask, *arrays))
+        return samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,11 +273,16 @@ class Group:
 
     prompt_index: int  # its place in the endless stream of rows
     version: int  # of the oldest weights that sampled any of it
-    samples: list[TrainingSample]
+    episodes: list[list[TrainingSample]]  # one sample each, and one more for each fork
     rewards: list[float]
     truncated: list[bool]
     stats: Stats
     error: JobError | None = None  # why rollouts failed, if any did
+    transcripts: list[Json] = field(default_factory=list)  # as lines. Empty if the job has no environment
+
+    @property
+    def samples(self) -> list[TrainingSample]:
+        return [sample for episode in self.episodes for sample in episode]
 
     @property
     def zero_variance(self) -> bool:

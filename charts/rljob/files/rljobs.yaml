@@ -146,6 +146,23 @@ spec:
                         - name
                         - key
                         type: object
+                      seeds:
+                        description: Rows whose only column is seed, for an environment that makes up its own tasks.
+                        properties:
+                          first:
+                            default: 0
+                            description: The first seed. Start a validation set past those that are trained on.
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                          count:
+                            description: Rows.
+                            maximum: 1000000
+                            minimum: 1
+                            type: integer
+                        required:
+                        - count
+                        type: object
                       columns:
                         description: The file's own names for its columns. Usual names are found without this.
                         properties:
@@ -198,8 +215,8 @@ spec:
                         description: In place of data.promptTemplate, for this set.
                     type: object
                     x-kubernetes-validations:
-                    - message: set exactly one of uri, configMap
-                      rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                    - message: set exactly one of uri, configMap, seeds
+                      rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) + (has(self.seeds) ? 1 : 0) == 1'
                   mixture:
                     items:
                       description: One of several training sets.
@@ -225,6 +242,22 @@ spec:
                           required:
                           - name
                           - key
+                          type: object
+                        seeds:
+                          description: Rows whose only column is seed, for an environment that makes up its own tasks.
+                          properties:
+                            first:
+                              description: The first seed. Start a validation set past those that are trained on.
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            count:
+                              description: Rows.
+                              maximum: 1000000
+                              minimum: 1
+                              type: integer
+                          required:
+                          - count
                           type: object
                         columns:
                           description: The file's own names for its columns. Usual names are found without this.
@@ -289,8 +322,8 @@ spec:
                       - name
                       type: object
                       x-kubernetes-validations:
-                      - message: set exactly one of uri, configMap
-                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                      - message: set exactly one of uri, configMap, seeds
+                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) + (has(self.seeds) ? 1 : 0) == 1'
                     maxItems: 16
                     minItems: 1
                     type: array
@@ -322,6 +355,22 @@ spec:
                           required:
                           - name
                           - key
+                          type: object
+                        seeds:
+                          description: Rows whose only column is seed, for an environment that makes up its own tasks.
+                          properties:
+                            first:
+                              description: The first seed. Start a validation set past those that are trained on.
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            count:
+                              description: Rows.
+                              maximum: 1000000
+                              minimum: 1
+                              type: integer
+                          required:
+                          - count
                           type: object
                         columns:
                           description: The file's own names for its columns. Usual names are found without this.
@@ -381,8 +430,8 @@ spec:
                       - name
                       type: object
                       x-kubernetes-validations:
-                      - message: set exactly one of uri, configMap
-                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) == 1'
+                      - message: set exactly one of uri, configMap, seeds
+                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) + (has(self.seeds) ? 1 : 0) == 1'
                     maxItems: 8
                     type: array
                   systemPrompt:
@@ -825,6 +874,83 @@ spec:
                     rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) + (has(self.judge) ? 1 : 0) + (has(self.http) ? 1 : 0) == 1'
                 maxItems: 16
                 type: array
+              environment:
+                description: What the policy acts in, over many turns. Python names are module:name.
+                properties:
+                  tools:
+                    items:
+                      maxLength: 253
+                      pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    description: Functions that the model may call, with type hints and a Google-style docstring.
+                  factory:
+                    maxLength: 253
+                    pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                    type: string
+                    description: "TRL's environment_factory: reset(**row), public methods as tools, and an optional get_reward()."
+                  gym:
+                    maxLength: 253
+                    pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                    type: string
+                    description: A class with reset(**row) and step(reply), which returns an observation, a reward and whether it is done.
+                  agent:
+                    maxLength: 253
+                    pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                    type: string
+                    description: A function of base_url, api_key and the row, which calls that OpenAI-compatible API and returns a reward.
+                  openEnv:
+                    maxLength: 2048
+                    pattern: ^wss?://[^/ ]
+                    type: string
+                    description: The ws:// address of an OpenEnv server.
+                  configMap:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                    description: A ConfigMap whose keys are Python files. Unset, modules come from the image.
+                  maxTurns:
+                    default: 8
+                    description: Replies of the model in an episode. grpo.maxNewTokens is for one of them.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  maxTokens:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Tokens of a conversation, with its prompt and observations. By default 4096 more than maxTurns replies take.
+                  timeoutSeconds:
+                    default: 600
+                    description: An episode fails when the environment has taken this long. Waiting for the model does not count.
+                    exclusiveMinimum: true
+                    maximum: 86400
+                    type: number
+                    minimum: 0
+                  concurrency:
+                    default: 256
+                    description: Episodes in flight.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  replicas:
+                    default: 0
+                    description: Pods for the code, which have no GPU, no volume and no token. At 0 it runs in the first trainer pod.
+                    maximum: 1000
+                    minimum: 0
+                    type: integer
+                  template:
+                    type: object
+                    description: A partial pod template, merged into those pods. The container is named environment.
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of tools, factory, gym, agent, openEnv
+                  rule: '(has(self.tools) ? 1 : 0) + (has(self.factory) ? 1 : 0) + (has(self.gym) ? 1 : 0) + (has(self.agent) ? 1 : 0) + (has(self.openEnv) ? 1 : 0) == 1'
+                - message: template is for the environment's own pods, so it needs replicas above 0
+                  rule: '!has(self.template) || self.replicas > 0'
               errorPolicy:
                 description: What happens when a reward call fails.
                 properties:
@@ -1221,12 +1347,16 @@ spec:
             x-kubernetes-validations:
             - message: set exactly one of grpo, rewardModel
               rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) == 1'
-            - message: 'rewards: grpo needs at least one, and rewardModel takes none'
-              rule: (has(self.grpo)) == (size(self.rewards) > 0)
+            - message: environment needs grpo
+              rule: '!has(self.environment) || (has(self.grpo))'
+            - message: 'rewards: grpo needs at least one, and rewardModel takes none. An environment counts as one, unless it has only tools'
+              rule: (has(self.grpo)) == (size(self.rewards) > 0 || (has(self.environment) && !has(self.environment.tools)))
+            - message: no reward may be named environment, which is the name of the environment's own
+              rule: "!has(self.environment) || self.rewards.all(r, !has(r.name) || r.name != 'environment')"
             - message: a reward's datasets must be names from data.mixture or data.validation, or train for data.train
               rule: self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))
             - message: "each set needs a reward: add its name to a reward's datasets"
-              rule: size(self.rewards) == 0 || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
+              rule: size(self.rewards) == 0 || (has(self.environment) && !has(self.environment.tools)) || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
             - message: data needs train or mixture, unless maxSteps is 0
               rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)
             - message: 'a job with maxSteps: 0 only validates, so it needs a set in data.validation'
@@ -1237,13 +1367,13 @@ spec:
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
             - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex)))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
             - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
             - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex)))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
             - message: 'stop.metric: in reward_NAME, NAME must be the name of exactly one reward, which applies to that set'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || ((has(self.environment) && !has(self.environment.tools)) && self.stop.metric == 'reward_environment') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
             - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
               rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive == 1 || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
             - message: 'generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA'
@@ -1262,6 +1392,8 @@ spec:
               message: 'rewardModel cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
               message: 'rewards cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+            - rule: has(self.environment) == has(oldSelf.environment) && (!has(self.environment) || self.environment == oldSelf.environment)
+              message: 'environment cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
               message: 'optimizer cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)

@@ -4,11 +4,12 @@ import json
 
 from rljob_api import RLJob, pod
 from rljob_api.base import Json
+from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
 from rljob_operator.decide import names
 from rljob_operator.decide.observed import ATTEMPT, JOB, LEFTOVERS, ROLE, Observed, Settings
-from rljob_operator.decide.roles import ROLES, Role, pod_counts
-from rljob_operator.decide.templates import JOB_KEY
+from rljob_operator.decide.pod_parts import ENVIRONMENT_KEY, JOB_KEY
+from rljob_operator.decide.roles import ROLES, Role, pod_counts, trusted_counts, trusted_selector
 
 DEFAULT_SIZE = "200Gi"
 
@@ -24,7 +25,7 @@ def _ownership(job: RLJob) -> Json:
 
 
 def access_mode(job: RLJob) -> str:
-    by_default = "ReadWriteOnce" if max(pod_counts(job).values()) == 1 else "ReadWriteMany"
+    by_default = "ReadWriteOnce" if max(trusted_counts(job).values()) == 1 else "ReadWriteMany"
     return job.spec.storage.access_mode or by_default
 
 
@@ -100,7 +101,10 @@ def _config(job: RLJob) -> Json:
         left_out["stop"] = {"required"}  # the operator applies it by itself too
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
-    return owned(job, "v1", "ConfigMap", names.config(job), data={JOB_KEY: json.dumps(document)})
+    data = {JOB_KEY: json.dumps(document)}
+    if job.spec.environment:
+        data[ENVIRONMENT_KEY] = json.dumps(spec[ENVIRONMENT])
+    return owned(job, "v1", "ConfigMap", names.config(job), data=data)
 
 
 def _service(job: RLJob, role: Role) -> Json:
@@ -115,9 +119,9 @@ def _service(job: RLJob, role: Role) -> Json:
 
 def _network_policy(job: RLJob, settings: Settings) -> Json:
     own = {"matchLabels": names.labels(job)}
-    ingress: list[Json] = [{"from": [{"podSelector": own}]}, {"ports": [{"port": pod.TRAINER_PORT}]}]
+    ingress: list[Json] = [{"from": [{"podSelector": trusted_selector(job)}]}, {"ports": [{"port": pod.TRAINER_PORT}]}]
     if settings.metrics_peers:
-        ports = sorted({role.port for role in ROLES if not role.runs_once})
+        ports = sorted({role.port for role in ROLES if role.trusted and not role.runs_once})
         ingress.append({"from": settings.metrics_peers, "ports": [{"port": port} for port in ports]})
     spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
     return owned(job, "networking.k8s.io/v1", "NetworkPolicy", names.config(job), spec=spec)

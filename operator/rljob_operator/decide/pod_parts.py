@@ -2,9 +2,13 @@
 
 from rljob_api import RLJob, pod
 from rljob_api.base import Json
+from rljob_api.environment import ENVIRONMENT
 from rljob_operator.decide import names
 from rljob_operator.decide.observed import GENERATION, TRAINER
 
+CONFIG = "/rljob/job"
+JOB_KEY = "job.json"
+ENVIRONMENT_KEY = "environment.json"
 STORAGE = "/rljob/storage"
 CONFIG_MAPS = "/rljob/maps"
 REWARD_MODELS = "/rljob/rewards"
@@ -23,13 +27,21 @@ def pod_field(path: str) -> Json:
     return {"fieldRef": {"fieldPath": path}}
 
 
+def _config_maps(maps: list[str]) -> tuple[list[Json], list[Json]]:
+    """Their volumes, and the mounts of those."""
+    by_volume = {f"rljob-map-{at}": name for at, name in enumerate(maps)}
+    return (
+        [{"name": volume, "configMap": {"name": name}} for volume, name in by_volume.items()],
+        [
+            {"name": volume, "mountPath": f"{CONFIG_MAPS}/{name}", "readOnly": True}
+            for volume, name in by_volume.items()
+        ],
+    )
+
+
 def trainer_part(job: RLJob) -> Json:
     """It mounts the users' ConfigMaps and other jobs' folders, and says where the other pods are."""
-    volumes: list[Json] = []
-    mounts: list[Json] = []
-    for at, name in enumerate(job.spec.config_maps):
-        volumes.append({"name": f"rljob-map-{at}", "configMap": {"name": name}})
-        mounts.append({"name": f"rljob-map-{at}", "mountPath": f"{CONFIG_MAPS}/{name}", "readOnly": True})
+    volumes, mounts = _config_maps(job.spec.config_maps)
     folders = {f"{REWARD_MODELS}/{name}": model for name, model in sorted((job.status.reward_models or {}).items())}
     resumed: dict[str, str | Json] = {}
     if (origin := job.status.resumed_from) and not job.status.checkpoint:  # after that, its claim may be deleted
@@ -56,6 +68,9 @@ def trainer_part(job: RLJob) -> Json:
         pod.LEADER: f"{names.trainer_job(job)}-0.{names.host(job, TRAINER)}:{pod.RENDEZVOUS_PORT}",
         pod.GENERATION: f"{names.host(job, GENERATION)}:{pod.GENERATION_PORT}",
     }
+    if job.spec.environment and job.spec.environment.replicas:
+        variables[pod.ENVIRONMENT] = f"{names.host(job, ENVIRONMENT)}:{pod.ENVIRONMENT_PORT}"
+        variables[pod.JOB_ID] = job.metadata.uid
     template = container(TRAINER, env=env(variables | resumed), volumeMounts=mounts)
     template["spec"] |= {"volumes": volumes, "terminationGracePeriodSeconds": pod.GRACE_SECONDS}
     return template
@@ -71,4 +86,23 @@ def generation_part(job: RLJob) -> Json:
         livenessProbe=health | {"periodSeconds": 30, "failureThreshold": 10},
     )
     template["spec"]["terminationGracePeriodSeconds"] = 5  # it has nothing to save
+    return template
+
+
+def environment_part(job: RLJob) -> Json:
+    """It mounts its own code, and of the job only spec.environment: the rest may have addresses with secrets."""
+    assert job.spec.environment
+    code = job.spec.environment.config_map
+    volumes, mounts = _config_maps([code] if code else [])
+    settings = {"name": names.config(job), "items": [{"key": ENVIRONMENT_KEY, "path": ENVIRONMENT_KEY}]}
+    variables: dict[str, str | Json] = {
+        pod.ENVIRONMENT_FILE: f"{CONFIG}/{ENVIRONMENT_KEY}",
+        pod.CONFIG_MAPS: CONFIG_MAPS,
+        pod.JOB_ID: job.metadata.uid,
+    }
+    template = container(ENVIRONMENT, env=env(variables), volumeMounts=mounts)
+    template["spec"] |= {
+        "volumes": [{"name": "rljob-job", "configMap": settings}, *volumes],
+        "terminationGracePeriodSeconds": 1,  # its episodes are played again elsewhere
+    }
     return template

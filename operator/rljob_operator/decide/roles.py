@@ -6,10 +6,11 @@ from typing import Literal, Protocol
 
 from rljob_api import RLJob, Spec, pod
 from rljob_api.base import Json
-from rljob_api.resources import HostNeeds, generation_needs, trainer_needs
+from rljob_api.environment import ENVIRONMENT
+from rljob_api.resources import ENVIRONMENT_NEEDS, HostNeeds, generation_needs, trainer_needs
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import GENERATION, TRAINER
-from rljob_operator.decide.pod_parts import generation_part, trainer_part
+from rljob_operator.decide.observed import GENERATION, ROLE, TRAINER
+from rljob_operator.decide.pod_parts import environment_part, generation_part, trainer_part
 
 
 class Placement(Protocol):
@@ -30,9 +31,10 @@ class Role:
     kind: Literal["Job", "StatefulSet"]  # of the object that keeps its pods
     port: int  # of /health and /metrics
     replicas: Callable[[Spec], int]  # 0 where a job has no use for it
-    placement: Callable[[Spec], Placement]
+    placement: Callable[[Spec], Placement]  # of a job that has the role
     needs: Callable[[RLJob], HostNeeds]
     own_part: Callable[[RLJob], Json]  # of its pod template
+    trusted: bool = True  # its pods have the volume, the token and metrics, and may reach the job's other pods
 
     @property
     def runs_once(self) -> bool:
@@ -49,6 +51,11 @@ def _trainer_needs(job: RLJob) -> HostNeeds:
     """Once an attempt has seen the model, its plan knows better than the spec."""
     needs = trainer_needs(job.spec)
     return replace(needs, memory_gib=job.status.plan.host_memory_gib) if job.status.plan else needs
+
+
+def _environment(spec: Spec) -> Placement:
+    assert spec.environment
+    return spec.environment
 
 
 ROLES = (
@@ -70,6 +77,16 @@ ROLES = (
         needs=lambda job: generation_needs(job.spec),
         own_part=generation_part,
     ),
+    Role(
+        name=ENVIRONMENT,
+        kind="StatefulSet",
+        port=pod.ENVIRONMENT_PORT,
+        replicas=lambda spec: spec.environment.replicas if spec.environment else 0,
+        placement=_environment,
+        needs=lambda job: ENVIRONMENT_NEEDS,
+        own_part=environment_part,
+        trusted=False,
+    ),
 )
 KEEPER_KINDS = frozenset(role.kind for role in ROLES)
 
@@ -77,6 +94,18 @@ KEEPER_KINDS = frozenset(role.kind for role in ROLES)
 def pod_counts(job: RLJob) -> dict[Role, int]:
     """Of the roles that the job has."""
     return {role: count for role in ROLES if (count := role.replicas(job.spec))}
+
+
+def trusted_counts(job: RLJob) -> dict[Role, int]:
+    """Of the roles that mount the job's volume."""
+    return {role: count for role, count in pod_counts(job).items() if role.trusted}
+
+
+def trusted_selector(job: RLJob) -> Json:
+    """Of those roles' pods."""
+    others = [role.name for role in pod_counts(job) if not role.trusted]
+    without = {"matchExpressions": [{"key": ROLE, "operator": "NotIn", "values": others}]} if others else {}
+    return {"matchLabels": names.labels(job)} | without
 
 
 def runs_once(name: str) -> bool:

@@ -5,12 +5,12 @@ from rljob_api.status import Location
 from rljob_operator.decide import children, names
 from rljob_operator.decide.conditions import with_condition
 from rljob_operator.decide.observed import Observed, Reason
-from rljob_operator.decide.roles import pod_counts
+from rljob_operator.decide.roles import trusted_counts
 
 
 def on_one_node(job: RLJob, observed: Observed) -> bool:
     """Whether the job has several pods, and its claim makes them share a node."""
-    return sum(pod_counts(job).values()) > 1 and "ReadWriteMany" not in _modes(job, observed)
+    return sum(trusted_counts(job).values()) > 1 and "ReadWriteMany" not in _modes(job, observed)
 
 
 def lost(job: RLJob, observed: Observed) -> Reason | None:
@@ -50,7 +50,7 @@ def with_storage(job: RLJob, observed: Observed) -> Status:
         run_folder=Location(claim_name=names.claim(job), path=names.instance(job)),
         claim_uid=(observed.claim.uid or None) if observed.claim else None,
     )
-    counts = pod_counts(job).values()
+    counts = trusted_counts(job).values()
     modes = _modes(job, observed)
     if on_one_node(job, observed) and (max(counts) > 1 or "ReadWriteOncePod" in modes):
         why = f"The claim {names.claim(job)} is {', '.join(modes)}. To spread {sum(counts)} pods, it must be"
@@ -65,7 +65,7 @@ def explained(job: RLJob, observed: Observed, stall: Reason) -> Reason:
     """The scheduler's message does not say why the pods must share a node."""
     if stall.reason != "Unschedulable" or not on_one_node(job, observed):
         return stall
-    gpus = sum(role.placement(job.spec).gpus * count for role, count in pod_counts(job).items())
+    gpus = sum(role.placement(job.spec).gpus * count for role, count in trusted_counts(job).items())
     cause = (
         f"These pods need {gpus} GPUs on one node, because the claim {names.claim(job)} is"
         f" {', '.join(_modes(job, observed))}. Use a ReadWriteMany claim (storage.accessMode), or generation.colocate."

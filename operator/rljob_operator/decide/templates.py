@@ -7,14 +7,13 @@ from rljob_api.base import Json
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import ATTEMPT, ROLE, Settings
-from rljob_operator.decide.pod_parts import STORAGE, container, env, pod_field
-from rljob_operator.decide.roles import Role
+from rljob_operator.decide.pod_parts import CONFIG, JOB_KEY, STORAGE, container, env, pod_field
+from rljob_operator.decide.roles import Role, trusted_selector
 
 NVIDIA_GPU = "nvidia.com/gpu"
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
-CONFIG = "/rljob/job"
-JOB_KEY = "job.json"
 TOKEN_KEY = "token"
+_ONLY_IF_TRUSTED = ("rljob-storage", pod.JOB_FILE, pod.TOKEN, "HF_HOME")
 
 
 def is_gpu(resource: str) -> bool:
@@ -87,6 +86,9 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
         "HOME": "/tmp",
         "USER": "rljob",
     }
+    if not role.trusted:
+        volumes = {name: volume for name, volume in volumes.items() if name not in _ONLY_IF_TRUSTED}
+        variables = {name: value for name, value in variables.items() if name not in _ONLY_IF_TRUSTED}
     spec: Json = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
@@ -119,8 +121,10 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
         spec["securityContext"] |= {"fsGroup": settings.fs_group, "fsGroupChangePolicy": "OnRootMismatch"}
     if settings.image_pull_secrets:
         spec["imagePullSecrets"] = settings.image_pull_secrets
+    if not role.trusted:
+        return {"spec": spec}
     if one_node:
-        together = {"labelSelector": {"matchLabels": names.labels(job)}, "topologyKey": "kubernetes.io/hostname"}
+        together = {"labelSelector": trusted_selector(job), "topologyKey": "kubernetes.io/hostname"}
         spec["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}}
     return {
         "metadata": {"annotations": {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}},

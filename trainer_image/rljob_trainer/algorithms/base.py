@@ -11,6 +11,7 @@ from rljob_api.status import Metrics
 from rljob_trainer.data.datasets import Datasets, DataSummary
 from rljob_trainer.data.encoders import Encoder
 from rljob_trainer.data.listing import Listing, listings
+from rljob_trainer.environments.workers import Workers
 from rljob_trainer.model.setup import Models
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
@@ -28,6 +29,7 @@ class Data:
     sets: Ref[Datasets]
     renderer: Ref[Renderer]
     scorer: Ref[RewardScorer]  # started, with no terms where the job has none
+    workers: Ref[Workers | None]  # of the environment, if it has one
     summary: DataSummary
 
 

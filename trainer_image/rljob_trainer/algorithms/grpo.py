@@ -1,5 +1,6 @@
 """GRPO, synchronous or not."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -13,8 +14,10 @@ from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.status import Metrics
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.data.encoders import PromptEncoder
+from rljob_trainer.data.encoders import Encoder, EpisodeEncoder, PromptEncoder
 from rljob_trainer.data.listing import Listing
+from rljob_trainer.environments.base import Environment
+from rljob_trainer.environments.multi_turn import MultiTurnEnvironment
 from rljob_trainer.environments.single_turn import SingleTurnEnvironment
 from rljob_trainer.generation.driver import start_generation
 from rljob_trainer.metrics.stats import Mean, Stats, Total
@@ -27,6 +30,7 @@ from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rollout.agreement import error_limit
 from rljob_trainer.rollout.source import RolloutSource, RolloutState
 from rljob_trainer.runtime.context import Context
+from rljob_trainer.runtime.hosts import Ref
 from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample, spread
 
 STATE_SECONDS = 60  # for the orchestrator to hand over its finished groups
@@ -36,14 +40,17 @@ class GrpoAlgorithm(Algorithm[Grpo]):
     """The orchestrator samples, scores and packs. The ranks give it their weights, and train on what it sends."""
 
     @staticmethod
-    def encoder(spec: Spec, settings: Grpo, listing: Listing) -> PromptEncoder:
+    def encoder(spec: Spec, settings: Grpo, listing: Listing) -> Encoder:
         terms = spec.terms_for(listing.name).values()
+        needs_answer = any(term.needs_answer for term in terms)
+        if spec.environment:
+            return EpisodeEncoder(listing.data, spec.episode_tokens(sys.maxsize), needs_answer)
         own_limit = listing.validates and spec.validation.max_new_tokens
         return PromptEncoder(
             listing.data,
             max_new_tokens=own_limit or settings.max_new_tokens,
             limited_by="validation.maxNewTokens" if own_limit else "grpo.maxNewTokens",
-            needs_answer=any(term.needs_answer for term in terms),
+            needs_answer=needs_answer,
             columns_matter=any(term.is_users_own for term in terms),
         )
 
@@ -56,15 +63,18 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         self._place = RolloutState.from_json(state) if state else RolloutState()
 
         context.begin_stage("loading the model")
-        longest = data.summary.longest(spec)
+        longest = spec.episode_tokens(context.renderer.max_length) if spec.environment else data.summary.longest(spec)
         self.models = load_models(spec, context.world, longest, Distribution(settings.temperature, settings.top_p))
 
         context.begin_stage("starting the engine")
         driver = start_generation(context, self.models.learner.network, self.models.plan)
         self._driver = context.exits.enter_context(closing(driver))
-        environment = orchestrator.create(
-            SingleTurnEnvironment, driver.engine, data.renderer, data.scorer, spec.max_steps
-        )
+        parts = driver.engine, data.renderer, data.scorer
+        environment: Ref[Environment]
+        if spec.environment:
+            environment = orchestrator.create(MultiTurnEnvironment, *parts, data.workers, spec)
+        else:
+            environment = orchestrator.create(SingleTurnEnvironment, *parts, spec.max_steps)
         self._source = orchestrator.create(
             RolloutSource, spec, settings, data.sets, data.renderer, environment, self._place
         )

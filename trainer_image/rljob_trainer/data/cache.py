@@ -63,8 +63,7 @@ class Dataset:
 def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
     """From the cache in `folder` if the files, the settings and the tokenizer are the same. Else it is made anew."""
     source = listing.source
-    assert source.uri, "a ConfigMap is given as a path by now"
-    key = repr((version("rljob"), source, fingerprint(source.uri), encoder, renderer.fingerprint))
+    key = repr((version("rljob"), source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:KEY_DIGITS]}.arrow"
     with suppress(OSError, ValueError, TypeError):
         return Dataset(listing.name, path)

@@ -139,7 +139,7 @@ class Cells:
             raise self.error(f'column "{column}" has no messages.')
         return messages
 
-    def fill(self, template: str, known: Mapping[str, str], field: str) -> str:
+    def fill(self, template: str, known: Mapping[str, str], field: str, *, may_be_constant: bool = False) -> str:
         """In one pass, so that no value is searched for placeholders. `known` comes before the columns."""
         filled = []
 
@@ -157,7 +157,7 @@ class Cells:
             return filled[-1]
 
         text = _PLACEHOLDER.sub(replace, template)
-        if "completion" not in known and not any(value.strip() for value in filled):
+        if not may_be_constant and not any(value.strip() for value in filled):
             raise self.error(f"{field} names no {{column}} that has a value in this row. {self.listing}")
         return text
 

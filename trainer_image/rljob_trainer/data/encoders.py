@@ -20,6 +20,7 @@ class Encoded:
     sequences: list[list[int]]
     row: Row | None = None  # for an environment and its rewards
     columns_matter: bool = False  # rewards read its other columns, so a resume must find them unchanged
+    columns_set_task: bool = False  # an environment reads them, so rows with equal prompts may still differ
 
 
 class Encoder(Protocol):
@@ -48,18 +49,42 @@ class PromptEncoder:
                 f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
             )
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
-        texts = [renderer.render(row.prompt, row.where, for_reply=True, tools=row.tools) for row in rows]
-        notes.update(note for row in rows for note in _doubts(row, renderer))
-        for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
-            if limit and len(ids) > limit:
-                notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
-            elif len(ids) > room:
-                raise InputError(
-                    f"{row.where}: the prompt has over {room} tokens, so with {self.limited_by} ({self.max_new_tokens})"
-                    f" it exceeds the model's {renderer.max_length}. Set data.maxPromptTokens to skip such rows."
-                )
-            else:
-                yield Encoded([ids], row, self.columns_matter)
+        why = f"so with {self.limited_by} ({self.max_new_tokens}) it exceeds the model's {renderer.max_length}"
+        for row, ids in _prompts(rows, renderer, notes, limit, room, why):
+            yield Encoded([ids], row, self.columns_matter)
+
+
+@dataclass(frozen=True)
+class EpisodeEncoder:
+    """Rows for an environment, which may add to their prompts or write its own."""
+
+    data: Data
+    max_tokens: int  # of an episode
+    needs_answer: bool
+
+    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+        rows = [to_row(cells, self.data, needs_answer=self.needs_answer, needs_prompt=False) for cells in records]
+        room = min(self.max_tokens, renderer.max_length) - 1
+        why = "so it leaves no room for a reply within environment.maxTokens or the model's length"
+        for row, ids in _prompts(rows, renderer, notes, self.data.max_prompt_tokens, room, why):
+            yield Encoded([ids], row, columns_matter=True, columns_set_task=True)
+
+
+def _prompts(
+    rows: list[Row], renderer: Renderer, notes: Counter[str], limit: int | None, room: int, why: str
+) -> Iterator[tuple[Row, list[int]]]:
+    """One that is over `limit` is skipped. One that is over `room` is an error, which `why` explains."""
+    texts = [renderer.render(row.prompt, row.where, for_reply=True, tools=row.tools) for row in rows]
+    notes.update(note for row in rows for note in _doubts(row, renderer))
+    for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
+        if limit and len(ids) > limit:
+            notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
+        elif len(ids) > room:
+            raise InputError(
+                f"{row.where}: the prompt has over {room} tokens, {why}. Set data.maxPromptTokens to skip such rows."
+            )
+        else:
+            yield row, ids
 
 
 def _doubts(row: Row, renderer: Renderer) -> Iterator[str]:

@@ -21,6 +21,9 @@ _QUOTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)++\]")
 
 
 def read_cells(source: Source, data: Data | None = None) -> Iterator[Cells]:
+    if source.seeds:
+        seeds = range(source.seeds.first, source.seeds.first + source.seeds.count)[: source.limit]
+        return (Cells(f"seed {seed}", {"seed": seed}, source.columns) for seed in seeds)
     assert source.uri, "a ConfigMap is given as a path by now"
     records = islice(read_records(source.uri, wanted_names(source.columns, data)), source.limit)
     if (first := next(records, None)) is None:
@@ -32,8 +35,14 @@ def holds_preferences(cells: Cells) -> bool:
     return bool(cells.find("chosen") or cells.find("rejected") or isinstance(cells["completions"], list))
 
 
-def to_row(cells: Cells, data: Data | None, *, needs_answer: bool) -> Row:
-    prompt, conversational = _prompt(cells, data)
+def to_row(cells: Cells, data: Data | None, *, needs_answer: bool, needs_prompt: bool = True) -> Row:
+    """Unless it `needs_prompt`, a row that has none gets a user message for its environment to add to."""
+    template = (data and data.prompt_template) or ""
+    if needs_prompt or "{prompt}" in template or (not template and cells.find("prompt")):
+        prompt, conversational = _prompt(cells, data)
+    else:
+        text = cells.fill(template, {}, "data.promptTemplate", may_be_constant=True)
+        prompt, conversational = [{"role": "user", "content": text}], False
     if prompt[-1]["role"] == "assistant":
         raise cells.error("the prompt ends with the assistant's turn. Move that into a column for the answer.")
     answer = answer_of(cells) if needs_answer else None

@@ -14,7 +14,7 @@ import pyarrow
 
 from rljob_api.inputs import Pretrained
 from rljob_trainer.data.columns import Cells
-from rljob_trainer.data.encoders import Encoder
+from rljob_trainer.data.encoders import Encoded, Encoder
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runtime.hosts import ProcessHost
 
@@ -58,10 +58,11 @@ class ChunkEncoder:
         notes: Counter[str] = Counter()
         items = list(self._encoder.encode(records, self._renderer, notes))
         tokens = [repr(list(chain(*item.sequences))) for item in items]
+        tasks = (text + _task_columns(item) for text, item in zip(tokens, items, strict=True))
         table = {
             "sequences": [item.sequences for item in items],
             "row": [item.row and json.dumps(vars(item.row), default=str) for item in items],
-            "tokens_hash": [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in tokens],
+            "tokens_hash": [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in tasks],
         }
         answers = [item.row.answer if item.row else "" for item in items]
         columns = [item.row.columns for item in items if item.row and item.columns_matter]
@@ -74,6 +75,10 @@ class ChunkEncoder:
             present=list(dict.fromkeys(name for cells in records for name in cells.values)),
             used={name for cells in records for name in cells.used},
         )
+
+
+def _task_columns(item: Encoded) -> str:
+    return json.dumps(item.row.columns, default=str, sort_keys=True) if item.row and item.columns_set_task else ""
 
 
 def encode_all(records: Iterable[Cells], encoder: Encoder, renderer: Renderer) -> Iterator[Chunk]:

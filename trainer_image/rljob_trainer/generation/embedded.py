@@ -15,6 +15,7 @@ from rljob_trainer.model.network import Network, uncompiled
 from rljob_trainer.model.size import ModelSize
 
 MAX_ROWS = 512
+QUIET_SECONDS = 0.01  # without a new request, before a batch starts: episodes ask one by one
 
 
 class EmbeddedEngine:
@@ -30,7 +31,7 @@ class EmbeddedEngine:
         self._worker = worker
         self._stopping = stopping
         self._closed = False
-        self._waiting: list[tuple[Request, asyncio.Future[Response]]] = []
+        self._waiting: dict[asyncio.Future[Response], Request] = {}
         self._newest: tuple[dict[str, torch.Tensor], int] = {}, 0
         self._draining: asyncio.Task[None] | None = None
 
@@ -40,7 +41,7 @@ class EmbeddedEngine:
 
     async def generate(self, request: Request) -> Response:
         future: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, future))
+        self._waiting[future] = request
         if not self._draining or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         return await future
@@ -51,10 +52,8 @@ class EmbeddedEngine:
 
     async def _drain(self) -> None:
         loop = asyncio.get_running_loop()
-        while self._waiting:
-            size = self._batch_size([request for request, _ in self._waiting[:MAX_ROWS]])
-            requests, futures = zip(*self._waiting[:size], strict=True)
-            del self._waiting[:size]
+        while futures := await self._next_batch():
+            requests = list(map(self._waiting.pop, futures))
             weights, version = self._newest
             self._newest = {}, version
 
@@ -69,23 +68,27 @@ class EmbeddedEngine:
                     if not future.done():
                         future.set_exception(failure)
 
-    def _batch_size(self, requests: list[Request]) -> int:
-        network = self._network
-        first = requests[0]
+    async def _next_batch(self) -> list[asyncio.Future[Response]]:
+        """The oldest request that is still wanted, and as many that are like it as fit. Empty if there is none."""
+        seen = 0
+        while seen < len(self._waiting):
+            seen = len(self._waiting)
+            await asyncio.sleep(QUIET_SECONDS)
+        self._waiting = {future: request for future, request in self._waiting.items() if not future.done()}
+        batch: list[asyncio.Future[Response]] = []
         longest = 0
-        if not network.takes_trees:
-            return 1
-        for at, request in enumerate(requests):
+        for future, request in self._waiting.items():
+            first = self._waiting[batch[0]] if batch else request
+            if replace(request, prompt=first.prompt, seed=first.seed) != first:
+                continue
             longest = max(longest, len(request.prompt))
-            rows = (at + 1) * first.count
-            alike = replace(request, prompt=first.prompt, seed=first.seed) == first
-            if at and (
-                not alike
-                or rows > MAX_ROWS
-                or rows * (longest + first.max_tokens) * self._token_bytes > self._cache_bytes
-            ):
-                return at
-        return len(requests)
+            if batch and not self._fits((len(batch) + 1) * first.count, longest + first.max_tokens):
+                break
+            batch.append(future)
+        return batch
+
+    def _fits(self, rows: int, tokens: int) -> bool:
+        return self._network.takes_trees and rows <= MAX_ROWS and rows * tokens * self._token_bytes <= self._cache_bytes
 
     @torch.no_grad()
     def _run(
@@ -98,7 +101,8 @@ class EmbeddedEngine:
         network = self._network
         if weights:
             network.model.load_state_dict(weights, strict=False)  # a tied weight comes once
-        passes = (decode if network.takes_trees else decode_plainly)(network, requests, self._stops)
+        stops = replace(self._stops, strings=[*self._stops.strings, *requests[0].stop_strings])
+        passes = (decode if network.takes_trees else decode_plainly)(network, requests, stops)
         with network.precision(keep_casts=True), uncompiled():
             for finished in passes:
                 if self._closed or self._stopping.is_set():

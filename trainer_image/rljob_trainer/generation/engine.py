@@ -39,6 +39,7 @@ class Request:
     temperature: float  # 0 is greedy
     top_p: float
     seed: int
+    stop_strings: tuple[str, ...] = ()  # beside the job's own
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rljob_api.errors import InputError, JobError
 from rljob_trainer.generation.engine import Request, Response, Stops
 from rljob_trainer.generation.loaders import WeightLoader
 from rljob_trainer.generation.replica import Refused, Replica, Unreachable
+from rljob_trainer.runtime.discovery import urls_of
 from rljob_trainer.types import Completion
 
 log = logging.getLogger(__name__)
@@ -148,7 +149,7 @@ class VllmEngine:
             "temperature": request.temperature,
             "top_p": request.top_p,
             "stop_token_ids": list(self._stops.ids),
-            "stop": list(self._stops.strings),
+            "stop": [*self._stops.strings, *request.stop_strings],
             "skip_special_tokens": False,  # a stop string may be one
             "logprobs": 0,
             "return_token_ids": True,
@@ -175,7 +176,7 @@ class VllmEngine:
         syncing: dict[str, asyncio.Task[None]] = {}
         while True:
             with suppress(socket.gaierror):  # no pod has an address yet, or DNS is down: keep what is known
-                urls = {url for address in self._addresses for url in await _resolve(address)}
+                urls = {url for address in self._addresses for url in await urls_of(address)}
                 for url in syncing.keys() - urls:
                     syncing.pop(url).cancel()
                 syncing |= {url: self._spawn(self._sync_replica(url)) for url in urls - syncing.keys()}
@@ -229,12 +230,6 @@ class VllmEngine:
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL_SECONDS), self._changed:
                 await self._changed.wait_for(lambda: self._staged != version)
-
-
-async def _resolve(address: str) -> set[str]:
-    host, _, port = address.rpartition(":")
-    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    return {f"http://{f'[{ip}]' if ':' in ip else ip}:{port}" for ip in (str(entry[4][0]) for entry in found)}
 
 
 def _completion(choice: Json, request: Request) -> Completion:

@@ -26,14 +26,13 @@ def find_vllm() -> str:
 def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
     """`sizes` are a colocated server's, from the trainer's plan. Of two values for a flag, vLLM takes the later."""
     shape = spec.step_shape
-    prompt_tokens = spec.data.max_prompt_tokens
     options: dict[str, object] = {
         "host": address,
         "port": port,
         "served-model-name": SERVED_NAME,
         "dtype": dtype,
         "tensor-parallel-size": max(spec.vllm_gpus, 1),
-        "max-model-len": prompt_tokens + spec.most_new_tokens if prompt_tokens else "auto",
+        "max-model-len": _longest(spec) or "auto",
         "generation-config": "vllm",  # and not the model's own top_k or penalties
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
         "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
@@ -55,6 +54,13 @@ def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[s
         options["max-loras"] = min(shape.max_staleness + 1, 8)
     own = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return ["serve", spec.model.name, *own, *flags, *sizes, *spec.generation.args]
+
+
+def _longest(spec: Spec) -> int | None:
+    """Tokens in a sequence, where the spec alone bounds them."""
+    if spec.environment:
+        return spec.environment.max_tokens
+    return spec.data.max_prompt_tokens and spec.data.max_prompt_tokens + spec.most_new_tokens
 
 
 def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:

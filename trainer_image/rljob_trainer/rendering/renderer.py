@@ -130,6 +130,17 @@ class Renderer:
         ids = {token for candidate in found for token in (candidate if isinstance(candidate, list) else [candidate])}
         return sorted(token for token in ids if token is not None and token < self.config.get_text_config().vocab_size)
 
+    @cached_property
+    def turn_ends(self) -> dict[int, str]:
+        """The stop ids with their texts, as far as no text around one changes how it is encoded."""
+        added = self.tokenizer.added_tokens_decoder
+        return {token: added[token].content for token in self.stop_ids if token in added}
+
+    def split_at_turn_ends(self, text: str) -> list[str]:
+        """Each piece but the first starts with one, so the pieces' ids add up to the whole text's."""
+        ends = "|".join(map(re.escape, self.turn_ends.values()))
+        return re.split(f"(?={ends})", text) if ends else [text]
+
     def choose_pad_for_scoring(self) -> None:
         """transformers reads a score at the last token that is not padding. So padding must never end a text.
 

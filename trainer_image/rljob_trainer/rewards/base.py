@@ -9,14 +9,24 @@ from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.inputs import TRAIN
 from rljob_trainer.rewards.errors import RewardBug
-from rljob_trainer.types import Row
+from rljob_trainer.types import Messages, Row
 
 Values = list[float | None]
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """What an episode of an environment leaves for the rewards."""
+
+    prompt: Messages  # as the environment made it
+    messages: Messages  # all that followed
+    reward: float | None  # the sum of the environment's own
+    attributes: Json  # of the user's object, as far as they are plain data
+
+
+@dataclass(frozen=True)
 class RewardInput:
-    """The completions of one row."""
+    """The completions of one row. Of an episode, the text is its last reply, and the ids are all that it sampled."""
 
     row: Row
     texts: list[str]
@@ -26,9 +36,16 @@ class RewardInput:
     dataset: str = TRAIN
     opening: str = ""  # the <think> with which the template ended the prompt, if it did
     is_extracted: bool = False  # the texts are answers already, and no term's `extract` applies
+    outcomes: Sequence[Outcome] = ()  # if they are episodes
 
     def only(self, places: Sequence[int]) -> "RewardInput":
-        return replace(self, texts=[self.texts[at] for at in places], ids=[self.ids[at] for at in places])
+        outcomes = [self.outcomes[at] for at in places if self.outcomes]
+        texts = [self.texts[at] for at in places]
+        return replace(self, texts=texts, ids=[self.ids[at] for at in places], outcomes=outcomes)
+
+    def conversations(self) -> list[Messages]:
+        whole = [outcome.prompt + outcome.messages for outcome in self.outcomes]
+        return whole or [[*self.row.prompt, {"role": "assistant", "content": text}] for text in self.texts]
 
     def trl_keywords(self) -> Json:
         """Text for a prompt that was text, and messages for messages. Copies, since a function may edit them."""
@@ -36,16 +53,19 @@ class RewardInput:
         count = len(self.texts)
         prompt = row.prompt if row.conversational else row.prompt_text
         as_messages = [[{"role": "assistant", "content": text}] for text in self.texts]
-        columns = dict(row.columns)
-        if row.gold is not None and columns.get("answer") is None:  # the file has another name for it
-            columns["answer"] = row.gold
-        return {
+        columns = row.keywords
+        keywords = {
             **{name: [deepcopy(value) for _ in range(count)] for name, value in columns.items() if name != "prompt"},
             "prompts": [deepcopy(prompt) for _ in range(count)],
             "completions": as_messages if row.conversational else list(self.texts),
             "completion_ids": self.ids,
             "trainer_state": {"global_step": self.step, "max_steps": self.max_steps},
         }
+        if self.outcomes:
+            keywords["prompts"] = [deepcopy(outcome.prompt) for outcome in self.outcomes]
+            keywords["completions"] = [deepcopy(outcome.messages) for outcome in self.outcomes]
+            keywords["environments"] = [outcome.attributes for outcome in self.outcomes]
+        return keywords
 
 
 @dataclass(frozen=True)

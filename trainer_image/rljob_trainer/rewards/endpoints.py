@@ -147,7 +147,7 @@ class JudgeReward(RewardFn):
         if row.gold is not None:
             known["answer"] = row.gold if isinstance(row.gold, str) else json.dumps(row.gold, ensure_ascii=False)
         try:
-            return Cells(row.where, row.columns, Columns()).fill(template, known, "judge.prompt")
+            return Cells(row.where, row.columns, Columns()).fill(template, known, "judge.prompt", may_be_constant=True)
         except InputError as error:
             raise RewardBug(str(error).removeprefix(f"{row.where}: ")) from None
 

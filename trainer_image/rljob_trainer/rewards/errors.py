@@ -1,8 +1,9 @@
-"""How a reward call fails."""
+"""How a reward call fails, or an episode of an environment."""
 
 from rljob_api.errors import JobError
 
 MAX_MESSAGE_CHARACTERS = 1000
+MAX_SCORE = 1e30  # in size. Beyond it, sums and squares of a group's rewards may overflow
 
 
 class RewardError(JobError):

@@ -3,8 +3,8 @@
 import re
 from collections import deque
 
-THINK = "<think>"
-END_THINK = "</think>"
+from rljob_trainer.rendering.thinking import END_THINK, THINK
+
 _ANSWER_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 
 

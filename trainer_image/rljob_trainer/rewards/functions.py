@@ -14,7 +14,8 @@ from rljob_trainer.rewards.errors import RewardError, RewardTimeout
 from rljob_trainer.rewards.extraction import final_answer
 from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS, Worker, WorkerPool
 from rljob_trainer.rewards.text_match import exact_match
-from rljob_trainer.rewards.user_function import UserFunction, digest_of
+from rljob_trainer.rewards.user_code import digest_of
+from rljob_trainer.rewards.user_function import UserFunction
 from rljob_trainer.rewards.worker import LearnedReward, MathCheck, Search
 
 REGEX_SECONDS = 5
@@ -140,7 +141,7 @@ class ModelReward(RewardFn):
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         row = group.row
-        conversations = [[*row.prompt, {"role": "assistant", "content": text}] for text in group.texts]
+        conversations = group.conversations()
         try:
             values = await self._pool.call(
                 lambda host, model: host.call(model, LearnedReward.score, conversations, row.where), self._seconds

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rljob_api import InputError, Spec
+from rljob_api.environment import ENVIRONMENT
 from rljob_api.errors import JobError
 from rljob_api.rewards import named
 from rljob_trainer.rewards.base import Loaded, RewardInput, TermScore
@@ -29,6 +30,9 @@ class RewardScorer:
             if name not in without
         }
         self._deciding = {name: spec.deciding(name) for name in spec.data.set_names}
+        self._deciding_instead = {name: spec.deciding_instead(name) for name in spec.data.set_names}
+        self._weights = {ENVIRONMENT: 1.0} | {name: term.config.weight for name, term in self._terms.items()}
+        self._has_environment_term = spec.has_environment_term
 
     async def start(self) -> dict[str, Loaded]:
         """Loads every term, so that one that cannot work is named before the policy loads."""
@@ -37,21 +41,28 @@ class RewardScorer:
     async def score(self, group: RewardInput) -> list[Score]:
         return [self.combine(terms, group) for terms in await self.score_terms(group, self._retries)]
 
-    async def score_terms(self, group: RewardInput, retries: int) -> list[dict[str, TermScore]]:
+    async def score_terms(
+        self, group: RewardInput, retries: int, without: Collection[str] = ()
+    ) -> list[dict[str, TermScore]]:
         """For each completion, the scores of the terms that apply to its set."""
-        terms = {name: term for name, term in self._terms.items() if term.config.applies_to(group.dataset)}
-        by_term = await asyncio.gather(*(term.score(group, retries) for term in terms.values()))
-        return [
-            {name: scores[at] for name, scores in zip(terms, by_term, strict=True)} for at in range(len(group.texts))
-        ]
+        names = [name for name, term in self._terms.items() if term.config.applies_to(group.dataset)]
+        names = [name for name in names if name not in without]
+        scored = await asyncio.gather(*(self._terms[name].score(group, retries) for name in names))
+        by_term = dict(zip(names, scored, strict=True))
+        if group.outcomes and self._has_environment_term:
+            by_term = {ENVIRONMENT: [TermScore(outcome.reward) for outcome in group.outcomes]} | by_term
+        return [{name: scores[at] for name, scores in by_term.items()} for at in range(len(group.texts))]
 
     def combine(self, terms: Mapping[str, TermScore], group: RewardInput) -> Score:
         values = {name: score.value for name, score in terms.items()}
-        correct = _is_correct([terms[name] for name in self._deciding[group.dataset] if name in terms])
+        deciding = self._deciding[group.dataset]
+        if terms.get(ENVIRONMENT) == TermScore(None):
+            deciding = self._deciding_instead[group.dataset] or deciding
+        correct = _is_correct([terms[name] for name in deciding if name in terms])
         errors = (self.explain(name, score.error, group) for name, score in terms.items() if score.error)
         if error := next(errors, None):
             return Score(None, correct, values, error=error)
-        weighted = [self._terms[name].config.weight * value for name, value in values.items() if value is not None]
+        weighted = [self._weights[name] * value for name, value in values.items() if value is not None]
         if not weighted:
             return Score(None, correct, values, error=Unscored(f"{group.row.where}: every reward returned None"))
         return Score(math.fsum(weighted), correct, values, timeouts=sum(score.timed_out for score in terms.values()))

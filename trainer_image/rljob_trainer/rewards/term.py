@@ -9,9 +9,10 @@ from pathlib import Path
 from rljob_api import Spec
 from rljob_api.errors import JobError
 from rljob_api.rewards import Reward
+from rljob_trainer.rendering.thinking import END_THINK
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore
-from rljob_trainer.rewards.errors import CompletionBug, RewardTimeout
-from rljob_trainer.rewards.extraction import END_THINK, after_thinking, in_answer_tag
+from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, RewardTimeout
+from rljob_trainer.rewards.extraction import after_thinking, in_answer_tag
 from rljob_trainer.rewards.functions import (
     REGEX_SECONDS,
     ExactMatchReward,
@@ -25,7 +26,6 @@ from rljob_trainer.rewards.worker import Search
 
 FIRST_RETRY_SECONDS = 0.5  # it doubles with each retry
 MAX_RETRY_SECONDS = 30
-MAX_SCORE = 1e30  # in size. Beyond it, sums and squares of a group's rewards may overflow
 
 
 class Term:
@@ -45,7 +45,7 @@ class Term:
         for retry in range(retries):
             if not (failed := [at for at, score in enumerate(scores) if score.error]):
                 break
-            await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
+            await pause_before(retry)
             asked = range(len(scores)) if self._function.compares else failed
             again = dict(zip(asked, await self._once(group.only(asked)), strict=True))
             scores = [again[at] if score.error else score for at, score in enumerate(scores)]
@@ -88,6 +88,11 @@ class Term:
             return list(map(_within_bounds, await self._function.score(group))) if group.texts else []
         except JobError as error:
             return [TermScore(error=error)] * len(group.texts)
+
+
+async def pause_before(retry: int) -> None:
+    """The first retry is number 0."""
+    await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
 
 
 def make_function(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:

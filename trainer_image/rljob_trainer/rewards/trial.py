@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from rljob_api import Spec
-from rljob_api.rewards import Terms
+from rljob_api.rewards import Terms, named
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.base import RewardInput
@@ -44,7 +44,11 @@ class Finding:
 
 
 async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer: Renderer) -> list[Trial]:
-    """On the first, the middle and the last row of each set. No call is retried."""
+    """On the first, the middle and the last row of each set. No call is retried.
+
+    With an environment, the user's own terms are left out, since they may need a whole episode.
+    """
+    left_out = [name for name, term in named(spec.rewards).items() if spec.environment and term.is_users_own]
 
     async def attempt(title: str, prompt: Prompt) -> Trial:
         row = prompt.row
@@ -54,7 +58,7 @@ async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer
             right.append(f"\\boxed{{{answer}}}")
         texts = [*right, NON_ANSWER]
         group = RewardInput(row, texts, renderer.encode(texts), 0, spec.max_steps, prompt.dataset, is_extracted=True)
-        by_text = await scorer.score_terms(group, retries=0)
+        by_text = await scorer.score_terms(group, retries=0, without=left_out)
         *scores, wrong = (scorer.combine(terms, group) for terms in by_text)
         errors = {
             name: scorer.explain(name, score.error, group)
@@ -64,12 +68,14 @@ async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer
         }
         return Trial(title, prompt.dataset, row.where, answer, scores, wrong, errors)
 
-    attempts = (
-        attempt(title, data.prompt(dataset, row))
-        for title, dataset in data.by_title.items()
-        for row in sorted({(len(dataset) - 1) * part // (ROWS - 1) for part in range(ROWS)})
-    )
-    return await asyncio.gather(*attempts)
+    return await asyncio.gather(*(attempt(title, prompt) for title, prompt in trial_prompts(data)))
+
+
+def trial_prompts(data: Datasets) -> Iterator[tuple[str, Prompt]]:
+    """Each with the title of its set."""
+    for title, dataset in data.by_title.items():
+        for row in sorted({(len(dataset) - 1) * part // (ROWS - 1) for part in range(ROWS)}):
+            yield title, data.prompt(dataset, row)
 
 
 def findings(spec: Spec, trials: list[Trial]) -> list[Finding]:

@@ -4,6 +4,7 @@ import base64
 import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,8 @@ def group_to_json(group: Group) -> Json:
         "ticket": group.prompt_index,
         "version": group.version,
         "samples": list(map(sample_to_json, group.samples)),
+        "sample_counts": list(map(len, group.episodes)),
+        "transcripts": group.transcripts,
         "rewards": group.rewards,
         "truncated": group.truncated,
         "stats": group.stats.to_json(),
@@ -66,9 +69,17 @@ def group_to_json(group: Group) -> Json:
 
 
 def group_from_json(data: Json) -> Group:
-    samples = list(map(_sample_from_json, data["samples"]))
-    stats = Stats.from_json(data.get("stats", {}))
-    return Group(data["ticket"], data["version"], samples, data["rewards"], data["truncated"], stats)
+    samples = map(_sample_from_json, data["samples"])
+    counts = data.get("sample_counts") or [1] * len(data["rewards"])
+    return Group(
+        prompt_index=data["ticket"],
+        version=data["version"],
+        episodes=[list(islice(samples, count)) for count in counts],
+        rewards=data["rewards"],
+        truncated=data["truncated"],
+        stats=Stats.from_json(data.get("stats", {})),
+        transcripts=data.get("transcripts", []),
+    )
 
 
 def sample_to_json(sample: TrainingSample) -> dict[str, str]:

@@ -21,24 +21,31 @@ STALENESS_BOUNDS = [0.0, 1, 2, 3, 4, 8, 16, 32]
 SAMPLES_FOR_METRICS = 8
 
 
-def length_penalty(tokens: int, config: Grpo) -> float:
+def length_penalty(trajectory: Trajectory, config: Grpo) -> float:
+    """By its longest turn, since maxNewTokens is for one."""
     buffer = config.overlong.buffer_tokens
+    tokens = max(len(turn.completion.ids) for turn in trajectory.turns)
     return config.overlong.penalty * max(0, tokens - (config.max_new_tokens - buffer)) / buffer if buffer else 0.0
 
 
-def make_group(prompt_index: int, trajectories: list[Trajectory], config: Grpo) -> Group:
-    """A trajectory whose score failed is no sample, and no part of the baseline."""
+def make_group(prompt_index: int, trajectories: list[Trajectory], config: Grpo, started_on: int = 0) -> Group:
+    """A trajectory whose score failed is no sample, and no part of the baseline.
+
+    `started_on` is the version that the group counts as if nothing at all was sampled.
+    """
     scored = [trajectory for trajectory in trajectories if not trajectory.score.error]
-    rewards = [(episode.score.reward or 0) - length_penalty(episode.sampled_tokens, config) for episode in scored]
+    rewards = [(episode.score.reward or 0) - length_penalty(episode, config) for episode in scored]
     advantage_of = advantages(np.array(rewards, np.float64), config.advantage).tolist()
+    stats = _generation_stats(trajectories) + _reward_stats(scored, rewards, advantage_of, config)
     return Group(
         prompt_index=prompt_index,
-        version=min(turn.version for trajectory in trajectories for turn in trajectory.turns),
-        samples=list(map(Trajectory.to_sample, scored, advantage_of)),
+        version=min((turn.version for trajectory in trajectories for turn in trajectory.turns), default=started_on),
+        episodes=list(map(Trajectory.to_samples, scored, advantage_of)),
         rewards=rewards,
         truncated=[trajectory.truncated for trajectory in scored],
-        stats=_generation_stats(trajectories) + _reward_stats(scored, rewards, advantage_of, config),
+        stats=stats + _episode_stats(scored),
         error=next(filter(None, map(failure_of, trajectories)), None),
+        transcripts=[episode.transcript.to_line() for episode in scored if episode.transcript],
     )
 
 
@@ -61,13 +68,16 @@ def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]
 
 def error_rate(groups: list[Group], config: Grpo) -> Mean:
     sampled = len(groups) * config.generations_per_prompt
-    return Mean(sampled - sum(len(group.samples) for group in groups), sampled)
+    return Mean(sampled - sum(len(group.episodes) for group in groups), sampled)
 
 
 def batch_stats(groups: list[Group], version: int, config: Grpo) -> Stats:
     """Of the groups that weights `version` are trained on."""
     ages = [version - group.version for group in groups for _ in range(config.generations_per_prompt)]
-    return sum((group.stats for group in groups), Stats()) | {
+    stats = sum((group.stats for group in groups), Stats())
+    if stats.entries.get("tool_error_rate") == Mean(0, 0):  # no tool was called
+        stats |= {"tool_error_rate": Mean(0, 1)}
+    return stats | {
         "staleness_mean": Mean.of(ages),
         "staleness_max": Max(max(ages)),
         "sample_staleness": Histogram.of(ages, STALENESS_BOUNDS),
@@ -80,8 +90,9 @@ def trained_samples(groups: list[Group], config: Grpo) -> list[TrainingSample]:
     return [
         sample
         for group in groups
-        for sample, truncated in zip(group.samples, group.truncated, strict=True)
+        for episode, truncated in zip(group.episodes, group.truncated, strict=True)
         if not (config.overlong.filter and truncated)
+        for sample in episode
     ]
 
 
@@ -116,6 +127,18 @@ def _generation_stats(trajectories: list[Trajectory]) -> Stats:
         "truncation_rate": Mean.of(trajectory.truncated for trajectory in trajectories),
         "completion_tokens": Histogram.of(lengths, LENGTH_BOUNDS),
     }
+
+
+def _episode_stats(scored: list[Trajectory]) -> Stats:
+    transcripts = [trajectory.transcript for trajectory in scored if trajectory.transcript]
+    calls = sum(transcript.tool_calls for transcript in transcripts)
+    entries = {
+        "turns_mean": Mean.of(len(trajectory.turns) for trajectory in scored),
+        "tool_calls_mean": Mean(calls, len(scored)),
+        "tool_error_rate": Mean(sum(transcript.tool_errors for transcript in transcripts), calls),
+        "fork_rate": Mean.of(len(trajectory.ends) > 1 for trajectory in scored),
+    }
+    return Stats(entries)
 
 
 def _reward_stats(scored: list[Trajectory], rewards: list[float], advantage_of: list[float], config: Grpo) -> Stats:

@@ -161,8 +161,7 @@ class RolloutSource:
                 failed += len(failures) / len(trajectories)
                 error = next(iter(failures), error)
                 for trajectory in trajectories:
-                    completion = self._renderer.decode(trajectory.turns[-1].completion.ids)
-                    keep(answer_line(prompts[row], row, trajectory, completion))
+                    keep(answer_line(prompts[row], row, trajectory, self._renderer))
         self._check_errors(ErrorMonitor(self._spec.error_policy.max_rate), Tally(len(dataset), failed), error, version)
         return {metric: value for metric, value in stats.summary().items() if metric != "error_rate" or value}
 
@@ -175,14 +174,14 @@ class RolloutSource:
         sampling = self._sampling(settings.samples_per_prompt, self._spec.validation_new_tokens, temperature, key)
         trajectories = await self._environment.run_group(prompt, sampling, version)
         versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
-        assert versions == {version}, "validation must measure the weights that get saved"
+        assert versions <= {version}, "validation must measure the weights that get saved"
         return trajectories
 
     async def _roll_out(self, prompt_index: int, version: int) -> Group:
         grpo = self._grpo
         sampling = self._sampling(grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index))
         trajectories = await self._environment.run_group(self._prompt(prompt_index), sampling, version)
-        return make_group(prompt_index, trajectories, grpo)
+        return make_group(prompt_index, trajectories, grpo, version)
 
     def _prompt(self, prompt_index: int) -> Prompt:
         return self._data.prompt(*self._data.training_row(prompt_index))
@@ -226,17 +225,21 @@ class RolloutSource:
         """For samples.jsonl: the first rollout of each group, then the second, and so on."""
         groups = self._selection.groups
         places = range(self._grpo.generations_per_prompt)
-        picks = [(group, place) for place in places for group in groups if place < len(group.samples)]
+        picks = [(group, place) for place in places for group in groups if place < len(group.episodes)]
         return [self._describe(group, place) for group, place in picks[: self._spec.logging.samples]]
 
     def _describe(self, group: Group, place: int) -> Json:
         prompt = self._prompt(group.prompt_index)
         row = prompt.row
-        sample = group.samples[place]
+        sample = group.episodes[place][0]
+        if group.transcripts:
+            said = group.transcripts[place]
+        else:
+            completion = self._renderer.decode(sample.token_ids[sample.loss_mask].tolist())
+            said = {"prompt": row.prompt_text, "completion": completion}
         return {
             "dataset": prompt.dataset,
-            "prompt": row.prompt_text,
-            "completion": self._renderer.decode(sample.token_ids[sample.loss_mask].tolist()),
+            **said,
             "reward": group.rewards[place],
             "advantage": float(sample.advantages[sample.loss_mask][0]),
             "answer": row.answer or row.gold,

@@ -20,9 +20,11 @@ from rljob_trainer.data.listing import TRAINING_DATA
 from rljob_trainer.runs.disk import out_of_space, read_json, write_json
 
 # The fields that make a run what it is. Pods, logging, the stop rule and the like may change between attempts.
-IDENTITY = ("model", "data", *(to_camel(row.field) for row in ALGORITHMS), "rewards", "optimizer", "validation", "seed")
+_ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
+IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "optimizer", "validation", "seed")
 # And so may these, inside those fields. Data may move, since its checksums are compared, and so may a server.
 _NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct")
+_NOT_IDENTITY_OF_ENVIRONMENT = ("openEnv", "replicas", "template")
 _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")  # whose keys are the user's own
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
 
@@ -123,6 +125,9 @@ def _without_secrets(spec: Spec) -> Spec:
         server = reward.judge or reward.http
         return reward.replace(**{reward.kind: server.replace(url=redact(server.url))}) if server else reward
 
+    if environment := spec.environment:
+        address = environment.open_env and redact(environment.open_env)
+        spec = spec.replace(environment=environment.replace(open_env=address, template=None))
     return spec.replace(
         data=spec.data.map_sources(redacted),
         rewards=list(map(without_login, spec.rewards)),
@@ -136,6 +141,6 @@ def _differences(old: object, new: object, path: str) -> list[str]:
         old = dict(enumerate(old))
         new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and not path.endswith(_FREE_FORM):
-        keys = [key for key in old | new if key not in _NOT_IDENTITY]
+        keys = [key for key in old | new if key not in (*_NOT_IDENTITY, *_NOT_IDENTITY_OF_ENVIRONMENT)]
         return [found for key in keys for found in _differences(old.get(key), new.get(key), f"{path}.{key}")]
     return [] if old == new else [path]

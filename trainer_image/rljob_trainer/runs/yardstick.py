@@ -21,7 +21,7 @@ class Part:
 Yardstick = dict[str, Part]  # by what each is, in words
 
 
-def yardstick_of(spec: Spec, data: DataSummary, code: Mapping[str, str]) -> Yardstick:
+def yardstick_of(spec: Spec, data: DataSummary, code: Mapping[str, str], environment_code: str | None) -> Yardstick:
     """`code` has a digest for each term that runs the user's code."""
     parts = {
         what: Part(checksum, [listing.name])
@@ -30,8 +30,10 @@ def yardstick_of(spec: Spec, data: DataSummary, code: Mapping[str, str]) -> Yard
         for what, checksum in checksums_of(listing, summary).items()
     }
     for name, digest in code.items():
-        datasets = list(filter(named(spec.rewards)[name].applies_to, spec.validation_names))
+        datasets = [dataset for dataset in spec.validation_names if name in spec.terms_for(dataset)]
         parts[f'the code of reward "{name}"'] = Part(digest, datasets)
+    if environment_code:
+        parts["the code of the environment"] = Part(environment_code, spec.validation_names)
     return parts | {_deciding(name): Part(", ".join(spec.deciding(name)), [name]) for name in spec.validation_names}
 
 

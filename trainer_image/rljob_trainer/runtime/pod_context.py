@@ -1,7 +1,10 @@
-"""What a trainer process is told from outside, by the operator or by `rljob run`."""
+"""What a pod's process is told from outside, by the operator or by `rljob run`."""
 
 import json
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +38,15 @@ class PodContext:
     def job(self) -> RLJob:
         """Read anew each time: the file changes when the job is edited."""
         return parse_job(json.loads(Path(self[pod.JOB_FILE]).read_text()))
+
+    @contextmanager
+    def copy_of_code(self, names: Iterable[str]) -> Iterator[Path]:
+        """A kubelet updates a ConfigMap in place, and an edit would reach only the workers that start after it."""
+        with tempfile.TemporaryDirectory(prefix="rljob-code-") as copy:
+            for name in names:
+                shutil.copytree(self.config_maps / name, Path(copy, name), ignore=shutil.ignore_patterns("..*"))
+                Path(copy, name).chmod(0o700)  # it came with the mode of a read-only volume
+            yield Path(copy)
 
     def locate(self, spec: Spec) -> Spec:
         """The spec with paths in place of ConfigMaps and other jobs."""

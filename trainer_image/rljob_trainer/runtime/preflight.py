@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from rljob_api import Spec
 from rljob_api.rewards import named
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
+from rljob_trainer.environments.trial import Tried, try_environment
+from rljob_trainer.environments.workers import Workers
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.trial import Finding, Trial, findings, try_rewards
@@ -17,38 +19,47 @@ class Preflight:
     data: DataSummary
     code: dict[str, str]  # a digest for each term that runs the user's code
     trials: list[Trial]
+    environment: Tried
     findings: list[Finding]
 
 
-async def preflight(scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer, tries: bool) -> Preflight:
-    """Starts the rewards and, if it `tries`, calls them. An InputError is a fault that stops the checks."""
+async def preflight(
+    scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer, workers: Workers | None, tries: bool
+) -> Preflight:
+    """Starts the rewards and the environment and, if it `tries`, calls them. An InputError stops the checks."""
     data = await sets.summary()
     loaded = await scorer.start()
     trials = await try_rewards(scorer, spec, sets, renderer) if tries and loaded else []
+    environment = await try_environment(workers, spec, sets, renderer, tries) if workers else Tried()
     warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec)]
     unused: dict[tuple[str, ...], list[str]] = {}
-    for listing, summary in data.sets:
+    for listing, summary in () if spec.environment else data.sets:  # an environment is given every column
         terms = (loaded[name] for name in spec.terms_for(listing.name) if name in loaded)
         if columns := unused_columns(summary, [column for term in terms for column in term.columns]):
             unused.setdefault(tuple(columns), []).append(listing.title)
     warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
     code = {name: term.code for name, term in loaded.items() if term.code}
-    return Preflight(data, code, trials, [*findings(spec, trials), *map(Finding, warnings)])
+    return Preflight(
+        data, code, trials, environment, [*findings(spec, trials), *environment.findings, *map(Finding, warnings)]
+    )
 
 
 def describe_deciding(spec: Spec) -> list[str]:
     """A sentence for each validation set that has rewards."""
-    return [
-        f"accuracy on {name} is decided by: {', '.join(terms)}."
-        if (terms := spec.deciding(name))
-        else f"{name} has no accuracy, since no reward has correct: true."
-        for name in (spec.validation_names if spec.rewards else ())
-    ]
+    return [_deciding_on(name, spec) for name in spec.validation_names if spec.algorithm.generates]
+
+
+def _deciding_on(dataset: str, spec: Spec) -> str:
+    if not (terms := spec.deciding(dataset)):
+        return f"{dataset} has no accuracy, since no reward has correct: true."
+    instead = ", ".join(spec.deciding_instead(dataset))
+    otherwise = f" Where that gives no reward, by: {instead}." if instead else ""
+    return f"accuracy on {dataset} is decided by: {', '.join(terms)}.{otherwise}"
 
 
 def _doubtful_deciders(spec: Spec) -> list[str]:
     terms = named(spec.rewards)
-    deciding = spec.deciding(spec.watched_set) if spec.watched_set else []
+    deciding = spec.deciding(spec.watched_set) if spec.watched_set and not spec.has_environment_term else []
     graders = [
         name for name, term in spec.terms_for(spec.watched_set).items() if not term.regex and term.correct is None
     ]

@@ -1,6 +1,7 @@
 """Child processes that leave nothing behind."""
 
 import ctypes
+import resource
 import signal
 import socket
 import sys
@@ -25,3 +26,10 @@ def adopt_orphans() -> None:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
+
+
+def allow_many_connections() -> None:
+    """Raises the limit on open files as far as it goes, for this process and those that it starts."""
+    if sys.platform == "linux":
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import shutil
-import tempfile
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 from rljob_api import InputError, RLJob, pod
 from rljob_trainer.algorithms.base import Algorithm, Data, algorithm_of, encoders_of
 from rljob_trainer.data.datasets import Datasets, DataSummary
+from rljob_trainer.environments.pods import workers_for
 from rljob_trainer.metrics.sinks import trackers
 from rljob_trainer.metrics.sinks.console import Console
 from rljob_trainer.metrics.sinks.journal import Journal
@@ -125,9 +124,12 @@ def _check_and_claim(context: Context, job: RLJob) -> Checked:
     renderer = orchestrator.create(Renderer, spec.model)
     sets = orchestrator.create(Datasets, spec, encoders_of(spec), renderer, output / "data-cache")
 
-    context.begin_stage("loading the rewards")
-    scorer = orchestrator.create(RewardScorer, spec, _copy_of_code(context))
-    found = orchestrator.call(scorer, preflight, spec, sets, renderer, is_new)  # type: ignore[arg-type]
+    context.begin_stage("loading the rewards" + (" and the environment" if spec.environment else ""))
+    code = context.exits.enter_context(context.pod_context.copy_of_code(spec.code_maps))
+    scorer = orchestrator.create(RewardScorer, spec, code)
+    workers = orchestrator.create(workers_for, spec.environment, code, dict(context.pod_context.variables))
+    checks = orchestrator.submit(scorer, preflight, spec, sets, renderer, workers, is_new)  # type: ignore[arg-type]
+    found = orchestrator.result(checks)
     for finding in found.findings:
         if finding.is_final:
             raise InputError(finding.text)
@@ -136,18 +138,8 @@ def _check_and_claim(context: Context, job: RLJob) -> Checked:
     checksums = context.world.on_leader(lambda: claim(found.data))
     orchestrator.call(sets, Datasets.remove_other_files)
     warnings = [finding.text for finding in found.findings]
-    return Checked(
-        Data(sets, renderer, scorer, found.data), yardstick_of(spec, found.data, found.code), checksums, warnings
-    )
-
-
-def _copy_of_code(context: Context) -> Path:
-    """A kubelet updates a ConfigMap in place, and an edit would reach only the workers that start after it."""
-    copy = Path(context.exits.enter_context(tempfile.TemporaryDirectory(prefix="rljob-code-")))
-    for name in {term.python.config_map for term in context.spec.rewards if term.python and term.python.config_map}:
-        shutil.copytree(context.pod_context.config_maps / name, copy / name, ignore=shutil.ignore_patterns("..*"))
-        (copy / name).chmod(0o700)  # it came with the mode of a read-only volume
-    return copy
+    yardstick = yardstick_of(spec, found.data, found.code, found.environment.code)
+    return Checked(Data(sets, renderer, scorer, workers, found.data), yardstick, checksums, warnings)
 
 
 def _origin(context: Context, job: RLJob) -> Origin | None:

@@ -1,0 +1,100 @@
+"""What runs in a worker process: the user's code, behind a WebSocket server on loopback."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from aiohttp import web
+
+from rljob_api.environment import Environment
+from rljob_api.errors import InputError
+from rljob_trainer.environments.players.agent import AgentPlayer
+from rljob_trainer.environments.players.base import Player, Policy
+from rljob_trainer.environments.players.gym import GymPlayer
+from rljob_trainer.environments.players.open_env import OpenEnvPlayer
+from rljob_trainer.environments.players.tools import FactoryPlayer, ToolsPlayer
+from rljob_trainer.environments.protocol import (
+    MAX_MIB,
+    ROUTE,
+    Channel,
+    Description,
+    Disconnected,
+    Failure,
+    Start,
+    accept,
+    check_key,
+)
+from rljob_trainer.rewards.errors import RewardBug
+from rljob_trainer.rewards.user_code import UserCode
+
+
+class Worker:
+    """If the code cannot be loaded, every episode is told why."""
+
+    def __init__(self, settings: Environment, folder: str | None, key: str) -> None:
+        self._key = key
+        self._code = UserCode(folder)
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        self._port: int = self._socket.getsockname()[1]
+        self._app = web.Application(client_max_size=MAX_MIB << 20)
+        self._app.add_routes([web.get(ROUTE, self._handle)])
+        self._player: Player | InputError
+        try:
+            self._player = self._load(settings)
+        except InputError as error:
+            self._player = error
+
+    async def listen(self) -> int:
+        """It returns the port."""
+        runner = web.AppRunner(self._app, access_log=None)
+        await runner.setup()
+        await web.SockSite(runner, self._socket, backlog=4096).start()
+        return self._port
+
+    def _load(self, settings: Environment) -> Player:
+        load = self._code.load
+        if settings.tools:
+            return ToolsPlayer(list(map(load, settings.tools)))
+        if settings.factory:
+            return FactoryPlayer(load(settings.factory))
+        if settings.gym:
+            return GymPlayer(load(settings.gym))
+        if settings.agent:
+            agent = AgentPlayer(load(settings.agent), f"http://127.0.0.1:{self._port}")
+            self._app.add_routes(agent.routes())
+            return agent
+        assert settings.open_env
+        return OpenEnvPlayer(settings.open_env)
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        """The orchestrator hangs up first, so that a lost connection always means a lost worker."""
+        check_key(request, self._key)
+        response, channel = await accept(request)
+        with suppress(Disconnected):
+            first = await channel.receive()
+            if isinstance(self._player, InputError):
+                await channel.send(Failure.of(self._player))
+            elif isinstance(first, Start):
+                await self._play_while_wanted(self._player, first, channel)
+            else:
+                await channel.send(Description(code=self._code.digest(), gives_reward=self._player.gives_reward))
+            await channel.receive()
+        return response
+
+    async def _play_while_wanted(self, player: Player, start: Start, channel: Channel) -> None:
+        async def play() -> None:
+            with suppress(Disconnected):
+                try:
+                    await channel.send(await player.play(start, policy))
+                except InputError as error:
+                    await channel.send(Failure.of(RewardBug(str(error))))
+                except (Exception, asyncio.CancelledError) as error:  # the user's code may raise the latter by itself
+                    await channel.send(Failure.of(self._code.as_failure(error)))
+
+        policy = Policy(channel)
+        playing = asyncio.create_task(play())
+        try:
+            await policy.listen()
+        finally:
+            playing.cancel()
+            await playing

@@ -1,0 +1,94 @@
+"""Loading an environment, and playing a few rows up to their first prompt, before any model loads."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from rljob_api import InputError, Spec
+from rljob_api.errors import JobError
+from rljob_trainer.data.datasets import Datasets
+from rljob_trainer.environments.base import Sampling
+from rljob_trainer.environments.episode import Episode, Rules
+from rljob_trainer.environments.multi_turn import failure_at
+from rljob_trainer.environments.protocol import Describe, Description, Failure, WorkerEnded
+from rljob_trainer.environments.workers import Workers
+from rljob_trainer.generation.engine import Request, Response
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.errors import CompletionBug, RewardBug, RewardError
+from rljob_trainer.rewards.trial import Finding, trial_prompts
+from rljob_trainer.types import Prompt
+
+
+@dataclass(frozen=True)
+class Tried:
+    """What has been found. It is empty for a job without an environment."""
+
+    code: str | None = None  # changes when the user's code does
+    first_prompts: dict[str, list[int]] = field(default_factory=dict)  # by the title of a set
+    findings: list[Finding] = field(default_factory=list)
+
+
+class _Asked(Exception):
+    def __init__(self, ids: list[int]) -> None:
+        self.ids = ids
+
+
+class _NoEngine:
+    """It ends the episode with the first prompt that it is given."""
+
+    async def generate(self, request: Request) -> Response:
+        raise _Asked(request.prompt)
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+async def try_environment(workers: Workers, spec: Spec, data: Datasets, renderer: Renderer, plays: bool) -> Tried:
+    """An InputError says that it will never work."""
+    rules = Rules(spec, renderer)
+    if (rules.settings.max_tokens or 0) > renderer.max_length:
+        raise InputError(f"environment.maxTokens is above the {renderer.max_length} tokens of {spec.model.name}.")
+    description = await _describe(workers)
+    if not description.gives_reward and not all(map(spec.terms_for, spec.data.set_names)):
+        raise InputError("The environment has no get_reward(), so each set needs a term in spec.rewards.")
+
+    places = asyncio.Semaphore(rules.settings.concurrency)
+    trials = list(trial_prompts(data)) if plays else []
+    results = await asyncio.gather(*(_first_prompt(workers, rules, prompt, places) for _, prompt in trials))
+    first_prompts: dict[str, list[int]] = {}
+    errors = []
+    for (title, _), result in zip(trials, results, strict=True):
+        if isinstance(result, RewardError):
+            errors.append(result)
+        else:
+            first_prompts.setdefault(title, result)
+    is_certain = all(isinstance(error, RewardBug) and not isinstance(error, CompletionBug) for error in errors)
+    is_final = is_certain and not first_prompts
+    findings = [Finding(f"{str(error).rstrip('.')}. That was in a trial.", True, is_final) for error in errors[:1]]
+    return Tried(description.code, first_prompts, findings)
+
+
+async def _describe(workers: Workers) -> Description:
+    try:
+        async with workers.connect() as channel:
+            await channel.send(Describe())
+            answer = await channel.receive()
+        if isinstance(answer, Description):
+            return answer
+        raise answer.error() if isinstance(answer, Failure) else RewardError("it does not describe itself")
+    except JobError as error:
+        kind = InputError if isinstance(error, InputError | WorkerEnded) else JobError
+        raise kind(f"The environment cannot be loaded: {error}") from None
+
+
+async def _first_prompt(
+    workers: Workers, rules: Rules, prompt: Prompt, places: asyncio.Semaphore
+) -> list[int] | RewardError:
+    episode = Episode(rules, _NoEngine(), Sampling(1, 1, 0, 1, 0), "trial")
+    try:
+        async with places, workers.connect() as channel:
+            await episode.play(channel, rules.start(prompt))
+    except _Asked as asked:
+        return asked.ids
+    except RewardError as error:
+        return failure_at(prompt, error)
+    raise AssertionError("an episode cannot end without a turn")

@@ -14,13 +14,13 @@ spec:
     validation:
       - name: held-out
         seeds: {first: 10000, count: 64}
-  environment: {gym: "doors:Doors", configMap: doors, maxTurns: 3}
+  environment: {gym: "doors:Doors", configMap: doors, maxTurns: 3, maxTokens: 128}
   grpo: {promptsPerStep: 8, generationsPerPrompt: 8, maxNewTokens: 3}
   optimizer: {learningRate: 1.0e-5}
   validation: {everySteps: 4}
   stop: {metric: accuracy, threshold: 0.8}
   checkpoint: {keepBest: 0}
-  maxSteps: 60
+  maxSteps: 40
   trainer: {gpus: 0}
   generation: {engine: transformers, gpus: 0}
 ---
@@ -33,29 +33,29 @@ data:
     import random
     import re
 
-    COLOURS = ["red", "blue", "green", "white", "black", "yellow"]
-    ROOMS = 3
+    COLOURS = ["red", "blue", "green", "white", "black", "yellow", "pink", "brown", "purple", "orange", "silver", "gold"]
 
 
     class Doors:
-        """Each room has a safe door and a trap. The first colour in a reply is the door that is taken."""
+        """Two rooms each have one open door. The exit has the colour of the first, which is not said again.
+
+        The first colour in a reply is the door that is taken, and a wrong one ends the game.
+        """
 
         def reset(self, seed):
-            self.random = random.Random(seed)
-            self.rooms_left = ROOMS
-            return self.enter()
-
-        def enter(self):
-            self.safe, trap = self.random.sample(COLOURS, 2)
-            signs = [f"The {self.safe} door is safe.", f"The {trap} door is a trap."]
-            self.random.shuffle(signs)
-            return " ".join([*signs, "Which colour do you take?"])
+            first, second = random.Random(seed).sample(COLOURS, 2)
+            self.rooms = [
+                (f"Open door: {first}\nWhich colour is the first door?", first),
+                (f"Open door: {second}\nWhich colour is the second door?", second),
+                ("Now go back. Which colour was the first door?", first),
+            ]
+            return self.rooms[0][0]
 
         def step(self, reply):
+            _, right = self.rooms.pop(0)
             taken = re.search("|".join(COLOURS), reply.lower())
-            if not taken or taken[0] != self.safe:
-                return "You fall.", 0, True
-            self.rooms_left -= 1
-            if not self.rooms_left:
-                return "You are out.", 1 / ROOMS, True
-            return self.enter(), 1 / ROOMS, False
+            if not taken or taken[0] != right:
+                return "You are lost.", 0, True
+            if not self.rooms:
+                return "You are out.", 1 / 3, True
+            return self.rooms[0][0], 1 / 3, False

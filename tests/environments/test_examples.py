@@ -16,7 +16,9 @@ EXAMPLES = ROOT / "examples/environments"
 
 
 def play(stage, name, script, rows):
-    manifest = read_manifest(EXAMPLES / f"{name}.yaml", ["spec.grpo.maxNewTokens=100"])  # a script spells its words out
+    manifest = read_manifest(
+        EXAMPLES / f"{name}.yaml", ["spec.grpo.maxNewTokens=100", "spec.environment.maxTokens=2048"]
+    )  # a script spells its words out
     write_config_maps(manifest, stage.folder / name)
     return asyncio.run(stage.run(manifest.jobs[0].spec, script, rows, config_maps=stage.folder / name))
 
@@ -36,7 +38,7 @@ def test_their_code_passes_the_linter(tmp_path):
 
 def test_doors(stage):
     def script(prompt):
-        return re.findall(r"(\w+) door is safe", prompt)[-1]
+        return re.findall(r"Open door: (\w+)", prompt)[0 if "go back" in prompt else -1]
 
     assert all(each.score.correct and len(each.turns) == 3 for each in play(stage, "doors", script, seeds(4)))
 

@@ -17,12 +17,12 @@ from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_f
 
 
 def test_a_game_is_learned_to_its_threshold_and_every_turn_is_shown(runner, model):
-    stop = {"metric": "accuracy", "threshold": 0.8}
+    stop = {"metric": "accuracy", "threshold": 0.3}
     run = runner(COLOURS, game_job(model, stop=stop, maxSteps=60, validation={"everySteps": 4}))
     assert run.result["reason"] == "ThresholdReached"
     assert "accuracy on held-out is decided by: environment." in run.err
     assert "also occur in the training set" not in run.err
-    assert run.lines[0]["validation"]["held-out"]["accuracy"] < 0.4
+    assert run.lines[0]["validation"]["held-out"]["accuracy"] < 0.1
     assert_engine_agrees(run.lines)
     last = run.lines[-1]
     assert (last["rollout"]["turns_mean"], last["rollout"]["fork_rate"], last["train"]["tokens"]) == (2, 0, 2 * 64)

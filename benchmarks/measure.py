@@ -29,7 +29,7 @@ class Peer:
     """How TRL is set up."""
 
     micro_batch: int
-    settings: Json = field(default_factory=dict)  # more fields of GRPOConfig or RewardConfig
+    settings: Json = field(default_factory=dict)  # more fields of its trainer's config
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,8 @@ def run_trl_on(spec: Spec, peer: Peer, data: Json) -> Measured:
     bfloat16 = compute_dtype(spec.model.dtype, device) == torch.bfloat16
     judges = [place for place, name in enumerate(named(spec.rewards)) if name in spec.deciding(spec.watched_set)]
     settings = {"spec": spec.to_json(), "judges": judges, "bfloat16": bfloat16, **data, **vars(peer)}
+    shape = spec.step_shape
+    settings["batch"] = shape.sequences // shape.together * (spec.grpo.updates_per_step if spec.grpo else 1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(settings))
         command = [str(TOOLS / "trl/bin/python"), "-P", str(ROOT / "benchmarks/trl_peer.py"), folder]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
 from rljob_trainer.rewards.math_match import math_match
 from rljob_trainer.rewards.text_match import exact_match
@@ -72,7 +72,7 @@ def main(job: dict[str, Any], output: Path) -> None:
     name = spec["model"]["name"]
     grpo = spec.get("grpo")
     device = "cuda" if spec["trainer"]["gpus"] else "cpu"
-    batch = grpo["promptsPerStep"] * grpo["generationsPerPrompt"] if grpo else spec["rewardModel"]["pairsPerStep"]
+    batch = job["batch"]
     common = {
         "output_dir": output,
         "use_cpu": device == "cpu",
@@ -95,7 +95,12 @@ def main(job: dict[str, Any], output: Path) -> None:
     } | job["settings"]
     tokenizer = AutoTokenizer.from_pretrained(name)
     train = Dataset.from_list(job["train"])
-    if not grpo:
+    if "sft" in spec or "dpo" in spec:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        configure, kind = (SFTConfig, SFTTrainer) if "sft" in spec else (DPOConfig, DPOTrainer)
+        config = configure(**common, max_length=None, train_sampling_strategy="sequential")
+        trainer = kind(model, args=config, train_dataset=train, processing_class=tokenizer)
+    elif not grpo:
         model = AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32)
         config = RewardConfig(**common, max_length=None, train_sampling_strategy="sequential")
         trainer = RewardTrainer(model, config, train_dataset=train, processing_class=tokenizer)

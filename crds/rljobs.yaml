@@ -63,6 +63,11 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
+                  fromJob:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                    type: string
+                    description: 'In place of name: an RLJob of this namespace. This job waits for it, then starts from its best model.'
                   revision:
                     maxLength: 2048
                     minLength: 1
@@ -115,9 +120,10 @@ spec:
                         type: array
                         description: Names of the linear layers to adapt, such as q_proj. By default all but the output head.
                     type: object
-                required:
-                - name
                 type: object
+                x-kubernetes-validations:
+                - message: set exactly one of name, fromJob
+                  rule: has(self.name) != has(self.fromJob)
               data:
                 description: The training and validation data, and how a row becomes a prompt.
                 properties:
@@ -180,12 +186,17 @@ spec:
                             maxLength: 2048
                             minLength: 1
                             type: string
-                            description: The column of each row's own system prompt. It is read only if it is named here.
+                            description: The column of each row's own system prompt. Only SFT reads it without being told.
                           tools:
                             maxLength: 2048
                             minLength: 1
                             type: string
-                            description: The column of tool schemas, for the chat template. It is read only if it is named here.
+                            description: The column of tool schemas, for the chat template. Only SFT reads it without being told.
+                          completion:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: The column of replies that SFT learns, as text or messages.
                           chosen:
                             maxLength: 2048
                             minLength: 1
@@ -276,12 +287,17 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of each row's own system prompt. It is read only if it is named here.
+                              description: The column of each row's own system prompt. Only SFT reads it without being told.
                             tools:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of tool schemas, for the chat template. It is read only if it is named here.
+                              description: The column of tool schemas, for the chat template. Only SFT reads it without being told.
+                            completion:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of replies that SFT learns, as text or messages.
                             chosen:
                               maxLength: 2048
                               minLength: 1
@@ -389,12 +405,17 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of each row's own system prompt. It is read only if it is named here.
+                              description: The column of each row's own system prompt. Only SFT reads it without being told.
                             tools:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of tool schemas, for the chat template. It is read only if it is named here.
+                              description: The column of tool schemas, for the chat template. Only SFT reads it without being told.
+                            completion:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of replies that SFT learns, as text or messages.
                             chosen:
                               maxLength: 2048
                               minLength: 1
@@ -656,6 +677,63 @@ spec:
                       klCoefficient: 0
                       klEstimator: k3
                       normalize: token
+                  teacher:
+                    description: On-policy distillation from a model with the same vocabulary. With the transformers engine it has no pods.
+                    properties:
+                      name:
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                        description: A name on the hub, a folder, or an s3:// folder.
+                      fromJob:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                        type: string
+                        description: An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint.
+                      revision:
+                        maxLength: 2048
+                        minLength: 1
+                        type: string
+                        description: A branch, tag or commit on the hub.
+                      trustRemoteCode:
+                        default: false
+                        description: Run the Python code in this model's repository.
+                        type: boolean
+                      weight:
+                        default: 1
+                        description: Each token's advantage gains this times the teacher's log-probability less the sampler's.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      replicas:
+                        default: 1
+                        description: vLLM pods that serve it.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      gpus:
+                        default: 1
+                        description: GPUs of each, used with tensor parallelism. 0 is the CPU.
+                        maximum: 72
+                        minimum: 0
+                        type: integer
+                      args:
+                        default: []
+                        description: More arguments for vllm serve.
+                        items:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                        maxItems: 128
+                        type: array
+                      template:
+                        type: object
+                        description: A partial pod template, merged into those pods. The container is named teacher.
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set exactly one of name, fromJob
+                      rule: '(has(self.name) ? 1 : 0) + (has(self.fromJob) ? 1 : 0) == 1'
                 type: object
                 x-kubernetes-validations:
                 - message: updatesPerStep cannot exceed promptsPerStep times generationsPerPrompt
@@ -677,6 +755,63 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                type: object
+              sft:
+                description: Supervised fine-tuning on the assistant's turns. With rewards, a validation also generates answers.
+                properties:
+                  samplesPerStep:
+                    default: 32
+                    description: Data rows in a step.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxTokens:
+                    default: 4096
+                    description: A longer conversation is cut here and counted. One with nothing left to learn is skipped and counted.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxNewTokens:
+                    default: 512
+                    description: The longest answer of a validation that generates.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+              dpo:
+                description: Direct preference optimization, against the model that the job starts from.
+                properties:
+                  pairsPerStep:
+                    default: 32
+                    description: Pairs in a step.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  maxTokens:
+                    default: 2048
+                    description: A longer conversation is cut here and counted. A pair that becomes equal is skipped and counted.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  beta:
+                    default: 0.1
+                    description: The higher, the nearer the model stays to its start.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  loss:
+                    default: sigmoid
+                    description: ipo pulls the margin of a mean token to 1 / (2 beta), and no further.
+                    enum:
+                    - sigmoid
+                    - ipo
+                    type: string
+                    maxLength: 7
+                  sftWeight:
+                    default: 0
+                    description: Adds this times the SFT loss of the chosen replies.
+                    minimum: 0
+                    type: number
                 type: object
               rewards:
                 default: []
@@ -735,13 +870,13 @@ spec:
                       - pattern
                       type: object
                     model:
-                      description: The score of a reward model.
+                      description: 'The score of a reward model: a sequence classifier with one output.'
                       properties:
                         name:
                           maxLength: 2048
                           minLength: 1
                           type: string
-                          description: 'A sequence classifier with one output: a name on the hub, or a folder.'
+                          description: A name on the hub, a folder, or an s3:// folder.
                         fromJob:
                           maxLength: 253
                           pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
@@ -753,7 +888,7 @@ spec:
                           type: string
                           description: A branch, tag or commit on the hub.
                         trustRemoteCode:
-                          description: Run the Python code in the reward model's repository.
+                          description: Run the Python code in this model's repository.
                           type: boolean
                       type: object
                       x-kubernetes-validations:
@@ -952,7 +1087,7 @@ spec:
                 - message: template is for the environment's own pods, so it needs replicas above 0
                   rule: '!has(self.template) || self.replicas > 0'
               errorPolicy:
-                description: What happens when a reward call fails.
+                description: What happens when a reward call or an episode fails.
                 properties:
                   retries:
                     default: 2
@@ -1038,7 +1173,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The longest completion. By default grpo.maxNewTokens.
+                    description: The longest completion. By default maxNewTokens of grpo or sft.
                 type: object
                 x-kubernetes-validations:
                 - message: 'at temperature 0 all samples are the same: raise it, or set samplesPerPrompt to 1'
@@ -1068,7 +1203,7 @@ spec:
                     - AtLeast
                     - AtMost
                     type: string
-                    description: By default AtMost for loss and truncation_rate, else AtLeast.
+                    description: By default AtMost for loss, truncation_rate and teacher_kl, else AtLeast.
                     maxLength: 7
                   consecutive:
                     default: 1
@@ -1087,7 +1222,7 @@ spec:
                 - message: 'metric and threshold go together: set both or neither'
                   rule: has(self.metric) == has(self.threshold)
                 - message: 'this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%'
-                  rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['accuracy', 'pass_at_k', 'truncation_rate']) || (self.threshold >= 0.0 && self.threshold <= 1.0)"
+                  rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['accuracy', 'pass_at_k', 'truncation_rate', 'token_accuracy']) || (self.threshold >= 0.0 && self.threshold <= 1.0)"
                 - message: this metric is never negative, so the threshold cannot be
                   rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['loss', 'mean_tokens']) || self.threshold >= 0.0"
               checkpoint:
@@ -1133,6 +1268,24 @@ spec:
                 x-kubernetes-validations:
                 - message: set exactly one of job, path
                   rule: '(has(self.job) ? 1 : 0) + (has(self.path) ? 1 : 0) == 1'
+              export:
+                description: Where the best model goes, with a model card, before the job is Complete. No GPU is held meanwhile.
+                properties:
+                  uri:
+                    description: A folder, s3://BUCKET/FOLDER or hf://OWNER/NAME. In a cluster, a relative folder is on the job's claim.
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                  template:
+                    type: object
+                    description: A partial pod template. The container is named export, and has the trainer's variables, volumes and account.
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - uri
+                type: object
+                x-kubernetes-validations:
+                - message: uri must be a folder, s3://BUCKET/FOLDER or hf://OWNER/NAME
+                  rule: "!self.uri.contains('://') || self.uri.matches('^(s3://[^/ @]+(/.*)?|hf://[^/ @]+/[^/ @]+/?)$')"
               logging:
                 description: What is logged beside metrics.jsonl and Prometheus.
                 properties:
@@ -1228,7 +1381,7 @@ spec:
                   compile: auto
                   stepTimeoutSeconds: 3600
               generation:
-                description: The inference engine that samples the rollouts. A reward-model job has no use for it.
+                description: The inference engine that samples the rollouts. A job without rewards or a teacher has no use for it.
                 properties:
                   engine:
                     default: vllm
@@ -1345,12 +1498,12 @@ spec:
             - data
             type: object
             x-kubernetes-validations:
-            - message: set exactly one of grpo, rewardModel
-              rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) == 1'
+            - message: set exactly one of grpo, rewardModel, sft, dpo
+              rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) + (has(self.sft) ? 1 : 0) + (has(self.dpo) ? 1 : 0) == 1'
             - message: environment needs grpo
               rule: '!has(self.environment) || (has(self.grpo))'
-            - message: 'rewards: grpo needs at least one, and rewardModel takes none. An environment counts as one, unless it has only tools'
-              rule: (has(self.grpo)) == (size(self.rewards) > 0 || (has(self.environment) && !has(self.environment.tools)))
+            - message: 'rewards: grpo needs at least one, and rewardModel or dpo takes none. A teacher counts as one. So does an environment, unless it has only tools'
+              rule: 'size(self.rewards) > 0 ? !(has(self.rewardModel) || has(self.dpo)) : !(has(self.grpo)) || (has(self.environment) && !has(self.environment.tools)) || (has(self.grpo) && has(self.grpo.teacher))'
             - message: no reward may be named environment, which is the name of the environment's own
               rule: "!has(self.environment) || self.rewards.all(r, !has(r.name) || r.name != 'environment')"
             - message: a reward's datasets must be names from data.mixture or data.validation, or train for data.train
@@ -1361,17 +1514,27 @@ spec:
               rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)
             - message: 'a job with maxSteps: 0 only validates, so it needs a set in data.validation'
               rule: self.maxSteps > 0 || size(self.data.validation) > 0
+            - message: 'a job with maxSteps: 0 saves no model, so it has none to export'
+              rule: self.maxSteps > 0 || !has(self.export)
             - message: 'stop needs a validation set to measure: add one to data.validation'
               rule: '!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) > 0'
             - message: stop.dataset must name one of data.validation
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
-            - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
+            - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME. With a teacher there is also teacher_kl'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+            - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true. With a teacher there is also teacher_kl'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
-            - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_')"
+            - message: 'stop.metric: an SFT job reports only accuracy, loss, token_accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'loss', 'token_accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+            - message: 'stop.metric: an SFT job reports only loss, token_accuracy, reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['loss', 'token_accuracy', 'reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+            - message: 'stop.metric: an SFT job reports only loss, token_accuracy, unless it has rewards'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) == 0) || self.stop.metric in ['loss', 'token_accuracy']"
+            - message: 'stop.metric: a DPO job reports only accuracy, loss, margin'
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.dpo)) || self.stop.metric in ['accuracy', 'loss', 'margin']"
             - message: 'stop.metric: in reward_NAME, NAME must be the name of exactly one reward, which applies to that set'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || ((has(self.environment) && !has(self.environment.tools)) && self.stop.metric == 'reward_environment') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
             - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
@@ -1383,27 +1546,31 @@ spec:
             - message: 'generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server'
               rule: '!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
-              message: 'model cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'model cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
-              message: 'data cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'data cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.grpo) == has(oldSelf.grpo) && (!has(self.grpo) || self.grpo == oldSelf.grpo)
-              message: 'grpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'grpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewardModel) == has(oldSelf.rewardModel) && (!has(self.rewardModel) || self.rewardModel == oldSelf.rewardModel)
-              message: 'rewardModel cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'rewardModel cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+            - rule: has(self.sft) == has(oldSelf.sft) && (!has(self.sft) || self.sft == oldSelf.sft)
+              message: 'sft cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+            - rule: has(self.dpo) == has(oldSelf.dpo) && (!has(self.dpo) || self.dpo == oldSelf.dpo)
+              message: 'dpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
-              message: 'rewards cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'rewards cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.environment) == has(oldSelf.environment) && (!has(self.environment) || self.environment == oldSelf.environment)
-              message: 'environment cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'environment cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
-              message: 'optimizer cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'optimizer cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)
-              message: 'validation cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'validation cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
-              message: 'resumeFrom cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'resumeFrom cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
-              message: 'seed cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'seed cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              message: 'storage cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'storage cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
           status:
             description: What the job is doing, and what it has reached.
             properties:
@@ -1626,6 +1793,35 @@ spec:
                   - claimName
                   - path
                   type: object
+              policyRuns:
+                type: object
+                description: The run folders of model.fromJob and of the teacher's fromJob.
+                additionalProperties:
+                  description: A folder on a volume.
+                  properties:
+                    claimName:
+                      description: The volume's claim.
+                      type: string
+                    path:
+                      description: The folder, relative to the volume's root.
+                      type: string
+                  required:
+                  - claimName
+                  - path
+                  type: object
+              ending:
+                description: How training ended. It is set when an export begins, and becomes the condition Complete once that is done.
+                properties:
+                  reason:
+                    description: The cause, in one word.
+                    type: string
+                  message:
+                    description: The cause, in a sentence.
+                    type: string
+                required:
+                - reason
+                - message
+                type: object
               startTime:
                 type: string
                 description: When the job started or was last resumed.
@@ -1644,3 +1840,5 @@ spec:
           rule: self.metadata.name.matches('^[a-z]([a-z0-9-]{0,38}[a-z0-9])?$')
         - message: resumeFrom.job names this job itself. For an earlier job of the same name, use resumeFrom.path
           rule: '!has(self.spec.resumeFrom) || !has(self.spec.resumeFrom.job) || self.spec.resumeFrom.job != self.metadata.name'
+        - message: model.fromJob names this job itself, which would wait for ever
+          rule: '!has(self.spec.model.fromJob) || self.spec.model.fromJob != self.metadata.name'

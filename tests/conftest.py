@@ -5,13 +5,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import hypothesis
 import pytest
-import requests
 
-from rljob_trainer.runtime.processes import free_port
 from tests.helpers import Runner
 from tools import tiny
-from tools.cluster.process import Process, wait_until
-from tools.programs import TOOLS, program
+from tools.minio import minio
+from tools.programs import TOOLS
 
 collect_ignore = ["node"]  # it is for `make test-node`, which names it
 os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
@@ -85,20 +83,5 @@ def web_folder(tmp_path):
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """A real S3 server on loopback, with one bucket: a client, and the variables that reach it."""
-    import s3fs
-
-    folder = tmp_path_factory.mktemp("minio")
-    address = f"127.0.0.1:{free_port()}"
-    key = "tester"
-    secret = "made-up-secret"
-    settings = {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": secret, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
-    command = [program("minio"), "server", "--quiet", "--address", address, "store"]
-    server = Process(command, folder / "log", os.environ | settings | {"HOME": str(folder)})
-    try:
-        wait_until(lambda: requests.get(f"http://{address}/minio/health/cluster", timeout=5).ok, "MinIO")
-        store = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=f"http://{address}")
-        store.mkdir("bucket")
-        variables = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret}
-        yield store, variables | {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-    finally:
-        server.kill()
+    with minio(tmp_path_factory.mktemp("minio"), "bucket") as started:
+        yield started

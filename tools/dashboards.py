@@ -143,6 +143,31 @@ def _job() -> str:
                 {"loss": _last("rljob_train_loss"), "gradient norm": _last("rljob_train_grad_norm")},
             ),
         ],
+        "SFT, DPO and distillation": [
+            _lines(
+                "Token accuracy (SFT)",
+                "percentunit",
+                "Learned tokens that the model would have chosen too. Far above validation's, it overfits.",
+                {"training": _last("rljob_train_token_accuracy")},
+            ),
+            _lines(
+                "Preferences (DPO)",
+                "short",
+                "The margin should grow. If chosen falls far below 0, raise dpo.beta or dpo.sftWeight.",
+                {
+                    "accuracy": _last("rljob_train_accuracy"),
+                    "margin": _last("rljob_train_margin"),
+                    "chosen": _last("rljob_train_rewards_chosen_mean"),
+                    "rejected": _last("rljob_train_rewards_rejected_mean"),
+                },
+            ),
+            _lines(
+                "KL to the teacher",
+                "short",
+                "Nats a token, on the student's own samples. It should fall.",
+                {"teacher_kl": _last("rljob_train_teacher_kl")},
+            ),
+        ],
         "Episodes": [
             _lines(
                 "Turns and tool calls",

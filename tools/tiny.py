@@ -101,6 +101,23 @@ def reward_model_job(model: Path | str, /, name: str = "tiny-rm", **changes: Any
     return _job(name, patched(spec, changes))
 
 
+def sft_job(model: Path | str, /, name: str = "tiny-sft", **changes: Any) -> Json:
+    """`changes` are applied as in `policy_job`."""
+    spec = policy_job(model, grpo=None, rewards=None, sft={"samplesPerStep": 6, "maxNewTokens": 2})["spec"]
+    return _job(name, patched(spec, changes))
+
+
+def dpo_job(model: Path | str, /, name: str = "tiny-dpo", **changes: Any) -> Json:
+    """`changes` are applied as in `policy_job`."""
+    spec = reward_model_job(model, rewardModel=None, dpo={"pairsPerStep": 7})["spec"]
+    return _job(name, patched(spec, changes))
+
+
+def after(job: str) -> Json:
+    """As a job's `model`."""
+    return {"name": None, "fromJob": job}
+
+
 def nested_json(document: Json, depth: int) -> bytes:
     """With each "NESTED" replaced by lists that are too deep for json.dumps."""
     return json.dumps(document).replace('"NESTED"', "[" * depth + "]" * depth).encode()

@@ -14,9 +14,10 @@ from rljob_api.manifest import read_manifest
 from rljob_api.redact import printable, redact
 from rljob_api.rewards import named
 from rljob_cli import plan
-from rljob_cli.local import as_in_manifest, located, write_config_maps
+from rljob_cli.local import as_in_manifest, before_training, located, write_config_maps
 from rljob_trainer.algorithms.base import encoders_of
-from rljob_trainer.data.datasets import Datasets, DataSummary
+from rljob_trainer.data.cache import Dataset
+from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.environments.workers import LocalWorkers
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
@@ -38,7 +39,7 @@ def check(arguments: Namespace) -> None:
             print(printable(as_in_manifest(text, config_maps)), flush=True)
 
         try:
-            for job in manifest.jobs:
+            for job in before_training(manifest):
                 spec = located(job, arguments.file, config_maps)
                 faults += _check_one(job.metadata.name, spec, arguments, Path(scratch), say)
             if faults:
@@ -58,11 +59,11 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
     sets = Datasets(spec, encoders_of(spec), renderer, scratch / "data")
     say("\n".join(_sizes(sets, whole=arguments.all)))
     if not spec.environment:
-        _show_prompts({title: each.sequences(0)[0] for title, each in sets.by_title.items()}, sets, renderer, say)
+        _show_prompts({title: _first_row(each, renderer) for title, each in sets.by_title.items()}, sets, say)
 
     reward_models = [term for term, reward in named(spec.rewards).items() if reward.model]
-    found = asyncio.run(_preflight(spec, sets, renderer, scratch / "maps", reward_models))
-    _show_prompts(found.environment.first_prompts, sets, renderer, say)
+    found = asyncio.run(_preflight(name, spec, sets, renderer, scratch / "maps", reward_models))
+    _show_prompts({title: renderer.spell(ids) for title, ids in found.environment.first_prompts.items()}, sets, say)
     if any(trial.wrong.terms for trial in found.trials):
         say(f"\nRewards, for a row's gold answer and for {NON_ANSWER!r}:")
         say("\n".join(map(_scores, found.trials)))
@@ -71,7 +72,7 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
     for sentence in describe_deciding(spec):
         say(sentence)
 
-    memory = plan.describe(spec, arguments.gpu_memory, _longest(spec, found.data))
+    memory = plan.describe(spec, arguments.gpu_memory, found.data.longest(spec, renderer.max_length))
     say(f"\n{plan.as_text(name, memory)}\n")
     for finding in found.findings:
         if not finding.is_fault:
@@ -80,20 +81,17 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
     return faults if memory["fits"] else [*faults, f"{name} does not fit in memory."]
 
 
-async def _preflight(spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]) -> Preflight:
+async def _preflight(
+    name: str, spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]
+) -> Preflight:
     scorer = RewardScorer(spec, code, without)
     workers = LocalWorkers(spec.environment, code) if spec.environment else None
     try:
-        return await preflight(scorer, spec, sets, renderer, workers, tries=True)
+        return await preflight(scorer, name, spec, sets, renderer, workers, tries=True)
     finally:
         await scorer.close()
         if workers:
             await workers.close()
-
-
-def _longest(spec: Spec, data: DataSummary) -> int | None:
-    """An environment, or an algorithm that cuts its sequences, plans for its limit whatever the data."""
-    return None if spec.environment or spec.step_shape.max_tokens else data.longest(spec)
 
 
 def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
@@ -103,11 +101,18 @@ def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
         yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens.{rest}"
 
 
-def _show_prompts(firsts: dict[str, list[int]], sets: Datasets, renderer: Renderer, say: Callable[[str], None]) -> None:
+def _first_row(dataset: Dataset, renderer: Renderer) -> str:
+    """Its first sequence, and what is learned from that, if it is marked."""
+    ids = dataset.sequences(0)[0]
+    spans = [span for marked in dataset.marked(0)[:1] for span in marked.spans]
+    return renderer.spell(ids) + "".join(f"\nLearned: {renderer.spell(ids[start:end])!r}" for start, end in spans)
+
+
+def _show_prompts(firsts: dict[str, str], sets: Datasets, say: Callable[[str], None]) -> None:
     """`firsts` is by the title of a set. Validation sets are shown only by a job that trains on none."""
-    for title, ids in firsts.items():
+    for title, text in firsts.items():
         if sets.by_title[title] in sets.training or not sets.training:
-            say(f"\nThe first row of {title}, as the model sees it:\n{renderer.spell(ids)}")
+            say(f"\nThe first row of {title}, as the model sees it:\n{text}")
 
 
 def _scores(trial: Trial) -> str:

@@ -31,7 +31,7 @@ def unused_claims(claims: list[Json], jobs: list[Json], pods: list[Json]) -> lis
     used = {name for job in jobs for name in _claims_of_job(job)}
     for pod in pods:
         is_leaving_reader = LABEL in pod["metadata"].get("labels", {}) and "deletionTimestamp" in pod["metadata"]
-        used |= set() if is_leaving_reader else _claims_in(pod["spec"])
+        used |= set() if is_leaving_reader else _values_of("claimName", pod["spec"])
     return [
         claim
         for claim in claims
@@ -43,17 +43,22 @@ def unused_claims(claims: list[Json], jobs: list[Json], pods: list[Json]) -> lis
 
 def _claims_of_job(job: Json) -> set[str]:
     """Its own, those of its templates, and those of the jobs that it starts from."""
-    return {f"{job['metadata']['name']}-runs"} | _claims_in(job["spec"]) | _claims_in(job.get("status"))
+    names = {
+        job["metadata"]["name"],
+        *_values_of("fromJob", job["spec"]),
+        *_values_of("job", job["spec"].get("resumeFrom")),
+    }
+    return {f"{name}-runs" for name in names} | _values_of("claimName", [job["spec"], job.get("status")])
 
 
-def _claims_in(document: object) -> set[str]:
-    """Every claimName, at any depth."""
+def _values_of(key: str, document: object) -> set[str]:
+    """At any depth."""
     found = set()
     pending = [document]
     while pending:
         node = pending.pop()
         if isinstance(node, dict):
-            found |= {node["claimName"]} if isinstance(node.get("claimName"), str) else set()
+            found |= {node[key]} if isinstance(node.get(key), str) else set()
             pending += node.values()
         elif isinstance(node, list):
             pending += node

@@ -9,6 +9,7 @@ from typing import Any
 
 from rljob_api import InputError
 from rljob_api.inputs import Columns, Source
+from rljob_trainer.data.conversations import holds_conversations, to_conversation
 from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
 from rljob_trainer.types import Messages
 
@@ -31,6 +32,9 @@ def rows_of(source: Source) -> Iterator[dict[str, Any]]:
     if holds_preferences(first):
         for pair in (pair for cells in chain([first], records) for pair in to_preferences(cells, None)):
             yield {"prompt": pair.prompt, "chosen": _reply(pair.chosen), "rejected": _reply(pair.rejected)}
+    elif holds_conversations(first):
+        for conversation in (to_conversation(cells, None) for cells in chain([first], records)):
+            yield {"messages": conversation.messages, "trained": conversation.trained}
     else:
         has_answers = False
         for cells in chain([first], records):

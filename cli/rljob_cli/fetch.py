@@ -12,7 +12,7 @@ from pathlib import Path
 from rljob_api import InputError, Report
 from rljob_cli.remote_run import RemoteRun, open_run
 
-_REMADE = ("data-cache/", "weights/")  # a run makes these again
+_REMADE = ("data-cache/", "weights/", "from-jobs/")  # a run makes these again
 
 
 def fetch(arguments: Namespace) -> None:

@@ -1,10 +1,14 @@
-"""A manifest's ConfigMaps and relative paths, as files of this machine."""
+"""A manifest's ConfigMaps, relative paths and chains of jobs, on this machine."""
 
 import os
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 from rljob_api import InputError, RLJob, Spec, pod
+from rljob_api.inputs import Pretrained
 from rljob_api.manifest import Manifest
+from rljob_operator.decide import upstream
 from rljob_trainer.runtime.pod_context import PodContext
 
 
@@ -34,14 +38,55 @@ def relative_to(spec: Spec, base: Path) -> Spec:
     model = spec.model.replace(name=folder(spec.model.name))
     data = spec.data.map_sources(lambda source: source.replace(uri=path(source.uri)))
     resume_from = spec.resume_from and spec.resume_from.replace(path=path(spec.resume_from.path))
-    return spec.replace(model=model, data=data, rewards=rewards, resume_from=resume_from)
+    grpo = spec.grpo and spec.grpo.replace(
+        teacher=spec.teacher and spec.teacher.replace(name=folder(spec.teacher.name))
+    )
+    export = spec.export and spec.export.replace(uri=path(spec.export.uri))
+    return spec.replace(model=model, grpo=grpo, data=data, rewards=rewards, resume_from=resume_from, export=export)
+
+
+def in_order(manifest: Manifest) -> list[RLJob]:
+    """Each after those of the file that it waits for."""
+    jobs = {job.metadata.name: job for job in manifest.jobs}
+    for name, job in jobs.items():
+        for mismatch in upstream.mismatches(job, jobs):
+            raise InputError(f"{name}: {mismatch}")
+    try:
+        order = TopologicalSorter({name: job.spec.awaited_jobs for name, job in jobs.items()}).static_order()
+        return [jobs[name] for name in order if name in jobs]
+    except CycleError as error:
+        raise InputError(f"These jobs wait for each other, in a cycle: {', '.join(error.args[1][1:])}.") from None
+
+
+def before_training(manifest: Manifest) -> list[RLJob]:
+    """In order, and with the model that each chain starts from in place of its fromJob, which has the same shape."""
+    jobs: dict[str, RLJob] = {}
+
+    def origin(model: Any) -> Any:
+        if not model or not model.from_job:
+            return model
+        if model.from_job not in jobs:
+            raise InputError(
+                f"fromJob: {model.from_job} is not in the file, so its model is unknown. Name one like it, as in"
+                " --set spec.model.fromJob=null --set spec.model.name=NAME."
+            )
+        first = jobs[model.from_job].spec.model
+        known = {"name": first.name, "revision": first.revision, "from_job": None}
+        if isinstance(model, Pretrained):
+            known["chat_template"] = model.chat_template or first.chat_template
+        return model.replace(**known)
+
+    for job in in_order(manifest):
+        spec = job.spec
+        grpo = spec.grpo and spec.grpo.replace(teacher=origin(spec.teacher))
+        jobs[job.metadata.name] = job.replace(spec=spec.replace(model=origin(spec.model), grpo=grpo))
+    return list(jobs.values())
 
 
 def located(job: RLJob, manifest_file: Path, config_maps: Path) -> Spec:
     """For a command that reads a job's data and rewards itself. Other jobs are not looked for."""
     spec = relative_to(job.spec, manifest_file.resolve().parent)
-    own_inputs = spec.replace(rewards=[], resume_from=None)
-    return spec.replace(data=PodContext({pod.CONFIG_MAPS: str(config_maps)}).locate(own_inputs).data)
+    return PodContext({pod.CONFIG_MAPS: str(config_maps)}).with_data(spec)
 
 
 def as_in_manifest(message: str, config_maps: Path) -> str:

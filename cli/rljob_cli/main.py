@@ -115,7 +115,7 @@ def _refuse_address(output: Path | None) -> None:
     if output and (scheme := re.match(r"[A-Za-z][\w+.-]*:(?=/|$)", str(output))):
         raise InputError(
             f"--output must be on this machine, and not an address with {scheme[0]}//. Sending a model elsewhere is for"
-            " spec.export.uri, which this version lacks: copy the model's folder there when the job has ended."
+            " spec.export.uri."
         )
 
 

@@ -6,6 +6,7 @@ from rljob_api import RLJob, Status
 from rljob_api.base import Json
 from rljob_api.manifest import read_manifest, to_yaml
 from rljob_api.status import Location
+from rljob_cli.local import in_order
 from rljob_operator.decide import decide, kueue, names
 from rljob_operator.decide.observed import Admission, Child, Claim, Observed, Settings
 
@@ -13,7 +14,7 @@ PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 
 
 def validate(arguments: Namespace) -> None:
-    for job in read_manifest(arguments.file, arguments.set).jobs:
+    for job in in_order(read_manifest(arguments.file, arguments.set)):
         print(f"{job.metadata.name} is valid.")
 
 
@@ -30,7 +31,8 @@ def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
     }
     resumed = job.spec.resumed_job
     origin = Location(claim_name=f"{resumed}-runs", path="RUN-FOLDER") if resumed else None
-    status = Status(attempts=1, reward_models=models or None, resumed_from=origin)
+    runs = {name: Location(claim_name=f"{name}-runs", path="RUN-FOLDER") for name in job.spec.policy_jobs}
+    status = Status(attempts=1, policy_runs=runs or None, reward_models=models or None, resumed_from=origin)
     job = job.replace(
         metadata=job.metadata.replace(uid=PLACEHOLDER_UID), spec=job.spec.replace(suspend=False), status=status
     )

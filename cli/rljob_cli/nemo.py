@@ -1,4 +1,4 @@
-"""`rljob import nemo`: a NeMo-RL GRPO or reward-model config as an RLJob."""
+"""`rljob import nemo`: a NeMo-RL GRPO, SFT, DPO, distillation or reward-model config as an RLJob."""
 
 import re
 import sys
@@ -29,10 +29,17 @@ class Conversion:
         self._take = config.take
         self._peek = config.peek
         self.notes = list[str]()
-        self._section = next((name for name in ("grpo", "rm") if config.peek(f"{name}.seed") is not None), "")
+        self._converters = {
+            "grpo": self._policy,
+            "rm": self._reward_model,
+            "sft": self._sft,
+            "dpo": self._dpo,
+            "distillation": self._distillation,
+        }
+        self._section = next((name for name in self._converters if config.peek(f"{name}.seed") is not None), "")
         if not self._section:
             raise InputError(
-                f"{config.path} is neither a GRPO nor a reward-model config: it has no grpo or rm section."
+                f"{config.path} is no config that can be converted: it has no section {', '.join(self._converters)}."
             )
 
     def job(self) -> Json:
@@ -42,7 +49,7 @@ class Conversion:
         spec = {
             "model": self._model(),
             "data": self._data(),
-            **(self._policy() if section == "grpo" else self._reward_model()),
+            **self._converters[section](),
             "optimizer": self._optimizer(),
             "validation": {
                 "everySteps": _positive(take(f"{section}.val_period")),
@@ -101,7 +108,10 @@ class Conversion:
                 self.notes.append(
                     f"{key}: NeMo-RL prepares {name} in its own code. Put its rows at {uri}, or change the uri."
                 )
-            columns = {"prompt": setting("input_key") or setting("prompt_key"), "answer": setting("output_key")}
+            columns = {
+                "prompt": setting("input_key") or setting("prompt_key") or setting("chat_key"),
+                "completion" if self._section == "sft" else "answer": setting("output_key"),
+            }
             sources.append(
                 {
                     "uri": uri,
@@ -135,7 +145,7 @@ class Conversion:
             self.notes.append(
                 "data.validation: rljob does not split the training set. Put held-out rows at /data/validation.jsonl."
             )
-        limit = _positive(self._take("grpo.max_val_samples"))
+        limit = _positive(self._take(f"{self._section}.max_val_samples"))
         template = self._text("prompt_file")
         return {
             "train": train[0],
@@ -151,8 +161,8 @@ class Conversion:
 
     def _policy(self) -> Json:
         take = self._take
-        prompts = take("grpo.num_prompts_per_step")
-        generations = take("grpo.num_generations_per_prompt")
+        prompts = take(f"{self._section}.num_prompts_per_step")
+        generations = take(f"{self._section}.num_generations_per_prompt")
         new_tokens = take("policy.generation.max_new_tokens") or _DEFAULT_NEW_TOKENS
         batch = take("policy.train_global_batch_size")
         if new_tokens >= (take("policy.max_total_sequence_length") or 0):
@@ -211,9 +221,42 @@ class Conversion:
 
     def _reward_model(self) -> Json:
         self._take("policy.reward_model_cfg")
+        return {"rewardModel": self._pairs()}
+
+    def _pairs(self) -> Json:
         pairs = self._take("policy.train_global_batch_size")
-        tokens = self._take("policy.max_total_sequence_length")
-        return {"rewardModel": {"pairsPerStep": pairs, "maxTokens": tokens}}
+        return {"pairsPerStep": pairs, "maxTokens": self._take("policy.max_total_sequence_length")}
+
+    def _sft(self) -> Json:
+        if self._take("sft.only_unmask_final"):
+            self.notes.append("sft.only_unmask_final: give the last turn a column of its own, or the others weight: 0.")
+        samples = self._take("policy.train_global_batch_size")
+        return {"sft": {"samplesPerStep": samples, "maxTokens": self._take("policy.max_total_sequence_length")}}
+
+    def _dpo(self) -> Json:
+        take = self._take
+        if take("dpo.preference_average_log_probs"):
+            self.notes.append("dpo.preference_average_log_probs: the sigmoid loss sums over a reply's tokens.")
+        sft_weight = (take("dpo.sft_loss_weight") or 0) / (take("dpo.preference_loss_weight") or 1)
+        if sft_weight:
+            self.notes.append("dpo.sftWeight multiplies a mean over tokens. NeMo-RL's may be a sum, which weighs more.")
+        own = {"beta": take("dpo.reference_policy_kl_penalty"), "sftWeight": sft_weight or None}
+        return {"dpo": self._pairs() | own}
+
+    def _distillation(self) -> Json:
+        """Its rewards only validate, so they get no weight."""
+        self.notes.append(
+            "grpo.teacher learns the reverse KL from sampled tokens, and not from the teacher's top logits."
+        )
+        policy = self._policy()
+        grpo = policy["grpo"]
+        if (grpo["generationsPerPrompt"] or 1) < 2:
+            self.notes.append("generationsPerPrompt is at least 2, so promptsPerStep was halved.")
+            grpo |= {"promptsPerStep": -(-(grpo["promptsPerStep"] or 2) // 2), "generationsPerPrompt": 2}
+        gpus = self._take("teacher.dtensor_cfg.tensor_parallel_size")
+        grpo["teacher"] = {"name": self._take("teacher.model_name"), "gpus": gpus}
+        self.notes.append("The teacher gets GPUs of its own, beside the trainer's.")
+        return policy | {"rewards": [{"math": {}, "weight": 0}]}
 
     def _optimizer(self) -> Json:
         take = self._take
@@ -245,7 +288,7 @@ class Conversion:
         generation = None
         nodes = take("cluster.num_nodes") or 1
         gpus = take("cluster.gpus_per_node")
-        if self._section == "grpo":
+        if self._section in ("grpo", "distillation"):
             parallel = take("policy.generation.vllm_cfg.tensor_parallel_size") or 1
             generation = {"gpus": parallel}
             if take("policy.generation.colocated.enabled") is False:
@@ -282,7 +325,7 @@ def _pruned(value: Any) -> Any:
         return {
             key: entry
             for key, entry in items
-            if entry is not None and (entry not in ({}, []) or key in ("math", "grpo", "rewardModel"))
+            if entry is not None and (entry not in ({}, []) or key in ("math", "grpo", "rewardModel", "sft", "dpo"))
         }
     return value
 

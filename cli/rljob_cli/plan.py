@@ -15,11 +15,11 @@ from rljob_api.base import Json
 from rljob_api.inputs import Lora
 from rljob_api.manifest import read_manifest
 from rljob_api.resources import trainer_needs
-from rljob_cli.local import relative_to
+from rljob_cli.local import before_training, relative_to
 from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Hardware, Plan, Planner
-from rljob_trainer.model.planning import planner_for
+from rljob_trainer.model.planning import planner_for, teacher_size
 from rljob_trainer.rendering.pretrained import load_config, max_length_of
 
 ASSUMED_GPU_GIB = 80
@@ -31,7 +31,7 @@ GPUS_PER_NODE = 8
 def plan(arguments: Namespace) -> int:
     transformers.logging.set_verbosity_error()
     fits = True
-    for job in read_manifest(arguments.file, arguments.set).jobs:
+    for job in before_training(read_manifest(arguments.file, arguments.set)):
         report = describe(relative_to(job.spec, arguments.file.resolve().parent), arguments.gpu_memory)
         print(json.dumps(report) if arguments.json else as_text(job.metadata.name, report))
         fits = fits and report["fits"]
@@ -70,7 +70,7 @@ def _longest(spec: Spec) -> int:
     if spec.environment:
         return spec.episode_tokens(max_length_of(load_config(spec.model)))
     shape = spec.step_shape
-    tokens = shape.max_tokens or (spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.most_new_tokens
+    tokens = (shape.max_tokens or spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.most_new_tokens
     return min(tokens, max_length_of(load_config(spec.model)))
 
 
@@ -112,15 +112,17 @@ def _ways_to_fit(planner: Planner) -> Iterator[str]:
 
 
 def _serving_advice(planner: Planner) -> Iterator[str]:
-    """If a vLLM pod cannot hold the model and the cache of one sequence."""
+    """If a vLLM pod cannot hold its model and the cache of one sequence."""
     spec = planner.spec
-    size = planner.size
     hardware = planner.hardware
-    if spec.vllm_replicas and spec.generation.gpus and spec.trainer.gpus:
+    servers = {"generation": (planner.size, spec.generation.gpus)} if spec.vllm_replicas else {}
+    if spec.teacher and spec.teacher_replicas:
+        servers["grpo.teacher"] = teacher_size(spec), spec.teacher.gpus
+    for field, (size, gpus) in servers.items():
         needed = hardware.value_bytes * (size.parameters + size.cache_values * planner.longest)
         room = USABLE * hardware.memory_bytes - VLLM_BYTES
-        if needed > spec.generation.gpus * room:
-            remedy = f"Set generation.gpus to {2 ** math.ceil(math.log2(needed / room))}." if room > 0 else ""
+        if gpus and spec.trainer.gpus and needed > gpus * room:
+            remedy = f"Set {field}.gpus to {2 ** math.ceil(math.log2(needed / room))}." if room > 0 else ""
             yield f"A vLLM server needs {needed / GIB:.1f} GiB for the model and one sequence. {remedy}".strip()
 
 

@@ -31,6 +31,9 @@ FILES = ("job.json", "result.json", "metrics.jsonl", "samples.jsonl")
 CHARTS = {
     "Reward": ("rollout", "reward_mean"),
     "Training accuracy": ("train", "accuracy"),
+    "Token accuracy": ("train", "token_accuracy"),
+    "Margin": ("train", "margin"),
+    "KL to the teacher": ("train", "teacher_kl"),
     "Loss": ("train", "loss"),
     "Gradient norm": ("train", "grad_norm"),
     "Entropy (nats a token)": ("train", "approx_entropy"),

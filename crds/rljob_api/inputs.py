@@ -24,8 +24,10 @@ class Lora(Model):
 class Pretrained(Model):
     """The pretrained model to start from."""
 
-    name: Line
+    name: Line = Field(default_factory=str, exclude_if=lambda name: not name)  # the trainer fills it in for fromJob
     """A name on the Hugging Face hub, a folder, or an s3:// folder. A folder may hold a LoRA adapter."""
+    from_job: ObjectName | None = None
+    """In place of name: an RLJob of this namespace. This job waits for it, then starts from its best model."""
     revision: Line | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -37,6 +39,36 @@ class Pretrained(Model):
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
     lora: Lora | None = None
+
+    rules = (
+        Rule(
+            "set exactly one of name, fromJob",
+            "has(self.name) != has(self.fromJob)",
+            lambda self: bool(self.name) != bool(self.from_job),
+        ),
+    )
+
+
+class FrozenModel(Model):
+    """A model that a job only runs."""
+
+    name: Line | None = None
+    """A name on the hub, a folder, or an s3:// folder."""
+    from_job: ObjectName | None = None
+    """An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint."""
+    revision: Line | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python code in this model's repository."""
+
+    rules = (exactly_one("name", "from_job"),)
+
+    def as_pretrained(self, like: Pretrained) -> Pretrained:
+        """Once it has a name. It computes in the precision of `like`."""
+        assert self.name, "fromJob is given as a folder by now"
+        return Pretrained(
+            name=self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, dtype=like.dtype
+        )
 
 
 class ConfigMapKey(Model):
@@ -56,9 +88,11 @@ class Columns(Model):
     answer: Line | None = None
     """The column of right answers. A list holds answers that are all right."""
     system: Line | None = None
-    """The column of each row's own system prompt. It is read only if it is named here."""
+    """The column of each row's own system prompt. Only SFT reads it without being told."""
     tools: Line | None = None
-    """The column of tool schemas, for the chat template. It is read only if it is named here."""
+    """The column of tool schemas, for the chat template. Only SFT reads it without being told."""
+    completion: Line | None = None
+    """The column of replies that SFT learns, as text or messages."""
     chosen: Line | None = None
     """The column of preferred replies."""
     rejected: Line | None = None

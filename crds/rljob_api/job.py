@@ -9,19 +9,29 @@ from rljob_api.algorithms import ALGORITHMS, AlgorithmRow, StepShape
 from rljob_api.base import Count, Model, Natural, Rule, exactly_one
 from rljob_api.environment import ENVIRONMENT, TOKENS_TO_READ, Environment
 from rljob_api.inputs import Data, Pretrained
-from rljob_api.metric_rules import NO_STOP, names_a_term, reports, rewards_rules, set_names_in_cel, sets_and_terms
-from rljob_api.placement import Generation, Storage, Trainer
+from rljob_api.metric_rules import (
+    NO_STOP,
+    names_a_term,
+    reported_metrics,
+    rewards_rules,
+    set_names_in_cel,
+    sets_and_terms,
+)
+from rljob_api.placement import Export, Generation, Storage, Trainer
 from rljob_api.rewards import Reward, Terms, answer_checks, deciding, named
 from rljob_api.status import Status
 from rljob_api.training import (
     Checkpoint,
+    Dpo,
     ErrorPolicy,
     Grpo,
     Logging,
     Optimizer,
     ResumeFrom,
     RewardModel,
+    Sft,
     Stop,
+    Teacher,
     Validation,
 )
 
@@ -29,7 +39,15 @@ GROUP = "rljob.dev"
 VERSION = "v1alpha1"
 PLURAL = "rljobs"
 API_VERSION = f"{GROUP}/{VERSION}"
-EDITABLE_AT_ONCE = ("stop", "maxSteps", "suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+EDITABLE_AT_ONCE = (
+    "stop",
+    "maxSteps",
+    "suspend",
+    "backoffLimit",
+    "activeDeadlineSeconds",
+    "ttlSecondsAfterFinished",
+    "export",
+)
 # A running attempt keeps the values that it started with, except for generation.replicas.
 EDITABLE_BY_ATTEMPT = ("trainer", "generation", "checkpoint", "logging", "errorPolicy")
 EDITABLE = (*EDITABLE_AT_ONCE, *EDITABLE_BY_ATTEMPT)
@@ -42,6 +60,8 @@ class Spec(Model):
     data: Data
     grpo: Grpo | None = None
     reward_model: RewardModel | None = None
+    sft: Sft | None = None
+    dpo: Dpo | None = None
     rewards: list[Reward] = Field([], max_length=16)
     """The terms of a policy's reward, which are summed."""
     environment: Environment | None = None
@@ -51,6 +71,7 @@ class Spec(Model):
     stop: Stop | None = None
     checkpoint: Checkpoint = Checkpoint()
     resume_from: ResumeFrom | None = None
+    export: Export | None = None
     logging: Logging = Logging()
     max_steps: Natural = 1000
     """The job ends here if the stop rule has not ended it. 0 only validates. May be edited while the job runs."""
@@ -83,6 +104,11 @@ class Spec(Model):
             lambda self: self.max_steps or self.data.validation,
         ),
         Rule(
+            "a job with maxSteps: 0 saves no model, so it has none to export",
+            "self.maxSteps > 0 || !has(self.export)",
+            lambda self: self.max_steps or not self.export,
+        ),
+        Rule(
             "stop needs a validation set to measure: add one to data.validation",
             f"{NO_STOP} || size(self.data.validation) > 0",
             lambda self: not self.stop_metric or self.data.validation,
@@ -94,8 +120,7 @@ class Spec(Model):
             cel_message=f"'stop.dataset must name one of data.validation: ' + {set_names_in_cel()}",
             explain=lambda self: f"stop.dataset must name one of data.validation: {', '.join(self.validation_names)}",
         ),
-        *(reports(row, verifiable=True) for row in ALGORITHMS),
-        *(reports(row, verifiable=False) for row in ALGORITHMS if row.generates),
+        *reported_metrics(),
         names_a_term(),
         Rule(
             "stop.consecutive is more than the validations that maxSteps and validation.everySteps allow",
@@ -162,8 +187,7 @@ class Spec(Model):
     @property
     def validation_new_tokens(self) -> int:
         """The most that are sampled after a validation prompt."""
-        in_training = self.step_shape.new_tokens
-        return in_training and (self.validation.max_new_tokens or in_training)
+        return (self.validation.max_new_tokens or self.step_shape.answer_tokens) if self.generates else 0
 
     @property
     def most_new_tokens(self) -> int:
@@ -200,8 +224,21 @@ class Spec(Model):
         return min(self.environment.max_tokens or by_default, model_length)
 
     @property
+    def generates(self) -> bool:
+        return self.algorithm.generates == "always" or bool(self.rewards)
+
+    @property
+    def teacher(self) -> Teacher | None:
+        return self.grpo.teacher if self.grpo else None
+
+    @property
+    def teacher_replicas(self) -> int:
+        """The vLLM servers that it runs in."""
+        return self.teacher.replicas if self.teacher and self.uses_vllm else 0
+
+    @property
     def uses_vllm(self) -> bool:
-        return self.algorithm.generates and self.generation.engine == "vllm"
+        return self.generates and self.generation.engine == "vllm"
 
     @property
     def colocated(self) -> bool:
@@ -235,6 +272,15 @@ class Spec(Model):
     def upstream_jobs(self) -> list[str]:
         """Those whose reward models it uses."""
         return sorted({r.model.from_job for r in self.rewards if r.model and r.model.from_job})
+
+    @property
+    def policy_jobs(self) -> list[str]:
+        """Those whose policies it starts from or is taught by."""
+        return sorted({model.from_job for model in (self.model, self.teacher) if model and model.from_job})
+
+    @property
+    def awaited_jobs(self) -> list[str]:
+        return [*self.upstream_jobs, *self.policy_jobs, *filter(None, [self.resumed_job])]
 
     @property
     def resumed_job(self) -> str | None:
@@ -283,5 +329,10 @@ class RLJob(Model):
             "!has(self.spec.resumeFrom) || !has(self.spec.resumeFrom.job)"
             " || self.spec.resumeFrom.job != self.metadata.name",
             lambda self: self.spec.resumed_job != self.metadata.name,
+        ),
+        Rule(
+            "model.fromJob names this job itself, which would wait for ever",
+            "!has(self.spec.model.fromJob) || self.spec.model.fromJob != self.metadata.name",
+            lambda self: self.spec.model.from_job != self.metadata.name,
         ),
     )

@@ -1,5 +1,6 @@
 """The rules that tie a job's rewards, its sets and its stop metric together."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic.alias_generators import to_camel
@@ -9,9 +10,11 @@ from rljob_api.base import Rule
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.inputs import TRAIN
 from rljob_api.rewards import REWARD_KINDS, TERM_METRIC
+from rljob_api.training import TEACHER_KL
 
 NO_STOP = "!has(self.stop) || !has(self.stop.metric)"
 _ENVIRONMENT_TERM = "(has(self.environment) && !has(self.environment.tools))"
+_TEACHER = "(has(self.grpo) && has(self.grpo.teacher))"
 _WATCHED = "(has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name)"
 _TERM_NAME = "(has(r.name) ? r.name : " + "".join(f"has(r.{k}) ? '{k}' : " for k in map(to_camel, REWARD_KINDS)) + "'')"
 
@@ -21,25 +24,40 @@ def _applies(dataset: str) -> str:
     return f"(!has(r.datasets) || {dataset} in r.datasets)"
 
 
-def reports(row: AlgorithmRow, *, verifiable: bool) -> Rule:
-    """That stop.metric is one which a job of this algorithm, with such rewards, will report."""
-    metrics = row.reported(verifiable=verifiable)
+def reported_metrics() -> Iterator[Rule]:
+    """That stop.metric is one which the job will report: a rule for each algorithm, with each kind of rewards."""
+    for row in ALGORITHMS:
+        if row.generates != "never":
+            yield _reports(row, generates=True, verifiable=True)
+            yield _reports(row, generates=True, verifiable=False)
+        if row.generates != "always":
+            yield _reports(row, generates=False, verifiable=False)
+
+
+def _reports(row: AlgorithmRow, *, generates: bool, verifiable: bool) -> Rule:
+    metrics = row.reported(generates=generates, verifiable=verifiable)
     message = f"stop.metric: {row.title} reports only {', '.join(metrics)}"
     applies = f"has(self.{to_camel(row.field)})"
     is_reported = f"self.stop.metric in {metrics}"
-    if row.generates:
+    if row.generates == "with rewards":
+        applies += f" && size(self.rewards) {'>' if generates else '=='} 0"
+        message += "" if generates else ", unless it has rewards"
+    if generates:
         decides = "(has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))"
         is_decided = f"({_ENVIRONMENT_TERM} || self.rewards.exists(r, {_applies(_WATCHED)} && {decides}))"
         applies += f" && {'' if verifiable else '!'}{is_decided}"
         is_reported += f" || self.stop.metric.startsWith('{TERM_METRIC}')"
+        is_reported += f" || ({_TEACHER} && self.stop.metric == '{TEACHER_KL}')"
         message += f" and {TERM_METRIC}NAME"
-    if not verifiable:
-        message += ", unless a reward of that set says what is correct: give one correct: true"
+        message += "" if verifiable else ", unless a reward of that set says what is correct: give one correct: true"
+        message += f". With a teacher there is also {TEACHER_KL}" if row.generates == "always" else ""
 
     def holds(spec: Any) -> bool:
-        is_such = spec.algorithm is row and (not row.generates or bool(spec.deciding(spec.watched_set)) == verifiable)
         metric = spec.stop_metric
-        return not is_such or metric is None or metric in metrics or (row.generates and metric.startswith(TERM_METRIC))
+        if (spec.algorithm, spec.generates, bool(spec.deciding(spec.watched_set))) != (row, generates, verifiable):
+            return True
+        is_of_a_term = generates and metric and metric.startswith(TERM_METRIC)
+        return bool(metric in (None, *metrics) or is_of_a_term or (spec.teacher and metric == TEACHER_KL))
 
     return Rule(message, f"{NO_STOP} || size(self.data.validation) == 0 || !({applies}) || {is_reported}", holds)
 
@@ -89,21 +107,27 @@ def sets_and_terms() -> tuple[Rule, Rule]:
 
 
 def rewards_rules() -> tuple[Rule, ...]:
-    """That a job which generates, and no other, has something to reward it."""
-    needing = [to_camel(row.field) for row in ALGORITHMS if row.generates]
-    others = [to_camel(row.field) for row in ALGORITHMS if not row.generates]
-    generates = f"({' || '.join(f'has(self.{field})' for field in needing)})"
+    """That a job which trains on rollouts has something to learn from, and one that never generates has no rewards."""
+    needing = [to_camel(row.field) for row in ALGORITHMS if row.generates == "always"]
+    refusing = [to_camel(row.field) for row in ALGORITHMS if row.generates == "never"]
+    needs, refuses = (f"({' || '.join(f'has(self.{field})' for field in fields)})" for fields in (needing, refusing))
+
+    def has_what_it_takes(spec: Any) -> bool:
+        if spec.algorithm.generates == "always":
+            return bool(spec.rewards or spec.has_environment_term or spec.teacher)
+        return spec.algorithm.generates != "never" or not spec.rewards
+
     return (
         Rule(
             f"environment needs {' or '.join(needing)}",
-            f"!has(self.environment) || {generates}",
-            lambda self: not self.environment or self.algorithm.generates,
+            f"!has(self.environment) || {needs}",
+            lambda self: not self.environment or self.algorithm.generates == "always",
         ),
         Rule(
-            f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(others)} takes none."
-            " An environment counts as one, unless it has only tools",
-            f"{generates} == (size(self.rewards) > 0 || {_ENVIRONMENT_TERM})",
-            lambda self: self.algorithm.generates == (bool(self.rewards) or self.has_environment_term),
+            f"rewards: {' or '.join(needing)} needs at least one, and {' or '.join(refusing)} takes none."
+            " A teacher counts as one. So does an environment, unless it has only tools",
+            f"size(self.rewards) > 0 ? !{refuses} : !{needs} || {_ENVIRONMENT_TERM} || {_TEACHER}",
+            has_what_it_takes,
         ),
         Rule(
             f"no reward may be named {ENVIRONMENT}, which is the name of the environment's own",

@@ -1,10 +1,13 @@
 """Where a job runs: its pods and its volume."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rljob_api.base import Count, FreeForm, Line, Model, ObjectName, Rule
+
+_STORES = "^(s3://[^/ @]+(/.*)?|hf://[^/ @]+/[^/ @]+/?)$"
 
 
 class Trainer(Model):
@@ -31,7 +34,7 @@ class Trainer(Model):
 
 
 class Generation(Model):
-    """The inference engine that samples the rollouts. A reward-model job has no use for it."""
+    """The inference engine that samples the rollouts. A job without rewards or a teacher has no use for it."""
 
     engine: Literal["vllm", "transformers"] = "vllm"
     """vllm runs as servers of its own; transformers runs inside the trainer."""
@@ -75,3 +78,24 @@ class Storage(Model):
             lambda self: not (self.claim_name and (self.access_mode or self.delete_with_job)),
         ),
     )
+
+
+class Export(Model):
+    """Where the best model goes, with a model card, before the job is Complete. No GPU is held meanwhile."""
+
+    uri: Line
+    """A folder, s3://BUCKET/FOLDER or hf://OWNER/NAME. In a cluster, a relative folder is on the job's claim."""
+    template: FreeForm | None = None
+    """A partial pod template. The container is named export, and has the trainer's variables, volumes and account."""
+
+    rules = (
+        Rule(
+            "uri must be a folder, s3://BUCKET/FOLDER or hf://OWNER/NAME",
+            f"!self.uri.contains('://') || self.uri.matches('{_STORES}')",
+            lambda self: "://" not in self.uri or re.match(_STORES, self.uri),
+        ),
+    )
+
+    @property
+    def gpus(self) -> int:
+        return 0

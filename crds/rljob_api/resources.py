@@ -26,10 +26,9 @@ def trainer_needs(spec: Spec) -> HostNeeds:
     return HostNeeds(ranks.memory_gib + 4 * workers, ranks.cpus + workers)
 
 
-def generation_needs(spec: Spec) -> HostNeeds:
+def vllm_needs(gpus: int) -> HostNeeds:
     """For vLLM's API server, and a worker for each GPU."""
-    gpus = spec.generation.gpus
     return HostNeeds(memory_gib=2 + 4 * max(gpus, 1), cpus=1 + gpus)
 
 
-ENVIRONMENT_NEEDS = HostNeeds(memory_gib=1, cpus=1)  # what users' code takes beyond that is for its template to say
+SMALL_NEEDS = HostNeeds(memory_gib=1, cpus=1)  # of an export, or of an environment whose template says nothing

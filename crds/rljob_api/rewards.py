@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, PythonName, Rule, Text, exactly_one
-from rljob_api.inputs import Pretrained
+from rljob_api.inputs import FrozenModel
 
 Url = Annotated[str, Field(pattern=r"^https?://[^/ ]", max_length=2048)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
@@ -32,26 +32,8 @@ class Regex(Model):
     """A Python regular expression, in which a dot also matches a line break."""
 
 
-class ScoringModel(Model):
-    """The score of a reward model."""
-
-    name: Line | None = None
-    """A sequence classifier with one output: a name on the hub, or a folder."""
-    from_job: ObjectName | None = None
-    """An RLJob of this namespace that trains one. This job waits for it, then uses its best checkpoint."""
-    revision: Line | None = None
-    """A branch, tag or commit on the hub."""
-    trust_remote_code: bool = False
-    """Run the Python code in the reward model's repository."""
-
-    rules = (exactly_one("name", "from_job"),)
-
-    def as_pretrained(self, like: Pretrained) -> Pretrained:
-        """Once it has a name. It computes in the precision of `like`."""
-        assert self.name, "fromJob is given as a folder by now"
-        return Pretrained(
-            name=self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, dtype=like.dtype
-        )
+class ScoringModel(FrozenModel):
+    """The score of a reward model: a sequence classifier with one output."""
 
 
 class PythonFunction(Model):

@@ -137,6 +137,15 @@ class Reader(Observation):
     """The Secrets to pull it with."""
 
 
+class Ending(Observation):
+    """How training ended. It is set when an export begins, and becomes the condition Complete once that is done."""
+
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, in a sentence."""
+
+
 class Status(Progress):
     """What the job is doing, and what it has reached."""
 
@@ -165,6 +174,9 @@ class Status(Progress):
     """The run folder of resumeFrom.job."""
     reward_models: dict[str, Location] | None = None
     """The model that each fromJob reward uses."""
+    policy_runs: dict[str, Location] | None = None
+    """The run folders of model.fromJob and of the teacher's fromJob."""
+    ending: Ending | None = None
     start_time: str | None = None
     """When the job started or was last resumed."""
     completion_time: str | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rljob_api.errors import ThresholdMissed
 from rljob_api.job import Spec
 from rljob_api.status import Metrics, Report
-from rljob_api.training import LOWER_IS_BETTER, Stop
+from rljob_api.training import LOWER_IS_BETTER, TEACHER_KL, Stop
 
 THRESHOLD_REACHED = "ThresholdReached"
 MAX_STEPS_REACHED = "MaxStepsReached"
@@ -43,9 +43,15 @@ class Goal:
 
 def goal_of(spec: Spec) -> Goal:
     stop = spec.stop or Stop()
-    metric = stop.metric or spec.algorithm.reported(verifiable=bool(spec.deciding(spec.watched_set)))[0]
+    metric = stop.metric or _usual_metric(spec)
     direction = stop.direction or ("AtMost" if metric in LOWER_IS_BETTER else "AtLeast")
     return Goal(spec.watched_set, metric, 1 if direction == "AtLeast" else -1)
+
+
+def _usual_metric(spec: Spec) -> str:
+    if spec.teacher and not spec.term_names(spec.watched_set):
+        return TEACHER_KL
+    return spec.algorithm.reported(generates=spec.generates, verifiable=bool(spec.deciding(spec.watched_set)))[0]
 
 
 def decided_by(spec: Spec) -> dict[str, list[str]]:

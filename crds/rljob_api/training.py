@@ -4,7 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import Count, Label, Line, Model, Natural, ObjectName, Rule, exactly_one
+from rljob_api.base import Count, FreeForm, Label, Line, Model, Natural, ObjectName, Rule, exactly_one
+from rljob_api.inputs import FrozenModel
+
+TEACHER_KL = "teacher_kl"
 
 
 class Advantage(Model):
@@ -91,6 +94,21 @@ class Overlong(Model):
     """Leave completions that were cut off out of the loss."""
 
 
+class Teacher(FrozenModel):
+    """On-policy distillation from a model with the same vocabulary. With the transformers engine it has no pods."""
+
+    weight: float = Field(1, gt=0)
+    """Each token's advantage gains this times the teacher's log-probability less the sampler's."""
+    replicas: int = Field(1, ge=1, le=1000)
+    """vLLM pods that serve it."""
+    gpus: int = Field(1, ge=0, le=72)
+    """GPUs of each, used with tensor parallelism. 0 is the CPU."""
+    args: list[Line] = Field([], max_length=128)
+    """More arguments for vllm serve."""
+    template: FreeForm | None = None
+    """A partial pod template, merged into those pods. The container is named teacher."""
+
+
 class Grpo(Model):
     """Train a policy with GRPO."""
 
@@ -114,6 +132,7 @@ class Grpo(Model):
     overlong: Overlong = Overlong()
     advantage: Advantage = Advantage()
     loss: Loss = Loss()
+    teacher: Teacher | None = None
 
     rules = (
         Rule(
@@ -144,6 +163,32 @@ class RewardModel(Model):
     """A longer conversation is cut here and counted. A pair that becomes equal is skipped and counted."""
 
 
+class Sft(Model):
+    """Supervised fine-tuning on the assistant's turns. With rewards, a validation also generates answers."""
+
+    samples_per_step: Count = 32
+    """Data rows in a step."""
+    max_tokens: Count = 4096
+    """A longer conversation is cut here and counted. One with nothing left to learn is skipped and counted."""
+    max_new_tokens: Count = 512
+    """The longest answer of a validation that generates."""
+
+
+class Dpo(Model):
+    """Direct preference optimization, against the model that the job starts from."""
+
+    pairs_per_step: Count = 32
+    """Pairs in a step."""
+    max_tokens: Count = 2048
+    """A longer conversation is cut here and counted. A pair that becomes equal is skipped and counted."""
+    beta: float = Field(0.1, gt=0)
+    """The higher, the nearer the model stays to its start."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """ipo pulls the margin of a mean token to 1 / (2 beta), and no further."""
+    sft_weight: float = Field(0, ge=0)
+    """Adds this times the SFT loss of the chosen replies."""
+
+
 class Optimizer(Model):
     """AdamW and its learning-rate schedule."""
 
@@ -171,7 +216,7 @@ class Validation(Model):
     temperature: float | None = Field(None, ge=0, le=2)
     """By default 0 for one sample, else grpo.temperature."""
     max_new_tokens: Count | None = None
-    """The longest completion. By default grpo.maxNewTokens."""
+    """The longest completion. By default maxNewTokens of grpo or sft."""
 
     rules = (
         Rule(
@@ -182,9 +227,9 @@ class Validation(Model):
     )
 
 
-SHARES = ["accuracy", "pass_at_k", "truncation_rate"]
+SHARES = ["accuracy", "pass_at_k", "truncation_rate", "token_accuracy"]
 NEVER_NEGATIVE = ["loss", "mean_tokens"]
-LOWER_IS_BETTER = ["loss", "truncation_rate"]
+LOWER_IS_BETTER = ["loss", "truncation_rate", TEACHER_KL]
 
 
 class Stop(Model):
@@ -197,7 +242,7 @@ class Stop(Model):
     dataset: Label | None = None
     """The validation set to watch. By default the first."""
     direction: Literal["AtLeast", "AtMost"] | None = None
-    """By default AtMost for loss and truncation_rate, else AtLeast."""
+    """By default AtMost for loss, truncation_rate and teacher_kl, else AtLeast."""
     consecutive: Count = 1
     """This many validations in a row must pass."""
     required: bool = False
@@ -229,7 +274,7 @@ class Stop(Model):
 
 
 class ErrorPolicy(Model):
-    """What happens when a reward call fails."""
+    """What happens when a reward call or an episode fails."""
 
     retries: int = Field(2, ge=0, le=100)
     """A failed call is made again this often. Then its samples are left out of the loss and of their baseline."""

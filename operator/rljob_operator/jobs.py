@@ -75,7 +75,7 @@ class JobReconciler:
         memory = self._memories.get(address)
         if not memory or memory.uid != job.metadata.uid:
             memory = self._memories[address] = Memory(job.metadata.uid)
-        self._cache.follow(address, [_claim_of(job), *_upstream_of(job)])
+        self._cache.follow(address, [_claim_of(job)])
         observed = self._with_flavors(job, self._observe(job, memory), memory)
         plan = decide(job, observed, self._settings)
         try:
@@ -138,7 +138,8 @@ class JobReconciler:
         observed = replace(
             self._members(job.metadata),
             claim=self._cache.get(_claim_of(job), Claim),
-            upstream={address.name: self._cache.get(address, RLJob) for address in _upstream_of(job)},
+            upstream={} if job.status.attempts else upstream.all_awaited(job, partial(self._follow, job)),
+            is_awaited=self._is_awaited(job),
             refusal=memory.refusal,
         )
         if not in_attempt(job.status):
@@ -149,6 +150,19 @@ class JobReconciler:
             progress=polled.progress if polled.attempt == job.status.attempts else None,
             warning=self._warnings.about(job.metadata.namespace, suspects(job, observed)),
         )
+
+    def _follow(self, job: RLJob, name: str) -> RLJob | None:
+        """The job of that name beside `job`, which is looked at again whenever it changes."""
+        other = Address(self.kind, job.metadata.namespace, name)
+        self._cache.follow(other._replace(name=job.metadata.name), [other])
+        return self._cache.get(other, RLJob)
+
+    def _is_awaited(self, job: RLJob) -> bool:
+        if job.spec.ttl_seconds_after_finished is None or not job.status.finished:
+            return False
+        others = (other for other in self._cache.values(self.kind, RLJob) if other is not job)
+        beside = (other for other in others if other.metadata.namespace == job.metadata.namespace)
+        return any(upstream.needs(other, job.metadata.name) for other in beside)
 
     def _with_flavors(self, job: RLJob, observed: Observed, memory: Memory) -> Observed:
         admission = kueue.admission_of(job, observed)
@@ -161,7 +175,3 @@ class JobReconciler:
 
 def _claim_of(job: RLJob) -> Address:
     return Address("PersistentVolumeClaim", job.metadata.namespace, names.claim(job))
-
-
-def _upstream_of(job: RLJob) -> list[Address]:
-    return [Address("RLJob", job.metadata.namespace, name) for name in upstream.names_of(job)]

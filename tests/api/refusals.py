@@ -1,6 +1,6 @@
 """Manifests that both `rljob validate` and the API server must refuse, with words that the message must have."""
 
-from tools.tiny import policy_job, reward_model_job
+from tools.tiny import after, dpo_job, policy_job, reward_model_job, sft_job
 
 
 def job(name="tiny", **changes):
@@ -33,7 +33,18 @@ MATH = {"math": {}}
 JUDGE = {"url": "http://judge/v1", "model": "m", "prompt": "Grade {completion}"}
 ACCURACY = {"metric": "accuracy", "threshold": 0.5}
 GYM = {"gym": "a:B"}
+TEACHER = {"teacher": {"name": "a/b"}}
 REFUSED = {
+    "two algorithms": (job(sft={}), "exactly one of grpo, rewardModel, sft, dpo"),
+    "rewards for DPO": (dpo_job("a/b", rewards=[MATH]), "dpo takes none"),
+    "accuracy of plain SFT": (sft_job("a/b", stop=ACCURACY), "loss, token_accuracy, unless it has rewards"),
+    "percent of tokens": (sft_job("a/b", stop={"metric": "token_accuracy", "threshold": 90}), "from 0 to 1"),
+    "the KL of no teacher": (job(stop={"metric": "teacher_kl", "threshold": 1}), "With a teacher"),
+    "two models": (job(model={"fromJob": "other"}), "exactly one of name, fromJob"),
+    "no model": (job(model={"name": None}), "exactly one of name, fromJob"),
+    "a job that starts from itself": (job(model=after("tiny")), "names this job itself"),
+    "an export to a web server": (job(export={"uri": "https://example.com/a"}), "must be a folder"),
+    "an export of nothing": (job(export={"uri": "out"}, maxSteps=0), "none to export"),
     "two kinds of environment": (job(environment=GYM | {"agent": "a:b"}), "exactly one of tools, factory, gym"),
     "tools without a reward": (job(environment={"tools": ["a:b"]}, rewards=None), "unless it has only tools"),
     "an environment without a policy": (reward_model_job("a/b", environment={"tools": ["a:b"]}), "environment needs"),
@@ -97,6 +108,11 @@ REFUSED = {
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
 ACCEPTED = {
+    "a teacher alone": job(grpo=TEACHER, rewards=None, stop={"metric": "teacher_kl", "threshold": 0.1}),
+    "SFT to an accuracy": sft_job("a/b", rewards=[MATH], stop=ACCURACY),
+    "SFT with rewards to a loss": sft_job("a/b", rewards=[OWN], stop={"metric": "loss", "threshold": 1}),
+    "DPO to a margin": dpo_job("a/b", stop={"metric": "margin", "threshold": 2}, export={"uri": "hf://me/model"}),
+    "a later stage": job(model=after("first"), export={"uri": "s3://bucket/model"}),
     "an environment alone": job(environment=GYM, rewards=None, stop=ACCURACY),
     "the environment's term": job(environment=GYM, stop={"metric": "reward_environment", "threshold": 2}),
     "seeds": job(environment=GYM, data={"train": {"configMap": None, "seeds": {"count": 9}}}),

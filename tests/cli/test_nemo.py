@@ -1,4 +1,6 @@
-from rljob_api.manifest import read_manifest
+import pytest
+
+from rljob_api.manifest import read_documents, read_manifest
 
 BASE = """
 grpo: {seed: 7, num_prompts_per_step: 4, num_generations_per_prompt: 8, max_num_steps: 100, val_period: 5}
@@ -49,6 +51,34 @@ def test_a_reward_model_config_and_ones_that_are_neither(runner):
     file = runner.folder / "a.yaml"
     file.write_text("rm: {seed: 1, max_num_steps: -1}\npolicy: {model_name: a/b, train_global_batch_size: 16}\n")
     assert "pairsPerStep: 16" in runner.command("import", "nemo", file).out
-    for text, words in (("sft: {seed: 1}", "neither a GRPO nor"), ("defaults: a.yaml", "inherits from itself")):
+    for text, words in (("ppo: {seed: 1}", "has no section grpo"), ("defaults: a.yaml", "inherits from itself")):
         file.write_text(text)
         assert words in runner.command("import", "nemo", file).err
+
+
+@pytest.mark.parametrize(
+    ("section", "expected"),
+    [
+        ("sft: {seed: 1}", {"sft": {"samplesPerStep": 16, "maxTokens": 64}}),
+        (
+            "dpo: {seed: 1, reference_policy_kl_penalty: 0.05, preference_loss_weight: 2, sft_loss_weight: 1}",
+            {"dpo": {"pairsPerStep": 16, "maxTokens": 64, "beta": 0.05, "sftWeight": 0.5}},
+        ),
+        (
+            "distillation: {seed: 1, num_prompts_per_step: 16, num_generations_per_prompt: 1}\n"
+            "teacher: {model_name: a/c}",
+            {"rewards": [{"math": {}, "weight": 0}]},
+        ),
+    ],
+    ids=["sft", "dpo", "distillation"],
+)
+def test_the_other_kinds_of_training_are_converted(runner, section, expected):
+    file = runner.folder / "config.yaml"
+    file.write_text(
+        f"{section}\npolicy: {{model_name: a/b, train_global_batch_size: 16, max_total_sequence_length: 64}}\n"
+    )
+    (runner.folder / "job.yaml").write_text(runner.command("import", "nemo", file).out)
+    (document,) = read_documents(runner.folder / "job.yaml")
+    assert document["spec"].items() >= expected.items()
+    if grpo := document["spec"].get("grpo"):
+        assert (grpo["teacher"], grpo["promptsPerStep"], grpo["generationsPerPrompt"]) == ({"name": "a/c"}, 8, 2)

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
+from rljob_trainer.generation.server import ON_THE_CPU
 from rljob_trainer.rewards.judging import contained
 from rljob_trainer.runtime.processes import LOOPBACK_ONLY, free_port
 from tests.helpers import read_lines
@@ -21,8 +22,7 @@ from tools.programs import ROOT
 
 pytestmark = pytest.mark.slow
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
-ON_THE_CPU |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+PRIVATE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def commands():
@@ -43,7 +43,7 @@ def tutorial(tmp_path_factory):
     manifest.write_text(manifest.read_text().replace("threshold: 0.75", "threshold: 0.25"))
     port = str(free_port())
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = os.environ | LOOPBACK_ONLY | ON_THE_CPU | {"PATH": path}
+    variables = os.environ | LOOPBACK_ONLY | ON_THE_CPU | PRIVATE | {"PATH": path}
     said = {}
     server = None
     try:

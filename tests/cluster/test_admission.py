@@ -10,6 +10,7 @@ from tests.api.refusals import ACCEPTED, REFUSED, job
 from tests.cluster.space import idle_job
 from tools.cluster.cluster import SYSTEM, CommandFailed
 from tools.programs import ROOT
+from tools.tiny import patched
 
 DRY = ("--dry-run=server",)
 
@@ -47,6 +48,8 @@ def test_every_example_in_the_manual_is_accepted(cluster, tmp_path):
         whole = [each if "kind" in each else job(maxSteps=500) for each in read_documents(tmp_path / "block.yaml")]
         for document, given in zip(whole, read_documents(tmp_path / "block.yaml"), strict=True):
             if "kind" not in given:
+                is_offline = given["spec"].keys() & {"sft", "dpo"}
+                document["spec"] = patched(document["spec"], {"grpo": None, "rewards": None} if is_offline else {})
                 document["spec"] |= given["spec"]
         assert "created" in cluster.apply("default", *whole, flags=DRY), block
 

@@ -1,6 +1,5 @@
 """The whole path, with a pretrained model, vLLM, Helm and Prometheus."""
 
-import json
 import re
 import string
 import time
@@ -10,6 +9,7 @@ import requests
 import torch
 
 from rljob_api.manifest import read_documents
+from tests.cluster.dashboards import OF_OTHER_KINDS, check_dashboards
 from tests.cluster.space import condition
 from tests.helpers import assert_engine_agrees
 from tools.cluster.cluster import SYSTEM, LocalCluster
@@ -84,23 +84,7 @@ def check_prometheus(cluster, space, status, start):
         "promtool", "check", "metrics", stdin=requests.get(f"http://{operator.ip}:8080/metrics", timeout=30).text
     )
 
-    window = {"start": start, "end": time.time(), "step": 2}
-    values = {"$namespace": space.name, "$rljob": "quickstart", "$window": "2m", "$__range": "1h"}
-    boards = [
-        json.loads(text)
-        for each in cluster.get(SYSTEM, "cm", "-lgrafana_dashboard=1")["items"]
-        for text in each["data"].values()
-    ]
-    queries = [
-        (panel, target["expr"]) for board in boards for panel in board["panels"] for target in panel.get("targets", [])
-    ]
-    assert (len(boards), len(queries) > 40) == (2, True)
-    for panel, query in queries:
-        for name, value in values.items():
-            query = query.replace(name, value)
-        points = [value for series in cluster.query(query, **window) for _, value in series["values"]]
-        assert set(points) - {"NaN"}, f"{panel['title']} has no data: {query}"
-        assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
+    window = check_dashboards(cluster, space, start, lambda title: None if title in OF_OTHER_KINDS else "quickstart")
     for rule in requests.get(f"{cluster.prometheus_url}/api/v1/rules", timeout=30).json()["data"]["groups"][0]["rules"]:
         cluster.query(rule["query"], **window)
         for series in set(re.findall(r"rljob_\w+", rule["query"])):

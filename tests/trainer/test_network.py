@@ -116,7 +116,7 @@ def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, temperat
     plain = torch.distributions.Categorical(logits=logits)
     targets, weights = plain.sample(), torch.randn(6)
     distribution = head.Distribution(temperature, top_p, scale, cap)
-    logprobs, entropies = head.token_logprobs(*inputs, targets, distribution, compile=False)
+    logprobs, entropies, _ = head.token_logprobs(*inputs, targets, distribution, compile=False)
     torch.testing.assert_close(logprobs, plain.log_prob(targets))
     torch.testing.assert_close(entropies, plain.entropy())
     torch.testing.assert_close(

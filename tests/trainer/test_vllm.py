@@ -30,7 +30,7 @@ from rljob_trainer.runtime import orchestrator
 from rljob_trainer.runtime.hosts import ThreadHost
 from tests.helpers import COLOURS, OFTEN_EARNED, assert_engine_agrees, engine_errors, game_job
 from tools.cluster.process import wait_until
-from tools.tiny import policy_job
+from tools.tiny import policy_job, sft_job
 
 SAMPLING = {"maxNewTokens": 6, "temperature": 0.7, "topP": 0.9, "promptsPerStep": 4}
 VLLM = {"engine": "vllm"}
@@ -320,6 +320,27 @@ def test_vllm_and_the_trainer_agree_over_many_turns(runner, model, borrow):
     assert_engine_agrees(run.lines)
     assert (run.lines[1]["rollout"]["turns_mean"], run.lines[1]["rollout"]["fork_rate"]) == (2, 0)
     assert 0 < run.lines[1]["rollout"]["truncation_rate"] < 1
+
+
+@pytest.mark.slow
+def test_a_served_teacher_gives_what_one_in_the_trainer_does(runner, model, servers, borrow, monkeypatch):
+    """The server for LoRA keeps the starting weights, so it can be the teacher: the KL starts at 0."""
+    borrow("full")
+    monkeypatch.setattr(command, "_teacher", lambda *_: nullcontext(servers["lora"].address))
+    grpo = SAMPLING | {"temperature": 1, "topP": 1, "teacher": {"name": str(model), "gpus": 0}}
+    run = runner(job(model, grpo=grpo, maxSteps=3, optimizer={"learningRate": 0.005}))
+    assert run.status == 0, run.err
+    assert run.lines[0]["validation"]["held-out"]["teacher_kl"] == pytest.approx(0, abs=1e-4)
+    assert run.lines[1]["train"]["teacher_kl"] == pytest.approx(0, abs=1e-4)
+    assert run.lines[3]["train"]["teacher_kl"] > 0.01
+
+
+@pytest.mark.slow
+def test_sft_validates_with_vllm(runner, model, borrow):
+    borrow("full")
+    stop = {"metric": "accuracy", "threshold": 0.7}
+    settings = {"generation": VLLM, "rewards": [{"exactMatch": {}}], "validation": {"everySteps": 10, "atStart": False}}
+    assert runner(sft_job(model, stop=stop, maxSteps=100, **settings)).result["reason"] == "ThresholdReached"
 
 
 ULIMIT = (

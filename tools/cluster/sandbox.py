@@ -63,6 +63,10 @@ class Sandbox:
             mounted = text == "/tmp" or text == message or text.startswith("/rljob/")
             return f"{root}{text}" if mounted else text
 
+        for entry in container.get("envFrom", []):
+            variables |= {
+                key: value.decode() for key, value in self._fetch("secret", entry["secretRef"]["name"]).items()
+            }
         for entry in container.get("env", []):
             source = entry.get("valueFrom")
             variables[entry["name"]] = self._value(source) if source else resolve(entry.get("value", ""))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rljob_api import Advantage, Loss
+from rljob_api.training import Dpo
 from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
 from rljob_trainer.rollout import advantages as formulas
 
@@ -93,6 +94,33 @@ def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tu
             "pairs": Total(len(chosen)),
         }
     )
+
+
+def sft_loss(logprobs: Tensor, *, total_tokens: int) -> tuple[Tensor, Stats]:
+    """The mean negative log-likelihood, from log-probabilities of shape [N]."""
+    loss = -logprobs.sum() / max(total_tokens, 1)
+    return loss, Stats({"loss": Total(loss.detach().double())})
+
+
+def dpo_loss(
+    logprobs: Tensor,  # [P, 2]: of each pair's chosen and rejected reply, summed over its tokens
+    *,
+    reference_logprobs: Tensor,  # [P, 2]
+    lengths: Tensor,  # [P, 2]
+    total_pairs: int,
+    total_chosen_tokens: int,
+    config: Dpo,
+) -> tuple[Tensor, Stats]:
+    """The sigmoid loss or IPO's, with any SFT term. IPO compares means over a reply's tokens, as in TRL."""
+    log_ratios = logprobs - reference_logprobs.detach()
+    chosen, rejected = (config.beta * log_ratios).unbind(-1)
+    loss, stats = preference_loss(chosen, rejected, total_pairs=total_pairs)
+    if config.loss == "ipo":
+        chosen_mean, rejected_mean = (log_ratios / lengths).unbind(-1)
+        loss = ((chosen_mean - rejected_mean - 1 / (2 * config.beta)) ** 2).sum() / total_pairs
+    if config.sft_weight:
+        loss = loss + config.sft_weight * sft_loss(logprobs[:, 0], total_tokens=total_chosen_tokens)[0]
+    return loss, stats | {"loss": Total(loss.detach().double()), "margin": _mean(chosen - rejected)}
 
 
 def group_baselines(rewards: Tensor, *, config: Advantage) -> Tensor:

@@ -46,12 +46,20 @@ class Row:
 
 @dataclass(frozen=True)
 class Preference:
-    """A data row for a reward model. `chosen` and `rejected` continue `prompt`."""
+    """A data row of preferences. `chosen` and `rejected` continue `prompt`."""
 
     where: str
     prompt: Messages
     chosen: Messages
     rejected: Messages
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Token ids, and the runs of them that are learned as they stand."""
+
+    ids: list[int]
+    spans: list[list[int]] = field(default_factory=list)  # each a start and an end, in order
 
 
 @dataclass(frozen=True)
@@ -166,7 +174,7 @@ class TrainingSample:
     """One token sequence to train on. Every array has one entry for each token, and 0 where the mask is false."""
 
     token_ids: NDArray[np.int32]
-    loss_mask: NDArray[np.bool_]  # true where the policy sampled the token: at least once, and never at position 0
+    loss_mask: NDArray[np.bool_]  # true where the token is trained on: at least once, and never at position 0
     sampler_logprobs: NDArray[np.float32]  # under the weights that sampled it
     advantages: NDArray[np.float32]
     old_logprobs: NDArray[np.float32] | None = None  # under the weights at the start of the step
@@ -179,6 +187,14 @@ class TrainingSample:
         token_ids = np.array([*prompt, *ids], np.int32)
         loss_mask = np.arange(len(token_ids)) >= len(prompt)
         return cls(token_ids, loss_mask, spread(loss_mask, logprobs), spread(loss_mask, advantage))
+
+    @classmethod
+    def to_imitate(cls, marked: Marked) -> "TrainingSample":
+        """It must have a span."""
+        loss_mask = np.zeros(len(marked.ids), np.bool_)
+        for start, end in marked.spans:
+            loss_mask[start:end] = True
+        return cls(np.array(marked.ids, np.int32), loss_mask, spread(loss_mask, 0), spread(loss_mask, 0))
 
     @classmethod
     def to_score(cls, ids: Sequence[int]) -> "TrainingSample":

@@ -7,7 +7,7 @@ from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import ATTEMPT, JOB, LEFTOVERS, ROLE, Observed, Settings
+from rljob_operator.decide.observed import ATTEMPT, EXPORT, JOB, LEFTOVERS, ROLE, TEACHER, Observed, Settings
 from rljob_operator.decide.pod_parts import ENVIRONMENT_KEY, JOB_KEY
 from rljob_operator.decide.roles import ROLES, Role, pod_counts, trusted_counts, trusted_selector
 
@@ -50,7 +50,7 @@ def token(job: RLJob) -> Json:
 
 def supports(job: RLJob, settings: Settings) -> list[Json]:
     """What every attempt uses, and holds no GPU."""
-    return [_config(job), *(_service(job, role) for role in pod_counts(job)), _network_policy(job, settings)]
+    return [config(job), *(_service(job, role) for role in pod_counts(job)), _network_policy(job, settings)]
 
 
 def keeper(job: RLJob, role: Role, template: Json, admitted: int, observed: Observed) -> Json:
@@ -94,11 +94,11 @@ def _stateful_set(job: RLJob, role: Role, template: Json, replicas: int) -> Json
     return owned(job, "apps/v1", "StatefulSet", role.keeper_name(job), spec=spec)
 
 
-def _config(job: RLJob) -> Json:
+def config(job: RLJob) -> Json:
     # Without defaults, so that a newer operator's new fields do not reach an older trainer.
-    left_out = {role.name: {"template"} for role in ROLES}
+    left_out: Json = {role.name: {"template"} for role in ROLES} | {"grpo": {TEACHER: {"template"}}}
     if job.status.started_with and job.status.started_with.adopted:
-        left_out["stop"] = {"required"}  # the operator applies it by itself too
+        left_out |= {"stop": {"required"}, EXPORT: True}  # the operator sees to both
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
     data = {JOB_KEY: json.dumps(document)}

@@ -11,7 +11,7 @@ _POD_FIELDS = ("trainer", "generation")
 
 
 def in_attempt(status: Status) -> bool:
-    return bool(status.attempts) and not status.retry_time and not status.finished
+    return bool(status.attempts) and not status.retry_time and not status.ending and not status.finished
 
 
 def pinned(job: RLJob, status: Status, *, adopted: bool = False) -> Status:

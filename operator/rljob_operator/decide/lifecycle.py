@@ -5,7 +5,7 @@ import math
 from rljob_api import Report, RLJob, Status
 from rljob_api.status import Progress, Reader
 from rljob_api.stop_rule import THRESHOLD_MISSED, THRESHOLD_REACHED, at_max_steps, describe_ending
-from rljob_operator.decide import edits, endings, kueue, storage, upstream
+from rljob_operator.decide import edits, endings, export, kueue, storage, upstream
 from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase
 from rljob_operator.decide.edits import as_attempted, in_attempt
 from rljob_operator.decide.observed import Observed, Reason, Settings, to_seconds, to_time
@@ -21,8 +21,8 @@ def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
     if in_attempt(status) and not status.started_with:
         status = edits.pinned(job, status, adopted=True)
     job = job.replace(status=status)
-    if report := endings.result(job, observed):
-        return _ended(job, report, now)
+    if not status.ending and (report := endings.result(job, observed)):
+        return _ended(job, report, observed, settings)
     if (
         failure := storage.lost(job, observed)
         or endings.final_failure(job, observed)
@@ -38,6 +38,8 @@ def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
     if now >= deadline(job):
         why = f"The job did not finish within activeDeadlineSeconds ({job.spec.active_deadline_seconds})."
         return in_phase(job.status, "Failed", Reason("DeadlineExceeded", why), now)
+    if status.ending:
+        return export.next_status(job, observed)
     job = job.replace(status=storage.with_storage(as_attempted(job), observed))
     return _attempting(job, observed, settings) if in_attempt(job.status) else _waiting(job, observed, settings)
 
@@ -66,14 +68,18 @@ def _newest_report(job: RLJob, observed: Observed) -> Report | None:
     pod = endings.leader(job, observed)
     if pod and pod.exit:
         return pod.exit.report
-    return observed.progress if pod and not job.status.finished else None
+    return observed.progress if pod and not job.status.finished and not job.status.ending else None
 
 
-def _ended(job: RLJob, report: Report, now: float) -> Status:
+def _ended(job: RLJob, report: Report, observed: Observed, settings: Settings) -> Status:
     """By the newest stop.required, which the trainer may not have seen."""
     reason = THRESHOLD_REACHED if report.reason == THRESHOLD_REACHED else at_max_steps(job.spec)
     why = Reason(reason, describe_ending(job.spec, report))
-    return in_phase(job.status, "Failed" if reason == THRESHOLD_MISSED else "Complete", why, now)
+    if reason == THRESHOLD_MISSED:
+        return in_phase(job.status, "Failed", why, observed.now)
+    if job.spec.export:
+        return export.begun(job, why, observed, settings)
+    return in_phase(job.status, "Complete", why, observed.now)
 
 
 def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:

@@ -18,6 +18,8 @@ TOLD = "rljob.dev/generation"  # an annotation of the leader: the last edit that
 LEFTOVERS = "rljob.dev/leftover-pods"  # an annotation of a StatefulSet: how many earlier attempts' pods hold its names
 TRAINER = "trainer"
 GENERATION = "generation"
+TEACHER = "teacher"
+EXPORT = "export"
 
 
 class LeaseName(Model):
@@ -136,7 +138,8 @@ class Observed:
     pods: Sequence[Pod] = ()
     children: Sequence[Child] = ()
     claim: Claim | None = None
-    upstream: Mapping[str, RLJob | None] = field(default_factory=dict)
+    upstream: Mapping[str, RLJob | None] = field(default_factory=dict)  # all that it waits for, at any remove
+    is_awaited: bool = False  # another job still needs this one. It is known only once this one has finished
     progress: Report | None = None  # polled from the leader
     warning: Reason | None = None  # from the Events of children and pods
     refusal: Reason | None = None  # the API server's answer to the last write

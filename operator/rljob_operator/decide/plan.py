@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
-from rljob_operator.decide import children, endings, kueue, names, storage
+from rljob_operator.decide import children, endings, export, kueue, names, storage
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import as_attempted, in_attempt
 from rljob_operator.decide.lifecycle import deadline, next_status
-from rljob_operator.decide.observed import Child, Observed, Pod, Reason, Settings, to_seconds
+from rljob_operator.decide.observed import EXPORT, Child, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
+
+AWAITED_SECONDS = 10  # between looks at a job that has expired, and that a later stage still needs
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,21 @@ class Plan:
 def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(job.status)  # the garbage collector has it
+    had_finished = job.status.finished
     job = as_attempted(job.replace(status=next_status(job, observed, settings)))
     status = job.status
     wanted = _wanted(job, observed, settings)
     unwanted = _unwanted(status, observed, _kept(job, observed, wanted))
+    if export.is_under_way(job):
+        exporters = [Child("Pod", pod.name) for pod in observed.pods if pod.role == EXPORT]
+        unwanted = [child for child in unwanted if child not in exporters]
     if status.finished:
         ttl = job.spec.ttl_seconds_after_finished
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
+        if observed.is_awaited:
+            expiry = max(expiry, observed.now + AWAITED_SECONDS)
+        elif not had_finished:  # whether it is awaited shows at the next look, which the new status brings
+            expiry = max(expiry, math.nextafter(observed.now, math.inf))
         return Plan(status, wanted, unwanted, expired=observed.now >= expiry, wake_at=expiry)
     times = [
         deadline(job),
@@ -69,7 +79,8 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
     if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
         kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
     is_deactivated = not status.finished and kueue.deactivation(job, observed)
-    if in_attempt(status) or observed.live_pods or is_deactivated:  # quota goes back only after the pods
+    has_pods = any(pod.role != EXPORT for pod in observed.live_pods)
+    if in_attempt(status) or has_pods or is_deactivated:  # quota goes back only after the pods
         kept.add(("Workload", names.workload(job)))
     has_logs = status.phase == "Failed" and any(pod.ended for pod in endings.trainers(job, observed))
     if has_logs and not (observed.claim and observed.claim.deleting):  # even an ended pod keeps a claim from going
@@ -100,6 +111,8 @@ def _untold(job: RLJob, observed: Observed) -> Pod | None:
 def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
     if job.status.finished or not job.status.attempts:
         return []
+    if export.is_under_way(job):
+        return export.wanted(job, observed, settings)
     wanted = children.supports(job, settings)
     if not in_attempt(job.status):
         return wanted

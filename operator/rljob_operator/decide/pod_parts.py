@@ -4,7 +4,8 @@ from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import GENERATION, TRAINER
+from rljob_operator.decide.merge import merge
+from rljob_operator.decide.observed import EXPORT, GENERATION, TEACHER, TRAINER
 
 CONFIG = "/rljob/job"
 JOB_KEY = "job.json"
@@ -12,7 +13,17 @@ ENVIRONMENT_KEY = "environment.json"
 STORAGE = "/rljob/storage"
 CONFIG_MAPS = "/rljob/maps"
 REWARD_MODELS = "/rljob/rewards"
+POLICY_RUNS = "/rljob/policies"
 RESUMED = "/rljob/resumed"
+# What may carry credentials or a destination, and says nothing of GPUs or their nodes.
+_INHERITED_BY_POD = (
+    "serviceAccountName",
+    "automountServiceAccountToken",
+    "imagePullSecrets",
+    "securityContext",
+    "volumes",
+)
+_INHERITED_BY_CONTAINER = ("image", "env", "envFrom", "volumeMounts", "securityContext")
 
 
 def container(role: str, **fields: object) -> Json:
@@ -25,6 +36,10 @@ def env(values: dict[str, str | Json]) -> list[Json]:
 
 def pod_field(path: str) -> Json:
     return {"fieldRef": {"fieldPath": path}}
+
+
+def _run_folder(job: RLJob) -> str:
+    return f"{STORAGE}/{names.instance(job)}"
 
 
 def _config_maps(maps: list[str]) -> tuple[list[Json], list[Json]]:
@@ -43,13 +58,16 @@ def trainer_part(job: RLJob) -> Json:
     """It mounts the users' ConfigMaps and other jobs' folders, and says where the other pods are."""
     volumes, mounts = _config_maps(job.spec.config_maps)
     folders = {f"{REWARD_MODELS}/{name}": model for name, model in sorted((job.status.reward_models or {}).items())}
-    resumed: dict[str, str | Json] = {}
+    origins: dict[str, str | Json] = {}
     if (origin := job.status.resumed_from) and not job.status.checkpoint:  # after that, its claim may be deleted
         if origin.claim_name == names.claim(job):  # within one mount, files are linked and not copied
-            resumed = {pod.RESUME_FROM: f"{STORAGE}/{origin.path}"}
+            origins[pod.RESUME_FROM] = f"{STORAGE}/{origin.path}"
         else:
-            resumed = {pod.RESUME_FROM: RESUMED}
+            origins[pod.RESUME_FROM] = RESUMED
             folders[RESUMED] = origin
+    if job.status.policy_runs and not job.status.checkpoint:  # by then the run folder has copies of their models
+        origins[pod.POLICY_RUNS] = POLICY_RUNS
+        folders |= {f"{POLICY_RUNS}/{name}": run for name, run in sorted(job.status.policy_runs.items())}
     by_claim = {names.claim(job): "rljob-storage"}  # a claim under two volume names never mounts
     for at, (path, folder) in enumerate(folders.items()):
         if folder.claim_name not in by_claim:
@@ -59,7 +77,7 @@ def trainer_part(job: RLJob) -> Json:
             {"name": by_claim[folder.claim_name], "mountPath": path, "subPath": folder.path, "readOnly": True}
         )
     variables: dict[str, str | Json] = {
-        pod.OUTPUT: f"{STORAGE}/{names.instance(job)}",
+        pod.OUTPUT: _run_folder(job),
         pod.CONFIG_MAPS: CONFIG_MAPS,
         pod.REWARD_MODELS: REWARD_MODELS,
         pod.REPORT_FILE: "/dev/termination-log",
@@ -68,20 +86,22 @@ def trainer_part(job: RLJob) -> Json:
         pod.LEADER: f"{names.trainer_job(job)}-0.{names.host(job, TRAINER)}:{pod.RENDEZVOUS_PORT}",
         pod.GENERATION: f"{names.host(job, GENERATION)}:{pod.GENERATION_PORT}",
     }
+    if job.spec.teacher_replicas:
+        variables[pod.TEACHER] = f"{names.host(job, TEACHER)}:{pod.GENERATION_PORT}"
     if job.spec.environment and job.spec.environment.replicas:
         variables[pod.ENVIRONMENT] = f"{names.host(job, ENVIRONMENT)}:{pod.ENVIRONMENT_PORT}"
         variables[pod.JOB_ID] = job.metadata.uid
-    template = container(TRAINER, env=env(variables | resumed), volumeMounts=mounts)
+    template = container(TRAINER, env=env(variables | origins), volumeMounts=mounts)
     template["spec"] |= {"volumes": volumes, "terminationGracePeriodSeconds": pod.GRACE_SECONDS}
     return template
 
 
-def generation_part(job: RLJob) -> Json:
+def vllm_part(role: str, job: RLJob) -> Json:
     """A server that stops answering is restarted in its pod."""
     health = {"httpGet": {"path": "/health", "port": pod.GENERATION_PORT}, "timeoutSeconds": 10}
     template = container(
-        GENERATION,
-        env=env({pod.CHECKED: f"{STORAGE}/{names.instance(job)}/{pod.JOB_RECORD}"}),
+        role,
+        env=env({pod.OUTPUT: _run_folder(job), pod.CHECKED: f"{_run_folder(job)}/{pod.JOB_RECORD}"}),
         startupProbe=health | {"periodSeconds": 5, "failureThreshold": 2**20},  # loading may take any time
         livenessProbe=health | {"periodSeconds": 30, "failureThreshold": 10},
     )
@@ -106,3 +126,25 @@ def environment_part(job: RLJob) -> Json:
         "terminationGracePeriodSeconds": 1,  # its episodes are played again elsewhere
     }
     return template
+
+
+def export_part(job: RLJob) -> Json:
+    """It reaches what the trainer can reach, so credentials are given once."""
+    variables: dict[str, str | Json] = {
+        pod.OUTPUT: _run_folder(job),
+        pod.REPORT_FILE: "/dev/termination-log",
+        pod.TOKEN: "",  # it has no use for one, so the Secret may be gone
+    }
+    trainers = (job.spec.trainer.template or {}).get("spec")
+    listed = _only(trainers, ("containers",)).get("containers")
+    named = (
+        each for each in (listed if isinstance(listed, list) else ()) if _only(each, ("name",)) == {"name": TRAINER}
+    )
+    inherited = container(EXPORT, **_only(next(named, None), _INHERITED_BY_CONTAINER))
+    inherited["spec"] |= _only(trainers, _INHERITED_BY_POD)
+    return dict(merge(inherited, container(EXPORT, env=env(variables))))
+
+
+def _only(value: object, keys: tuple[str, ...]) -> Json:
+    """A malformed template is the API server's to explain."""
+    return {key: value[key] for key in keys if key in value} if isinstance(value, dict) else {}

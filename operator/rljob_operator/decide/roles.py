@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, Protocol
 
 from rljob_api import RLJob, Spec, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
-from rljob_api.resources import ENVIRONMENT_NEEDS, HostNeeds, generation_needs, trainer_needs
+from rljob_api.resources import SMALL_NEEDS, HostNeeds, trainer_needs, vllm_needs
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import GENERATION, ROLE, TRAINER
-from rljob_operator.decide.pod_parts import environment_part, generation_part, trainer_part
+from rljob_operator.decide.observed import EXPORT, GENERATION, ROLE, TEACHER, TRAINER
+from rljob_operator.decide.pod_parts import environment_part, export_part, trainer_part, vllm_part
 
 
 class Placement(Protocol):
@@ -25,11 +26,11 @@ class Placement(Protocol):
 
 @dataclass(frozen=True)
 class Role:
-    """Its name is that of its container and of its field of the spec, and its program is rljob-NAME."""
+    """Its name is that of its container and of its field of the spec (or of grpo), and its program is rljob-NAME."""
 
     name: str
     kind: Literal["Job", "StatefulSet"]  # of the object that keeps its pods
-    port: int  # of /health and /metrics
+    port: int  # of /health and /metrics, or 0 if it serves nothing
     replicas: Callable[[Spec], int]  # 0 where a job has no use for it
     placement: Callable[[Spec], Placement]  # of a job that has the role
     needs: Callable[[RLJob], HostNeeds]
@@ -53,11 +54,20 @@ def _trainer_needs(job: RLJob) -> HostNeeds:
     return replace(needs, memory_gib=job.status.plan.host_memory_gib) if job.status.plan else needs
 
 
-def _environment(spec: Spec) -> Placement:
-    assert spec.environment
-    return spec.environment
+def _present(placement: Placement | None) -> Placement:
+    assert placement
+    return placement
 
 
+EXPORTER = Role(
+    name=EXPORT,
+    kind="Job",
+    port=0,
+    replicas=lambda spec: 0,  # it is no part of an attempt, and follows the last
+    placement=lambda spec: _present(spec.export),
+    needs=lambda job: SMALL_NEEDS,
+    own_part=export_part,
+)
 ROLES = (
     Role(
         name=TRAINER,
@@ -74,19 +84,29 @@ ROLES = (
         port=pod.GENERATION_PORT,
         replicas=lambda spec: spec.vllm_replicas,
         placement=lambda spec: spec.generation,
-        needs=lambda job: generation_needs(job.spec),
-        own_part=generation_part,
+        needs=lambda job: vllm_needs(job.spec.generation.gpus),
+        own_part=partial(vllm_part, GENERATION),
     ),
     Role(
         name=ENVIRONMENT,
         kind="StatefulSet",
         port=pod.ENVIRONMENT_PORT,
         replicas=lambda spec: spec.environment.replicas if spec.environment else 0,
-        placement=_environment,
-        needs=lambda job: ENVIRONMENT_NEEDS,
+        placement=lambda spec: _present(spec.environment),
+        needs=lambda job: SMALL_NEEDS,
         own_part=environment_part,
         trusted=False,
     ),
+    Role(
+        name=TEACHER,
+        kind="StatefulSet",
+        port=pod.GENERATION_PORT,
+        replicas=lambda spec: spec.teacher_replicas,
+        placement=lambda spec: _present(spec.teacher),
+        needs=lambda job: vllm_needs(_present(job.spec.teacher).gpus),
+        own_part=partial(vllm_part, TEACHER),
+    ),
+    EXPORTER,
 )
 KEEPER_KINDS = frozenset(role.kind for role in ROLES)
 

@@ -89,6 +89,10 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
     if not role.trusted:
         volumes = {name: volume for name, volume in volumes.items() if name not in _ONLY_IF_TRUSTED}
         variables = {name: value for name, value in variables.items() if name not in _ONLY_IF_TRUSTED}
+    serving = {
+        "ports": [{"name": "metrics", "containerPort": port}],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": port}, "periodSeconds": 2, "timeoutSeconds": 10},
+    }
     spec: Json = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
@@ -101,12 +105,7 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
                 "imagePullPolicy": settings.image_pull_policy,
                 "command": [f"rljob-{role.name}"],
                 "env": env(variables),
-                "ports": [{"name": "metrics", "containerPort": port}],
-                "readinessProbe": {
-                    "httpGet": {"path": "/health", "port": port},
-                    "periodSeconds": 2,
-                    "timeoutSeconds": 10,
-                },
+                **(serving if port else {}),
                 "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()],
                 "terminationMessagePolicy": "FallbackToLogsOnError",
                 "securityContext": {
@@ -121,7 +120,7 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
         spec["securityContext"] |= {"fsGroup": settings.fs_group, "fsGroupChangePolicy": "OnRootMismatch"}
     if settings.image_pull_secrets:
         spec["imagePullSecrets"] = settings.image_pull_secrets
-    if not role.trusted:
+    if not role.trusted or not port:
         return {"spec": spec}
     if one_node:
         together = {"labelSelector": trusted_selector(job), "topologyKey": "kubernetes.io/hostname"}

@@ -1,39 +1,68 @@
-"""The other jobs that a job starts from: its reward models, and the run that it resumes."""
+"""The other jobs that a job starts from: its model, its teacher, its reward models, and the run that it resumes."""
+
+from collections.abc import Callable, Iterator, Mapping
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.status import Location
 from rljob_operator.decide.observed import Observed, Reason
 
 
-def names_of(job: RLJob) -> list[str]:
-    return [*job.spec.upstream_jobs, *filter(None, [job.spec.resumed_job])]
+def all_awaited(job: RLJob, find: Callable[[str], RLJob | None]) -> dict[str, RLJob | None]:
+    """By name: those that it names and, while they wait too, those that these name, and so on."""
+    found: dict[str, RLJob | None] = {}
+    pending = list(job.spec.awaited_jobs)
+    while pending:
+        if (name := pending.pop()) not in found:
+            other = found[name] = find(name)
+            pending += other.spec.awaited_jobs if other and _waits(other) else []
+    return found
 
 
-def makes_reward_model(job: RLJob) -> bool:
-    """One that only validates saves none."""
-    return job.spec.algorithm.trains_reward_model and bool(job.spec.max_steps or job.status.checkpoint)
+def mismatches(job: RLJob, others: Mapping[str, RLJob | None]) -> Iterator[str]:
+    """Why jobs that it names can never give it what it wants. One that only validates saves no model."""
+    for names, wants_reward_model in ((job.spec.upstream_jobs, True), (job.spec.policy_jobs, False)):
+        for name in names:
+            other = others.get(name)
+            saves = other and (other.spec.max_steps or other.status.checkpoint)
+            if other and (not saves or other.spec.algorithm.trains_reward_model != wants_reward_model):
+                kind = "reward model" if wants_reward_model else "language model"
+                yield f"fromJob: the RLJob {name} does not train a {kind}."
 
 
 def failure(job: RLJob, observed: Observed) -> Reason | None:
     """Why the first attempt can never start."""
     if job.status.attempts:
         return None
-    for name in job.spec.upstream_jobs:
+    if mismatch := next(mismatches(job, observed.upstream), None):
+        return Reason(InputError.reason, mismatch)
+    for name in (*job.spec.upstream_jobs, *job.spec.policy_jobs):
         other = observed.upstream.get(name)
-        if other and not makes_reward_model(other):
-            return Reason(InputError.reason, f"fromJob: the RLJob {name} does not train a reward model.")
         if other and other.status.phase == "Failed":
-            return Reason(InputError.reason, f"fromJob: the RLJob {name} has failed.")
+            cause = other.status.condition("Failed")
+            why = f"fromJob: the RLJob {name} has failed. {cause.message if cause else ''}"
+            return Reason(InputError.reason, why.strip())
+    if cycle := _cycle(job, observed.upstream):
+        return Reason(InputError.reason, f"These jobs wait for each other, in a cycle: {', '.join(cycle)}.")
     return None
+
+
+def needs(job: RLJob, name: str) -> bool:
+    """Whether it may still read that job's run folder."""
+    return (
+        name in job.spec.awaited_jobs
+        and not job.status.finished
+        and (name in job.spec.upstream_jobs or not job.status.checkpoint)
+    )
 
 
 def awaited(job: RLJob, observed: Observed) -> tuple[Reason, bool] | None:
     """What the first attempt waits for, and whether that is a job which does not exist."""
-    for name in job.spec.upstream_jobs:
-        other = observed.upstream.get(name)
-        if not other or other.status.phase != "Complete" or not other.status.run_folder:
-            state = "is not Complete yet" if other else "does not exist"
-            return Reason("WaitingForRewardModel", f"fromJob: the RLJob {name} {state}."), not other
+    for names, reason in ((job.spec.policy_jobs, "WaitingForJob"), (job.spec.upstream_jobs, "WaitingForRewardModel")):
+        for name in names:
+            other = observed.upstream.get(name)
+            if not other or other.status.phase != "Complete" or not other.status.run_folder:
+                state = "is not Complete yet" if other else "does not exist"
+                return Reason(reason, f"fromJob: the RLJob {name} {state}."), not other
     if resumed := job.spec.resumed_job:
         other = observed.upstream.get(resumed)
         if not other or not _is_at_rest(other.status):
@@ -49,7 +78,31 @@ def located(job: RLJob, observed: Observed) -> Status:
     others = {name: other.status for name, other in observed.upstream.items() if other}
     models = {name: _best_model(others[name]) for name in job.spec.upstream_jobs}
     resumed = others[job.spec.resumed_job].run_folder if job.spec.resumed_job else None
-    return job.status.replace(reward_models=models or None, resumed_from=resumed)
+    runs = {name: others[name].run_folder for name in job.spec.policy_jobs}
+    return job.status.replace(reward_models=models or None, policy_runs=runs or None, resumed_from=resumed)
+
+
+def _waits(job: RLJob) -> bool:
+    return not job.status.attempts and not job.status.finished
+
+
+def _cycle(job: RLJob, others: Mapping[str, RLJob | None]) -> list[str]:
+    """The jobs, from this one on, of which each waits for the next and the last for this one. Or none."""
+    start = job.metadata.name
+    awaited_by: dict[str, str] = {}
+    pending = [job]
+    while pending and start not in awaited_by:
+        waiting = pending.pop()
+        for name in waiting.spec.awaited_jobs:
+            if name not in awaited_by and (other := others.get(name)) and _waits(other):
+                awaited_by[name] = waiting.metadata.name
+                pending.append(other)
+    if start not in awaited_by:
+        return []
+    backwards = [awaited_by[start]]
+    while backwards[-1] != start:
+        backwards.append(awaited_by[backwards[-1]])
+    return backwards[::-1]
 
 
 def _is_at_rest(status: Status) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +13,11 @@ from rljob_api import Grpo, Loss, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.status import Metrics
+from rljob_api.training import TEACHER_KL
+from rljob_trainer.algorithms.answering import Answering
 from rljob_trainer.algorithms.base import Algorithm, Data
 from rljob_trainer.data.encoders import Encoder, EpisodeEncoder, PromptEncoder
 from rljob_trainer.data.listing import Listing
-from rljob_trainer.environments.base import Environment
-from rljob_trainer.environments.multi_turn import MultiTurnEnvironment
-from rljob_trainer.environments.single_turn import SingleTurnEnvironment
-from rljob_trainer.generation.driver import start_generation
 from rljob_trainer.metrics.stats import Mean, Stats, Total
 from rljob_trainer.model import lora
 from rljob_trainer.model.head import Distribution
@@ -30,7 +28,6 @@ from rljob_trainer.objectives import policy_loss
 from rljob_trainer.rollout.agreement import error_limit
 from rljob_trainer.rollout.source import RolloutSource, RolloutState
 from rljob_trainer.runtime.context import Context
-from rljob_trainer.runtime.hosts import Ref
 from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample, spread
 
 STATE_SECONDS = 60  # for the orchestrator to hand over its finished groups
@@ -41,42 +38,32 @@ class GrpoAlgorithm(Algorithm[Grpo]):
 
     @staticmethod
     def encoder(spec: Spec, settings: Grpo, listing: Listing) -> Encoder:
-        terms = spec.terms_for(listing.name).values()
-        needs_answer = any(term.needs_answer for term in terms)
+        prompts = PromptEncoder.of(spec, listing, settings.max_new_tokens)
         if spec.environment:
-            return EpisodeEncoder(listing.data, spec.episode_tokens(sys.maxsize), needs_answer)
-        own_limit = listing.validates and spec.validation.max_new_tokens
-        return PromptEncoder(
-            listing.data,
-            max_new_tokens=own_limit or settings.max_new_tokens,
-            limited_by="validation.maxNewTokens" if own_limit else "grpo.maxNewTokens",
-            needs_answer=needs_answer,
-            columns_matter=any(term.is_users_own for term in terms),
-        )
+            return EpisodeEncoder(listing.data, spec.episode_tokens(sys.maxsize), prompts.needs_answer)
+        return prompts
 
     def __init__(self, context: Context, settings: Grpo, data: Data, state: Json | None) -> None:
         spec = context.spec
         orchestrator = context.orchestrator
         self._context = context
         self._settings = settings
-        self._published = -1
         self._place = RolloutState.from_json(state) if state else RolloutState()
 
         context.begin_stage("loading the model")
-        longest = spec.episode_tokens(context.renderer.max_length) if spec.environment else data.summary.longest(spec)
+        longest = data.summary.longest(spec, context.renderer.max_length)
         self.models = load_models(spec, context.world, longest, Distribution(settings.temperature, settings.top_p))
 
-        context.begin_stage("starting the engine")
-        driver = start_generation(context, self.models.learner.network, self.models.plan)
-        self._driver = context.exits.enter_context(closing(driver))
-        parts = driver.engine, data.renderer, data.scorer
-        environment: Ref[Environment]
-        if spec.environment:
-            environment = orchestrator.create(MultiTurnEnvironment, *parts, data.workers, spec)
-        else:
-            environment = orchestrator.create(SingleTurnEnvironment, *parts, spec.max_steps)
+        answering = self._answering = Answering(context, data, self.models)
         self._source = orchestrator.create(
-            RolloutSource, spec, settings, data.sets, data.renderer, environment, self._place
+            RolloutSource,
+            spec,
+            settings,
+            data.sets,
+            data.renderer,
+            answering.environment,
+            self._place,
+            answering.teacher,
         )
 
     def step(self, step: int, max_steps: int) -> StepRecord:
@@ -84,11 +71,11 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         learner = self.models.learner
         loss = self._settings.effective_loss
         version = step - 1
-        self._publish(version)
+        self._answering.publish(version)
         with self._context.stopwatch("generate"):
             batch = orchestrator.submit(self._source, RolloutSource.next_batch, version, learner.packer)
-            updates = orchestrator.scatter(batch, self._driver.attend)
-            self._driver.before_training()
+            updates = orchestrator.scatter(batch, self._answering.driver.attend)
+            self._answering.rest(version)
         with self._context.stopwatch("train"):
             learner.meter.start()
             train = Stats({"tokens": Total(0), "sequences": Total(0)})
@@ -98,16 +85,13 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         limit = error_limit(learner.network.dtype.itemsize, self._settings.temperature)
         report = orchestrator.call(self._source, RolloutSource.finish_step, version, train, limit)
         self._place = report.place
+        train |= {name: entry for name, entry in report.rollout.entries.items() if name == TEACHER_KL}
         return StepRecord(
             step, train, report.rollout, samples=report.samples, performance=performance, warnings=report.warnings
         )
 
     def validate(self, step: int) -> Metrics:
-        orchestrator = self._context.orchestrator
-        self._publish(step)
-        with self._context.stopwatch("validate"):
-            measured = orchestrator.submit(self._source, RolloutSource.validate, step, self._context.pod_context.output)
-            return orchestrator.result(measured, self._driver.attend)
+        return self._answering.validate(step)
 
     def state(self) -> Json:
         """If the orchestrator is lost, the groups that it held are sampled anew after the restart."""
@@ -115,12 +99,6 @@ class GrpoAlgorithm(Algorithm[Grpo]):
             return self._context.orchestrator.submit(self._source, RolloutSource.saved_state).result(STATE_SECONDS)
         except (JobError, TimeoutError):
             return self._place.to_json()
-
-    def _publish(self, version: int) -> None:
-        if version != self._published:
-            with self._context.stopwatch("publish"):
-                self._driver.publish(version)
-            self._published = version
 
 
 def with_fixed_logprobs(

@@ -8,17 +8,16 @@ from rljob_api.base import Json
 from rljob_api.status import Metrics
 from rljob_api.training import RewardModel
 from rljob_trainer.algorithms.base import Algorithm, Data
+from rljob_trainer.algorithms.batches import Batches
 from rljob_trainer.data.encoders import PairEncoder
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.setup import load_models
 from rljob_trainer.objectives import preference_loss
-from rljob_trainer.rollout.offline import OfflineSource
+from rljob_trainer.rollout.offline import scored_pair
 from rljob_trainer.runtime.context import Context
-from rljob_trainer.types import Shard, StepRecord, TrainingSample
-
-VALIDATION_PAIRS_AT_ONCE = 1024
+from rljob_trainer.types import Shard, StepRecord
 
 
 class RewardModelAlgorithm(Algorithm[RewardModel]):
@@ -30,21 +29,15 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
 
     def __init__(self, context: Context, settings: RewardModel, data: Data, state: Json | None) -> None:
         self._context = context
-        self._settings = settings
-        self._summary = data.summary
-        self._source = context.orchestrator.create(OfflineSource, data.sets, TrainingSample.to_score)
         context.renderer.choose_pad_for_scoring()
         context.begin_stage("loading the model")
-        longest = min(settings.max_tokens, context.renderer.max_length)
+        longest = data.summary.longest(context.spec, context.renderer.max_length)
         self.models = load_models(context.spec, context.world, longest, sampling=None)
+        self._batches = Batches(context, data, self.models.learner, scored_pair, settings.pairs_per_step)
 
     def step(self, step: int, max_steps: int) -> StepRecord:
-        orchestrator = self._context.orchestrator
         learner = self.models.learner
-        pairs = self._settings.pairs_per_step
-        shard = orchestrator.scatter(
-            orchestrator.submit(self._source, OfflineSource.batch, step, pairs, learner.packer)
-        )
+        shard = self._batches.of_step(step)
         with self._context.stopwatch("train"):
             learner.meter.start()
             train = learner.apply(accumulate(learner, shard), step, max_steps)
@@ -52,16 +45,12 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
 
     def validate(self, step: int) -> Metrics:
         with self._context.stopwatch("validate"):
-            return {name: self._measure(name, summary.rows) for name, summary in self._summary.validation.items()}
+            return {name: self._measure(name, pairs) for name, pairs in self._batches.validation_rows.items()}
 
     def _measure(self, name: str, pairs: int) -> dict[str, float]:
-        orchestrator = self._context.orchestrator
         learner = self.models.learner
         stats = Stats()
-        for start in range(0, pairs, VALIDATION_PAIRS_AT_ONCE):
-            rows = range(start, min(start + VALIDATION_PAIRS_AT_ONCE, pairs))
-            batch = orchestrator.submit(self._source, OfflineSource.validation_batch, name, rows, learner.packer)
-            shard = orchestrator.scatter(batch)
+        for shard in self._batches.of_validation(name):
             scores = learner.passes.evaluate(learner.network, shard)
             in_order = [scores[sample].item() for pair in shard.examples for sample in pair]
             stats += _loss(torch.tensor(in_order), pairs)[1]

@@ -19,7 +19,7 @@ from rljob_trainer.data.rows import read_cells
 from rljob_trainer.data.tokenizing import SCHEMA, encode_all
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import out_of_space, sync, write_json
-from rljob_trainer.types import Prompt, Row
+from rljob_trainer.types import Marked, Prompt, Row
 
 KEY_DIGITS = 32
 MAX_COLUMNS = 4096  # names in all of a set's rows
@@ -55,15 +55,24 @@ class Dataset:
     def sequences(self, row: int) -> list[list[int]]:
         return list(self.table["sequences"][row].as_py())
 
+    def marked(self, row: int) -> list[Marked]:
+        return list(map(Marked, self.sequences(row), self.table["spans"][row].as_py()))
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.table["row"][0].is_valid)
+
     def prompt(self, row: int) -> Prompt:
-        (ids,) = self.sequences(row)
+        ids = self.sequences(row)[-1]
         return Prompt(Row(**json.loads(self.table["row"][row].as_py())), ids, self.name)
 
 
 def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
     """From the cache in `folder` if the files, the settings and the tokenizer are the same. Else it is made anew."""
     source = listing.source
-    key = repr((version("rljob"), source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint))
+    key = repr(
+        (version("rljob"), SCHEMA.names, source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint)
+    )
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:KEY_DIGITS]}.arrow"
     with suppress(OSError, ValueError, TypeError):
         return Dataset(listing.name, path)

@@ -20,6 +20,7 @@ USUAL_NAMES = {
         ("target", "label"),
         ALIAS_COLUMNS,
     ),
+    "completion": (("completion", "response", "output"),),
     "chosen": (("chosen", "preferred", "response_chosen", "chosen_response"), ()),
     "rejected": (("rejected", "dispreferred", "response_rejected", "rejected_response"), ()),
 }
@@ -84,6 +85,13 @@ class Cells:
         """The column that `columns` names for a role which has no usual names. This row may lack it."""
         name = getattr(self._columns, role)
         return self.named(name) if name else None
+
+    def assume(self, *roles: str) -> None:
+        """From now on, each of these has the column of its own name, unless `columns` names another."""
+        self._columns = self._columns.replace(**{role: getattr(self._columns, role) or role for role in roles})
+
+    def names(self, role: str) -> bool:
+        return getattr(self._columns, role) is not None
 
     def require(self, role: str) -> str:
         if column := self.find(role):

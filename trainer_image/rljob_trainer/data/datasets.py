@@ -30,12 +30,15 @@ class DataSummary:
     def validation(self) -> dict[str, SetSummary]:
         return {listing.name: summary for listing, summary in self.sets if listing.validates}
 
-    def longest(self, spec: Spec) -> int:
+    def longest(self, spec: Spec, model_length: int) -> int:
         """Tokens in a sequence, with all that may be sampled after it."""
-        return max(
+        if spec.environment:
+            return spec.episode_tokens(model_length)
+        lengths = (
             summary.longest + (spec.validation_new_tokens if listing.validates else spec.step_shape.new_tokens)
             for listing, summary in self.sets
         )
+        return min(max(lengths), model_length)
 
     def checksums(self, *, validation: bool) -> dict[str, int]:
         """Of the validation sets, or else of the training sets."""
@@ -76,6 +79,15 @@ class Datasets:
             dataset = self.training[which]
             seed = f"{seed}/{dataset.name}"
         return dataset, row_for(prompt_index, len(dataset), seed, data.shuffle)
+
+    def prompts_until_all_are_seen(self, at_most: int) -> int:
+        """How far the endless stream must go to have had every training row."""
+        unseen = {dataset: len(dataset) for dataset in self.training}
+        for prompt_index in range(at_most):
+            if max(unseen.values()) <= 0:
+                return prompt_index
+            unseen[self.training_row(prompt_index)[0]] -= 1
+        return at_most
 
     def prompt(self, dataset: Dataset, row: int) -> Prompt:
         """A column that only other rows have, of any set, is None in it."""

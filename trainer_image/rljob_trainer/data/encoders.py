@@ -1,13 +1,14 @@
-"""From records to token ids: as prompts, or as the two sides of a pair."""
+"""From records to token ids: as prompts, or as the two sides of a pair that is scored."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from rljob_api import InputError
+from rljob_api import InputError, Spec
 from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.rows import listed_in, to_preferences, to_row
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.types import Messages, Row
@@ -17,10 +18,11 @@ from rljob_trainer.types import Messages, Row
 class Encoded:
     """One row of a tokenized set."""
 
-    sequences: list[list[int]]
+    sequences: list[list[int]]  # where it has a `row`, the last is that row's prompt
     row: Row | None = None  # for an environment and its rewards
     columns_matter: bool = False  # rewards read its other columns, so a resume must find them unchanged
     columns_set_task: bool = False  # an environment reads them, so rows with equal prompts may still differ
+    spans: list[list[list[int]]] = field(default_factory=list)  # of the first sequences, where those are Marked
 
 
 class Encoder(Protocol):
@@ -40,7 +42,24 @@ class PromptEncoder:
     needs_answer: bool
     columns_matter: bool
 
+    @classmethod
+    def of(cls, spec: Spec, listing: Listing, new_tokens: int) -> "PromptEncoder":
+        """`new_tokens` is the algorithm's own maxNewTokens."""
+        terms = spec.terms_for(listing.name).values()
+        own_limit = listing.validates and spec.validation.max_new_tokens
+        return cls(
+            listing.data,
+            max_new_tokens=own_limit or new_tokens,
+            limited_by=f"{'validation' if own_limit else spec.algorithm.field}.maxNewTokens",
+            needs_answer=any(term.needs_answer for term in terms),
+            columns_matter=any(term.is_users_own for term in terms),
+        )
+
     def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+        rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
+        return self.encode_rows(rows, renderer, notes)
+
+    def encode_rows(self, rows: list[Row], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
         limit = self.data.max_prompt_tokens
         room = renderer.max_length - self.max_new_tokens
         if room < (limit or 1):
@@ -48,7 +67,6 @@ class PromptEncoder:
                 f"data.maxPromptTokens ({limit or 'unset'}) and {self.limited_by} ({self.max_new_tokens}) do not fit in"
                 f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
             )
-        rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
         why = f"so with {self.limited_by} ({self.max_new_tokens}) it exceeds the model's {renderer.max_length}"
         for row, ids in _prompts(rows, renderer, notes, limit, room, why):
             yield Encoded([ids], row, self.columns_matter)

@@ -39,15 +39,15 @@ def to_row(cells: Cells, data: Data | None, *, needs_answer: bool, needs_prompt:
     """Unless it `needs_prompt`, a row that has none gets a user message for its environment to add to."""
     template = (data and data.prompt_template) or ""
     if needs_prompt or "{prompt}" in template or (not template and cells.find("prompt")):
-        prompt, conversational = _prompt(cells, data)
+        prompt, conversational = prompt_of(cells, data)
     else:
         text = cells.fill(template, {}, "data.promptTemplate", may_be_constant=True)
         prompt, conversational = [{"role": "user", "content": text}], False
     if prompt[-1]["role"] == "assistant":
         raise cells.error("the prompt ends with the assistant's turn. Move that into a column for the answer.")
     answer = answer_of(cells) if needs_answer else None
-    messages = _with_system(prompt, cells, data)
-    return Row(cells.where, messages, answer, conversational, cells.values, gold_of(cells), _tools(cells))
+    messages = with_system(prompt, cells, data)
+    return Row(cells.where, messages, answer, conversational, cells.values, gold_of(cells), tools_of(cells))
 
 
 def answer_of(cells: Cells) -> str | list[str]:
@@ -92,22 +92,22 @@ def gold_of(cells: Cells) -> Any:
 def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
     if isinstance(cells["completions"], list) and not cells.find("chosen"):
         return _ranked(cells, data)
-    chosen, rejected = (_reply(cells, cells.require(role)) for role in ("chosen", "rejected"))
+    chosen, rejected = (reply_of(cells, cells.require(role)) for role in ("chosen", "rejected"))
     prompt: Messages = []
     if chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        prompt = _prompt(cells, data)[0]
+        prompt = prompt_of(cells, data)[0]
     elif chosen[0] != rejected[0]:
         raise cells.error("chosen and rejected are conversations that do not start with the same message.")
     while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
         prompt = [*prompt, chosen[0]]
         chosen = chosen[1:]
         rejected = rejected[1:]
-    return [Preference(cells.where, _with_system(prompt, cells, data), chosen, rejected)]
+    return [Preference(cells.where, with_system(prompt, cells, data), chosen, rejected)]
 
 
 def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
     """NeMo-RL's layout: the lower rank wins, and a tie makes no pair."""
-    prompt = _with_system(_prompt(cells, data)[0], cells, data)
+    prompt = with_system(prompt_of(cells, data)[0], cells, data)
     ranked = []
     for entry in cells["completions"]:
         if not isinstance(entry, dict) or type(entry.get("rank")) not in (int, float):
@@ -119,7 +119,7 @@ def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
     return [Preference(cells.where, prompt, a, b) for (best, a), (worse, b) in combinations(ranked, 2) if best < worse]
 
 
-def _prompt(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
+def prompt_of(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
     template = data.prompt_template if data else None
     if template and "{prompt}" not in template:
         return [{"role": "user", "content": cells.fill(template, {}, "data.promptTemplate")}], False
@@ -134,7 +134,7 @@ def _prompt(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
     return messages, conversational
 
 
-def _reply(cells: Cells, column: str) -> Messages:
+def reply_of(cells: Cells, column: str) -> Messages:
     if isinstance(cells[column], list | dict):
         return cells.messages(cells[column], column)
     text = cells.text(column)
@@ -145,7 +145,7 @@ def _reply(cells: Cells, column: str) -> Messages:
     return [{"role": "assistant", "content": text}]
 
 
-def _with_system(prompt: Messages, cells: Cells, data: Data | None) -> Messages:
+def with_system(prompt: Messages, cells: Cells, data: Data | None) -> Messages:
     column = cells.given("system")
     own = cells.text(column, may_be_empty=True) if column else ""
     system = own if own.strip() else data and data.system_prompt
@@ -160,7 +160,7 @@ def _aliases_in(value: Json) -> list[Any]:
     return [alias for each in found for alias in (each if isinstance(each, list) else [each])]
 
 
-def _tools(cells: Cells) -> list[Json] | None:
+def tools_of(cells: Cells) -> list[Json] | None:
     column = cells.given("tools")
     tools = cells.take(column) if column else None
     if isinstance(tools, str) and tools.strip():
@@ -172,11 +172,11 @@ def _tools(cells: Cells) -> list[Json] | None:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise cells.error(f'column "{column}" must be a list of tools, each a JSON schema.')
-    return list(map(_without_nulls, tools))
+    return list(map(without_nulls, tools))
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives every tool the parameters of all others, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -21,6 +21,7 @@ from rljob_trainer.runtime.hosts import ProcessHost
 SCHEMA = pyarrow.schema(
     {
         "sequences": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
+        "spans": pyarrow.list_(pyarrow.list_(pyarrow.list_(pyarrow.int32()))),
         "row": pyarrow.large_string(),  # a Row as JSON, since its columns may differ from row to row
         "tokens_hash": pyarrow.binary(8),
     }
@@ -57,12 +58,12 @@ class ChunkEncoder:
     def encode(self, records: list[Cells]) -> Chunk:
         notes: Counter[str] = Counter()
         items = list(self._encoder.encode(records, self._renderer, notes))
-        tokens = [repr(list(chain(*item.sequences))) for item in items]
-        tasks = (text + _task_columns(item) for text, item in zip(tokens, items, strict=True))
+        tokens = [repr(list(chain(*item.sequences, *item.spans))) for item in items]
         table = {
             "sequences": [item.sequences for item in items],
+            "spans": [item.spans for item in items],
             "row": [item.row and json.dumps(vars(item.row), default=str) for item in items],
-            "tokens_hash": [hashlib.blake2b(text.encode(), digest_size=8).digest() for text in tasks],
+            "tokens_hash": [hashlib.blake2b(_task_of(item).encode(), digest_size=8).digest() for item in items],
         }
         answers = [item.row.answer if item.row else "" for item in items]
         columns = [item.row.columns for item in items if item.row and item.columns_matter]
@@ -77,8 +78,10 @@ class ChunkEncoder:
         )
 
 
-def _task_columns(item: Encoded) -> str:
-    return json.dumps(item.row.columns, default=str, sort_keys=True) if item.row and item.columns_set_task else ""
+def _task_of(item: Encoded) -> str:
+    """Equal for a training row and a validation row that ask the same."""
+    columns = item.row.columns if item.row and item.columns_set_task else None
+    return json.dumps([item.sequences[: len(item.spans) or None], columns], default=str, sort_keys=True)
 
 
 def encode_all(records: Iterable[Cells], encoder: Encoder, renderer: Renderer) -> Iterator[Chunk]:

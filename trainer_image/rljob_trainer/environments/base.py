@@ -1,8 +1,10 @@
 """What the rollouts ask of an environment."""
 
+import random
 from dataclasses import dataclass
 from typing import Protocol
 
+from rljob_api import Spec
 from rljob_trainer.types import Prompt, Trajectory
 
 
@@ -15,6 +17,12 @@ class Sampling:
     temperature: float  # 0 is greedy
     top_p: float
     seed: int
+
+
+def sampling_of(spec: Spec, episodes: int, max_new_tokens: int, temperature: float, key: str) -> Sampling:
+    """`key` sets the prompt apart from all others of the job."""
+    seed = random.Random(f"{spec.seed}/{key}").getrandbits(62)
+    return Sampling(episodes, max_new_tokens, temperature, spec.step_shape.top_p if temperature else 1.0, seed)
 
 
 class Environment(Protocol):

@@ -17,7 +17,6 @@ from rljob_trainer.environments.workers import LocalWorkers, Workers
 from rljob_trainer.rewards.errors import RewardError
 from rljob_trainer.rewards.pool import START_SECONDS
 from rljob_trainer.runtime.discovery import urls_of
-from rljob_trainer.runtime.processes import allow_many_connections
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
@@ -38,7 +37,6 @@ class PodWorkers:
     """An episode goes to the least busy pod. While none answers it waits, which is no failure."""
 
     def __init__(self, settings: Environment, addresses: list[str], key: str) -> None:
-        allow_many_connections()
         self._addresses = addresses
         self._key = key
         self._seconds_to_accept = START_SECONDS + settings.timeout_seconds  # a pod first finds the episode a worker

@@ -23,6 +23,7 @@ from rljob_trainer.environments.protocol import (
 from rljob_trainer.environments.workers import LocalWorkers
 from rljob_trainer.rewards.errors import RewardError
 from rljob_trainer.runtime.pod_context import PodContext
+from rljob_trainer.runtime.processes import allow_many_connections
 
 
 def make_app(workers: LocalWorkers, key: str) -> web.Application:
@@ -79,6 +80,7 @@ async def _relay(trainer: Channel, worker: Channel) -> None:
 
 
 def main() -> None:
+    allow_many_connections()
     context = PodContext(os.environ)
     settings = Environment.model_validate_json(Path(context[pod.ENVIRONMENT_FILE]).read_bytes())
     with context.copy_of_code(filter(None, [settings.config_map])) as code:

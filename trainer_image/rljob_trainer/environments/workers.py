@@ -13,7 +13,6 @@ from rljob_trainer.environments.players.worker import Worker
 from rljob_trainer.environments.protocol import ROUTE, Channel, Disconnected, EpisodeTimeout, WorkerEnded, connect
 from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS
 from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost
-from rljob_trainer.runtime.processes import allow_many_connections
 
 EPISODES_BEFORE_ANOTHER = 32  # in each process, before one more is started
 
@@ -59,7 +58,6 @@ class LocalWorkers:
     """Many episodes share a process. A thread that hangs cannot be ended, so its process is replaced."""
 
     def __init__(self, settings: Environment, config_maps: Path) -> None:
-        allow_many_connections()
         self._settings = settings
         self._folder = config_maps / settings.config_map if settings.config_map else None
         self._key = secrets.token_urlsafe(32)

@@ -9,14 +9,16 @@ import torch
 
 from rljob_api import pod
 from rljob_api.errors import JobError
-from rljob_trainer.generation.embedded import EmbeddedEngine
+from rljob_trainer.generation.embedded import EmbeddedEngine, EmbeddedTeacher
 from rljob_trainer.generation.engine import Engine, Stops
 from rljob_trainer.generation.fleet import VllmEngine
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.generation.sync.files import FileSync
 from rljob_trainer.generation.sync.streams import BroadcastSync, IpcSync
+from rljob_trainer.generation.teacher import Teacher, VllmTeacher
 from rljob_trainer.model.hardware import device_memory
+from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout
@@ -61,6 +63,23 @@ def start_generation(context: Context, network: Network, plan: Plan) -> Driver:
     if spec.colocated:
         return ColocatedDriver(context, sync, plan)
     return VllmDriver(context, sync, context.pod_context[pod.GENERATION].split(","))
+
+
+def start_teacher(context: Context, plan: Plan) -> Ref[Teacher] | None:
+    spec = context.spec
+    if not spec.teacher:
+        return None
+    if spec.teacher_replicas:
+        addresses = context.pod_context[pod.TEACHER].split(",")
+        return context.orchestrator.create(VllmTeacher, addresses, context.pod_context[pod.TOKEN])
+    model = spec.teacher.as_pretrained(spec.model)
+    alone = World(device=context.world.device)
+
+    def load() -> Teacher:
+        network = load_network(model, alone, Layout(), sampling=Distribution(), trained=False, longest=plan.longest)
+        return EmbeddedTeacher(network, plan.micro_batch_tokens)
+
+    return context.orchestrator.create(load)
 
 
 def stops_of(context: Context) -> Stops:

@@ -1,18 +1,23 @@
-"""The engine that runs inside the trainer."""
+"""The engine and the teacher that run inside the trainer."""
 
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rljob_trainer.generation.decoding import decode, decode_plainly
 from rljob_trainer.generation.engine import Request, Response, Stops
 from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.model.network import Network, uncompiled
+from rljob_trainer.model.passes import Passes
 from rljob_trainer.model.size import ModelSize
+from rljob_trainer.runtime.world import World
+from rljob_trainer.types import TrainingSample
 
 MAX_ROWS = 512
 QUIET_SECONDS = 0.01  # without a new request, before a batch starts: episodes ask one by one
@@ -109,6 +114,26 @@ class EmbeddedEngine:
                     return
                 for at, completions in finished:
                     deliver(at, Response(completions, version, "embedded"))
+
+
+class EmbeddedTeacher:
+    """A teacher on the leader's own device, for a job without vLLM."""
+
+    def __init__(self, network: Network, micro_batch_tokens: int) -> None:
+        self._network = network
+        self._passes = Passes(World(device=network.device), micro_batch_tokens)
+        self._worker = ThreadPoolExecutor(1)
+
+    async def logprobs(self, samples: Sequence[TrainingSample]) -> list[NDArray[np.float32]]:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, self._run, samples) if samples else []
+
+    async def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    def _run(self, samples: Sequence[TrainingSample]) -> list[NDArray[np.float32]]:
+        (shard,) = self._network.packer(self._passes.micro_batch_tokens).pack([[sample] for sample in samples])
+        values = self._passes.evaluate(self._network, shard)
+        return [values[sample] for sample in samples]
 
 
 def _settle(future: asyncio.Future[Response], response: Response) -> None:

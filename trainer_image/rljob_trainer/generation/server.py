@@ -1,20 +1,25 @@
-"""The command of a generation pod: it becomes `vllm serve`, set up for its job."""
+"""The commands of a generation pod and of a teacher's: each becomes `vllm serve`, set up for its job."""
 
 import os
 import secrets
 import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
 from rljob_api.errors import JobError
+from rljob_api.inputs import Pretrained
 from rljob_trainer.generation.engine import SERVED_NAME
 from rljob_trainer.runtime.pod_context import PodContext
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 POLL_SECONDS = 0.2
+# Without the last, the first request waits for a C++ compiler.
+ON_THE_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
+TEACHER_ARGUMENT = "teacher"  # of this module, run as a program
 
 
 def find_vllm() -> str:
@@ -25,35 +30,43 @@ def find_vllm() -> str:
 
 def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
     """`sizes` are a colocated server's, from the trainer's plan. Of two values for a flag, vLLM takes the later."""
-    shape = spec.step_shape
+    options: dict[str, object] = {
+        "max-model-len": _longest(spec) or "auto",
+        "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
+        "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
+        "worker-extension-cls": "rljob_vllm.receiver.Receiver",
+    }
+    flags = ["--enable-sleep-mode"] if spec.colocated and spec.vllm_gpus else []
+    if spec.model.lora:
+        flags.append("--enable-lora")
+        options["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
+        options["max-loras"] = min(spec.step_shape.max_staleness + 1, 8)
+    common = _serve(spec.model, spec.vllm_gpus, dtype, address, port)
+    return [*common, *_words(options), *flags, *sizes, *spec.generation.args]
+
+
+def _serve(model: Pretrained, gpus: int, dtype: str, address: str, port: int) -> list[str]:
     options: dict[str, object] = {
         "host": address,
         "port": port,
         "served-model-name": SERVED_NAME,
         "dtype": dtype,
-        "tensor-parallel-size": max(spec.vllm_gpus, 1),
-        "max-model-len": _longest(spec) or "auto",
+        "tensor-parallel-size": max(gpus, 1),
         "generation-config": "vllm",  # and not the model's own top_k or penalties
-        "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
-        "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
         "middleware": "rljob_vllm.guard.Guard",
-        "worker-extension-cls": "rljob_vllm.receiver.Receiver",
     }
     flags = ["--disable-uvicorn-access-log"]
-    if spec.model.revision:
-        options["revision"] = spec.model.revision
-    if spec.model.trust_remote_code:
+    if model.revision:
+        options["revision"] = model.revision
+    if model.trust_remote_code:
         flags.append("--trust-remote-code")
-    if not spec.vllm_gpus:
+    if not gpus:
         flags.append("--enforce-eager")
-    elif spec.colocated:
-        flags.append("--enable-sleep-mode")
-    if spec.model.lora:
-        flags.append("--enable-lora")
-        options["max-lora-rank"] = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
-        options["max-loras"] = min(shape.max_staleness + 1, 8)
-    own = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return ["serve", spec.model.name, *own, *flags, *sizes, *spec.generation.args]
+    return ["serve", model.name, *_words(options), *flags]
+
+
+def _words(options: Mapping[str, object]) -> list[str]:
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
 def _longest(spec: Spec) -> int | None:
@@ -63,11 +76,10 @@ def _longest(spec: Spec) -> int | None:
     return spec.data.max_prompt_tokens and spec.data.max_prompt_tokens + spec.most_new_tokens
 
 
-def variables(spec: Spec, inherited: Mapping[str, str]) -> dict[str, str]:
+def variables(spec: Spec, gpus: int, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": inherited[pod.ADDRESS]}
-    if not spec.vllm_gpus:
-        defaults |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        defaults["TORCH_COMPILE_DISABLE"] = "1"  # or the first request waits for a C++ compiler
+    if not gpus:
+        defaults |= ON_THE_CPU
     search = [str(Path(__file__).with_name("plugin")), *filter(None, [inherited.get("PYTHONPATH")])]
     return {
         **defaults,
@@ -87,6 +99,15 @@ def wait_for_checks(marker: Path) -> None:
         time.sleep(POLL_SECONDS)
 
 
+def teacher_arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
+    """The log-probabilities of a whole prompt take memory that vLLM does not plan for, so more is left free."""
+    assert spec.teacher
+    options: dict[str, object] = {"max-model-len": "auto"}
+    if spec.teacher.gpus:
+        options["gpu-memory-utilization"] = 0.8
+    return [*_serve(spec.model, spec.teacher.gpus, dtype, address, port), *_words(options), *spec.teacher.args]
+
+
 def as_vllm_loads_it(spec: Spec) -> Spec:
     """vLLM finds a model on the Hub or in a plain folder by itself."""
     name = spec.model.name
@@ -98,14 +119,27 @@ def as_vllm_loads_it(spec: Spec) -> Spec:
 
 
 def main() -> None:
-    spec = PodContext(os.environ).job().spec
+    context = PodContext(os.environ)
+    spec = context.with_policies(context.job().spec)
+    _become_vllm(spec, spec.vllm_gpus, partial(arguments, sizes=sys.argv[1:]))
+
+
+def serve_teacher() -> None:
+    context = PodContext(os.environ)
+    spec = context.with_policies(context.job().spec)
+    assert spec.teacher
+    _become_vllm(spec.replace(model=spec.teacher.as_pretrained(spec.model)), spec.teacher.gpus, teacher_arguments)
+
+
+def _become_vllm(spec: Spec, gpus: int, arguments_of: Callable[[Spec, str, str, int], list[str]]) -> None:
+    """It serves `spec.model`."""
     dtype: str = spec.model.dtype
     if dtype == "auto":
         import torch
 
         from rljob_trainer.model.hardware import compute_dtype
 
-        dtype = str(compute_dtype(dtype, torch.device("cuda" if spec.vllm_gpus else "cpu"))).partition(".")[2]
+        dtype = str(compute_dtype(dtype, torch.device("cuda" if gpus else "cpu"))).partition(".")[2]
     try:
         program = find_vllm()
         if marker := os.environ.get(pod.CHECKED):
@@ -114,9 +148,9 @@ def main() -> None:
     except JobError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))
-    command = [program, *arguments(spec, dtype, os.environ[pod.ADDRESS], port, sys.argv[1:])]
-    os.execve(program, command, variables(spec, os.environ))
+    command = [program, *arguments_of(spec, dtype, os.environ[pod.ADDRESS], port)]
+    os.execve(program, command, variables(spec, gpus, os.environ))
 
 
 if __name__ == "__main__":
-    main()
+    serve_teacher() if sys.argv[1:] == [TEACHER_ARGUMENT] else main()

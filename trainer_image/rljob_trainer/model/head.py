@@ -32,11 +32,12 @@ class Distribution:
             logits = logits.masked_fill(self._outside_nucleus(logits.detach(), drawn), -torch.inf)
         return logits.log_softmax(-1)
 
-    def pick(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's log-probability of its target, and its entropy."""
+    def pick(self, raw: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's log-probability of its target, its entropy, and whether no token is likelier than the target."""
         logprobs = self.logprobs(raw, targets)
         finite = logprobs.detach().clamp(min=-1e30)  # outside the nucleus, 0 times infinity
-        return logprobs.gather(1, targets[:, None])[:, 0], -finite.exp().mul_(finite).sum(-1)
+        picked = logprobs.gather(1, targets[:, None])[:, 0]
+        return picked, -finite.exp().mul_(finite).sum(-1), picked >= finite.amax(-1)
 
     def gradient(self, raw: Tensor, targets: Tensor, of_picked: Tensor) -> Tensor:
         """With respect to `raw`, from the gradient with respect to the log-probabilities that `pick` gave."""
@@ -72,8 +73,8 @@ def token_logprobs(
     distribution: Distribution,
     *,
     compile: bool,
-) -> tuple[Tensor, Tensor]:
-    """Each target's log-probability, and the entropy of its distribution, which carries no gradient."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What `Distribution.pick` gives. Only the log-probabilities carry a gradient."""
     return _ChunkedHead.apply(states, weight, bias, targets, distribution, compile)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -89,7 +90,7 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         distribution: Distribution,
         compile: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(states, weight, bias, targets)
         ctx.distribution = distribution
         ctx.compile = compile
@@ -100,12 +101,12 @@ class _ChunkedHead(torch.autograd.Function):
             pick(distribution, _open(linear(chunk, weight, bias)), _open(own_targets))
             for chunk, own_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True)
         ]
-        logprobs, entropies = map(torch.cat, zip(*picked, strict=True))
-        ctx.mark_non_differentiable(entropies)
-        return logprobs, entropies
+        logprobs, entropies, are_likeliest = map(torch.cat, zip(*picked, strict=True))
+        ctx.mark_non_differentiable(entropies, are_likeliest)
+        return logprobs, entropies, are_likeliest
 
     @staticmethod
-    def backward(ctx: Any, of_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_logprobs: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets = ctx.saved_tensors
         gradient = _compiled_gradient if ctx.compile else Distribution.gradient
         # Summed in float32, since there may be a hundred chunks.

@@ -25,6 +25,7 @@ class Prediction(NamedTuple):
 
     values: Tensor  # [N]: a policy's log-probabilities, or a reward model's scores
     entropies: Tensor  # [N]: of a policy's distribution; a reward model's are 0
+    are_likeliest: Tensor  # [N]: whether a policy would give no other token a higher probability
 
 
 @dataclass
@@ -83,18 +84,18 @@ class Network(nn.Module):
         targets = self.tensor(batch.output_targets)
         if self.distribution is None:
             values = self._scores(self._states_of(batch, attend).index_select(0, nodes))
-            entropies = torch.zeros_like(values)
+            predicted = values, torch.zeros_like(values), torch.zeros_like(values, dtype=torch.bool)
         elif self.makes_own_logits:
             plain = Distribution(self.distribution.temperature, self.distribution.top_p)
-            values, entropies = plain.pick(self._own_logits(batch, nodes), targets)
+            predicted = plain.pick(self._own_logits(batch, nodes), targets)
         else:
             states = self._states_of(batch, attend).index_select(0, nodes).to(self.dtype)
             head = self.model.get_output_embeddings()
-            values, entropies = token_logprobs(
+            predicted = token_logprobs(
                 states, head.weight, head.bias, targets, self.distribution, compile=self.execution.compiles_now
             )
         outputs = self.tensor(batch.token_outputs)
-        return Prediction(values.index_select(0, outputs), entropies.index_select(0, outputs))
+        return Prediction(*(each.index_select(0, outputs) for each in predicted))
 
     def states(self, token_ids: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
         """[rows, tokens, width], with our attention. The caller holds `precision`."""

@@ -40,6 +40,13 @@ class Passes:
             found.update(zip(batch.samples, parts, strict=False))
         return found
 
+    @torch.no_grad()
+    def measure(self, network: Network, shard: Shard, loss_of: LossFunction) -> Stats:
+        """This rank's statistics of the losses, with no gradient."""
+        return sum(
+            (stats for _, stats in self._run(network, shard, lambda batch: loss_of(batch, network(batch))[1])), Stats()
+        )
+
     def backward(self, network: Network, shard: Shard, loss_of: LossFunction) -> Stats:
         """Leaves the gradient of the summed losses in the network, and returns this rank's statistics."""
 

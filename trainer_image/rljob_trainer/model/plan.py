@@ -65,7 +65,7 @@ def needs_reference(spec: Spec) -> bool:
 
 def shares_model(spec: Spec, ranks: int) -> bool:
     """One rank that never generates while it trains can sample from the very model that it trains."""
-    return spec.algorithm.generates and not spec.uses_vllm and ranks == 1 and not spec.step_shape.max_staleness
+    return spec.generates and not spec.uses_vllm and ranks == 1 and not spec.step_shape.max_staleness
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Planner:
 
     spec: Spec
     size: ModelSize
-    reward_models: Sequence[ModelSize]  # each is whole, on the leader's device
+    reward_models: Sequence[ModelSize]  # and any teacher without pods. Each is whole, on the leader's device
     longest: int  # tokens in a sequence
     hardware: Hardware
 
@@ -126,7 +126,7 @@ class Planner:
         spec = self.spec
         footprint = self._footprint(shards)
         model_bytes = self.hardware.value_bytes * self.size.parameters
-        embedded = spec.algorithm.generates and not spec.uses_vllm
+        embedded = spec.generates and not spec.uses_vllm
         copy_bytes = model_bytes if embedded and not shares_model(spec, self.hardware.ranks) else 0
         beside = copy_bytes + sum(map(self._reward_worker_bytes, self.reward_models))
         peak = footprint.peak_bytes(max(tokens, self.longest), recompute=recompute) + beside

@@ -22,7 +22,14 @@ def planner_for(spec: Spec, longest: int, hardware: Hardware) -> Planner:
         for model in (reward.model for reward in spec.rewards)
         if model
     ]
+    if spec.teacher and not spec.teacher_replicas:
+        reward_models.append(teacher_size(spec))
     return Planner(spec, size, reward_models, longest, hardware)
+
+
+def teacher_size(spec: Spec) -> ModelSize:
+    assert spec.teacher
+    return ModelSize.of(model_outline(spec.teacher.as_pretrained(spec.model), reward_model=False, trained=False))
 
 
 def plan_here(spec: Spec, longest: int, world: World) -> Plan:

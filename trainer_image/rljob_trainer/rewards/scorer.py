@@ -63,7 +63,7 @@ class RewardScorer:
         if error := next(errors, None):
             return Score(None, correct, values, error=error)
         weighted = [self._weights[name] * value for name, value in values.items() if value is not None]
-        if not weighted:
+        if terms and not weighted:  # a job with a teacher may have no term
             return Score(None, correct, values, error=Unscored(f"{group.row.where}: every reward returned None"))
         return Score(math.fsum(weighted), correct, values, timeouts=sum(score.timed_out for score in terms.values()))
 

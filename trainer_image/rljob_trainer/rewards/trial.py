@@ -74,8 +74,9 @@ async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer
 def trial_prompts(data: Datasets) -> Iterator[tuple[str, Prompt]]:
     """Each with the title of its set."""
     for title, dataset in data.by_title.items():
-        for row in sorted({(len(dataset) - 1) * part // (ROWS - 1) for part in range(ROWS)}):
-            yield title, data.prompt(dataset, row)
+        if dataset.has_prompts:
+            for row in sorted({(len(dataset) - 1) * part // (ROWS - 1) for part in range(ROWS)}):
+                yield title, data.prompt(dataset, row)
 
 
 def findings(spec: Spec, trials: list[Trial]) -> list[Finding]:

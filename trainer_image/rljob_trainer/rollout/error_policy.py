@@ -1,5 +1,6 @@
 """Deciding when so many rollouts fail that an attempt should end."""
 
+import logging
 import math
 from collections import deque
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from rljob_api.errors import InputError, JobError, TooManyErrors
 from rljob_trainer.rewards.errors import RewardBug
 
+log = logging.getLogger(__name__)
 WINDOW_GROUPS = 256
 BY_CHANCE = 1e-4  # an unbroken run of failures that maxRate makes less likely than this is an outage
 
@@ -43,6 +45,11 @@ class ErrorMonitor:
             f"{excess.failed / excess.groups:.0%} of the samples of the last {excess.groups} groups failed, which is"
             f" above errorPolicy.maxRate ({self._max_rate:g}). One of them: {error}"
         )
+
+    def check_and_warn(self, tally: Tally, error: JobError | None, *, trained: bool) -> None:
+        self.check(tally, error, trained=trained)
+        if error:
+            log.warning("%.1f%% of samples are left out. One of them: %s", 100 * tally.failed / tally.groups, error)
 
     def _excess(self) -> Tally | None:
         """The groups whose rate is too high, if there are any."""

@@ -6,21 +6,41 @@ from dataclasses import dataclass
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.types import Shard, TrainingSample
+from rljob_trainer.types import Example, Shard, TrainingSample
+
+ToExamples = Callable[[Dataset, int], list[Example]]  # of one row
+
+
+def scored_pair(dataset: Dataset, row: int) -> list[Example]:
+    return [list(map(TrainingSample.to_score, dataset.sequences(row)))]
+
+
+def marked_pair(dataset: Dataset, row: int) -> list[Example]:
+    return [list(map(TrainingSample.to_imitate, dataset.marked(row)))]
+
+
+def marked_sequences(dataset: Dataset, row: int) -> list[Example]:
+    return [[TrainingSample.to_imitate(marked)] for marked in dataset.marked(row)]
 
 
 @dataclass(frozen=True)
 class OfflineSource:
-    """A row is one example. The step says where in the data the job is, so a checkpoint keeps nothing of this."""
+    """The step says where in the data the job is, so a checkpoint keeps nothing of this."""
 
     data: Datasets
-    to_sample: Callable[[list[int]], TrainingSample]  # for each of a row's sequences
+    to_examples: ToExamples
+    rows_per_step: int
 
-    async def batch(self, step: int, size: int, packer: Packer) -> list[Shard]:
-        return self._pack(map(self.data.training_row, range((step - 1) * size, step * size)), packer)
+    async def batch(self, step: int, packer: Packer) -> list[Shard]:
+        places = range((step - 1) * self.rows_per_step, step * self.rows_per_step)
+        return self._pack(map(self.data.training_row, places), packer)
 
     async def validation_batch(self, name: str, rows: range, packer: Packer) -> list[Shard]:
         return self._pack(((self.data.validation[name], row) for row in rows), packer)
 
+    async def steps_with_new_rows(self, max_steps: int) -> int:
+        """Later steps only repeat the rows of these."""
+        return -(-self.data.prompts_until_all_are_seen(max_steps * self.rows_per_step) // self.rows_per_step)
+
     def _pack(self, rows: Iterable[tuple[Dataset, int]], packer: Packer) -> list[Shard]:
-        return packer.pack([list(map(self.to_sample, dataset.sequences(row))) for dataset, row in rows])
+        return packer.pack([example for dataset, row in rows for example in self.to_examples(dataset, row)])

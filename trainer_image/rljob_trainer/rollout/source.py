@@ -1,43 +1,33 @@
 """The orchestrator's side of an algorithm that trains on its own rollouts."""
 
 import asyncio
-import logging
 import math
-import random
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from rljob_api import Grpo, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
-from rljob_api.status import Metrics
-from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.environments.base import Environment, Sampling
+from rljob_trainer.environments.base import Environment, sampling_of
+from rljob_trainer.generation.teacher import Teacher
 from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rollout.agreement import AgreementMonitor
 from rljob_trainer.rollout.buffer import BufferState
 from rljob_trainer.rollout.dispatcher import Dispatcher, Selection
+from rljob_trainer.rollout.distillation import taught
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
 from rljob_trainer.rollout.groups import (
     batch_stats,
     dataset_stats,
     error_rate,
-    failure_of,
     make_group,
     pack_updates,
     trained_samples,
 )
 from rljob_trainer.rollout.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.rollout.validation import answer_line, row_stats
-from rljob_trainer.runs.answers import writing_answers
-from rljob_trainer.types import Group, Prompt, Shard, Trajectory
-
-log = logging.getLogger(__name__)
-VALIDATION_ROWS_AT_ONCE = 2048
+from rljob_trainer.types import Group, Prompt, Shard
 
 
 @dataclass(frozen=True)
@@ -80,13 +70,21 @@ class RolloutSource:
     """A step is `next_batch`, then the ranks' updates, then `finish_step`. Rollouts go on in between."""
 
     def __init__(
-        self, spec: Spec, grpo: Grpo, data: Datasets, renderer: Renderer, environment: Environment, state: RolloutState
+        self,
+        spec: Spec,
+        grpo: Grpo,
+        data: Datasets,
+        renderer: Renderer,
+        environment: Environment,
+        state: RolloutState,
+        teacher: Teacher | None = None,
     ) -> None:
         self._spec = spec
         self._grpo = grpo
         self._data = data
         self._renderer = renderer
         self._environment = environment
+        self._teacher = teacher
         self._state = state  # as of the last finished step
         self._dispatcher = Dispatcher(grpo, self._roll_out, state.buffer)
         self._errors = ErrorMonitor(spec.error_policy.max_rate)
@@ -108,7 +106,7 @@ class RolloutSource:
             error_rate([group for group in groups if group.error], self._grpo).total / self._grpo.generations_per_prompt
         )
         error = next(filter(None, (group.error for group in groups)), None)
-        self._check_errors(self._errors, Tally(len(groups) + selection.dropped, failed), error, version)
+        self._errors.check_and_warn(Tally(len(groups) + selection.dropped, failed), error, trained=version > 0)
         shards = await self._pack(groups, packer)
         if self._grpo.max_staleness:
             self._looking_ahead = asyncio.create_task(self._pack_ahead(version + 1, packer))
@@ -132,69 +130,25 @@ class RolloutSource:
         place = RolloutState(self._state.buffer.without_groups(), signal, agreement)
         return StepReport(rollout, self._samples(), self._warnings(train + rollout, error_limit), place)
 
-    async def validate(self, version: int, run: Path) -> Metrics:
-        """Measures each set, and keeps the answers in the folder `run`."""
-        with writing_answers(run, version) as keep:
-            return {
-                name: await self._measure(dataset, version, keep) for name, dataset in self._data.validation.items()
-            }
-
     async def saved_state(self) -> Json:
         return self._state.to_json()
 
     async def close(self) -> None:
         self._dispatcher.close()
 
-    async def _measure(self, dataset: Dataset, version: int, keep: Callable[[Json], object]) -> dict[str, float]:
-        """`error_rate` is among the metrics only if some sample was left out."""
-        verifiable = bool(self._spec.deciding(dataset.name))
-        stats = Stats()
-        failed = 0.0
-        error = None
-        for start in range(0, len(dataset), VALIDATION_ROWS_AT_ONCE):
-            rows = range(start, min(start + VALIDATION_ROWS_AT_ONCE, len(dataset)))
-            prompts = {row: self._data.prompt(dataset, row) for row in rows}
-            groups = (self._answer(prompt, row, version) for row, prompt in prompts.items())
-            for row, trajectories in zip(rows, await asyncio.gather(*groups), strict=True):
-                stats += row_stats(trajectories, verifiable=verifiable)
-                failures = list(filter(None, map(failure_of, trajectories)))
-                failed += len(failures) / len(trajectories)
-                error = next(iter(failures), error)
-                for trajectory in trajectories:
-                    keep(answer_line(prompts[row], row, trajectory, self._renderer))
-        self._check_errors(ErrorMonitor(self._spec.error_policy.max_rate), Tally(len(dataset), failed), error, version)
-        return {metric: value for metric, value in stats.summary().items() if metric != "error_rate" or value}
-
-    async def _answer(self, prompt: Prompt, row: int, version: int) -> list[Trajectory]:
-        settings = self._spec.validation
-        temperature = settings.temperature
-        if temperature is None:
-            temperature = 0 if settings.samples_per_prompt == 1 else self._grpo.temperature
-        key = f"{prompt.dataset}/{row}"
-        sampling = self._sampling(settings.samples_per_prompt, self._spec.validation_new_tokens, temperature, key)
-        trajectories = await self._environment.run_group(prompt, sampling, version)
-        versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
-        assert versions <= {version}, "validation must measure the weights that get saved"
-        return trajectories
-
     async def _roll_out(self, prompt_index: int, version: int) -> Group:
         grpo = self._grpo
-        sampling = self._sampling(grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index))
+        sampling = sampling_of(
+            self._spec, grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index)
+        )
         trajectories = await self._environment.run_group(self._prompt(prompt_index), sampling, version)
-        return make_group(prompt_index, trajectories, grpo, version)
+        group = make_group(prompt_index, trajectories, grpo, version)
+        if self._teacher and grpo.teacher:
+            return taught(group, await self._teacher.logprobs(group.samples), grpo.teacher.weight)
+        return group
 
     def _prompt(self, prompt_index: int) -> Prompt:
         return self._data.prompt(*self._data.training_row(prompt_index))
-
-    def _sampling(self, episodes: int, max_new_tokens: int, temperature: float, key: str) -> Sampling:
-        seed = random.Random(f"{self._spec.seed}/{key}").getrandbits(62)
-        top_p = self._grpo.top_p if temperature else 1.0
-        return Sampling(episodes, max_new_tokens, temperature, top_p, seed)
-
-    def _check_errors(self, monitor: ErrorMonitor, tally: Tally, error: JobError | None, version: int) -> None:
-        monitor.check(tally, error, trained=version > 0)
-        if error:
-            log.warning("%.1f%% of samples are left out. One of them: %s", 100 * tally.failed / tally.groups, error)
 
     def _pack(self, groups: list[Group], packer: Packer) -> asyncio.Future[list[list[Shard]]]:
         if not self._packing or (self._packing.groups, self._packing.packer) != (groups, packer):

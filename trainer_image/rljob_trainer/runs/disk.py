@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError, causes_of
 
+DATA_CACHE = "data-cache"  # in a run folder
 FORMAT = 2
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MORE_STORAGE = "The last checkpoint is whole. Give the job more storage, or lower checkpoint.keepLast and keepBest."
@@ -65,3 +67,11 @@ def out_of_space(error: BaseException, folder: Path, advice: str = _MORE_STORAGE
         return None
     named = (cause.filename for cause in causes if isinstance(cause, OSError) and cause.filename)
     return JobError(f"The disk is full: {next(named, folder)} cannot be written. {advice}".strip())
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """A checkpoint's files are replaced and never edited, so two runs can share them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -24,7 +24,7 @@ _ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
 IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "optimizer", "validation", "seed")
 # And so may these, inside those fields. Data may move, since its checksums are compared, and so may a server.
 _NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct")
-_NOT_IDENTITY_OF_ENVIRONMENT = ("openEnv", "replicas", "template")
+_PLACEMENT = ("openEnv", "replicas", "template", "gpus", "args")  # of an environment or a teacher
 _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")  # whose keys are the user's own
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
 
@@ -128,7 +128,10 @@ def _without_secrets(spec: Spec) -> Spec:
     if environment := spec.environment:
         address = environment.open_env and redact(environment.open_env)
         spec = spec.replace(environment=environment.replace(open_env=address, template=None))
+    if spec.grpo and spec.teacher:
+        spec = spec.replace(grpo=spec.grpo.replace(teacher=spec.teacher.replace(template=None, args=[])))
     return spec.replace(
+        export=spec.export and spec.export.replace(template=None),
         data=spec.data.map_sources(redacted),
         rewards=list(map(without_login, spec.rewards)),
         trainer=spec.trainer.replace(template=None),
@@ -141,6 +144,6 @@ def _differences(old: object, new: object, path: str) -> list[str]:
         old = dict(enumerate(old))
         new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict) and not path.endswith(_FREE_FORM):
-        keys = [key for key in old | new if key not in (*_NOT_IDENTITY, *_NOT_IDENTITY_OF_ENVIRONMENT)]
+        keys = [key for key in old | new if key not in (*_NOT_IDENTITY, *_PLACEMENT)]
         return [found for key in keys for found in _differences(old.get(key), new.get(key), f"{path}.{key}")]
     return [] if old == new else [path]

@@ -1,6 +1,5 @@
 """resumeFrom: starting a run folder from another's checkpoints."""
 
-import os
 import re
 import shutil
 from pathlib import Path
@@ -9,7 +8,7 @@ from rljob_api import InputError, Spec
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.runs import answers
 from rljob_trainer.runs.checkpoints import checkpoint_name, saved_steps
-from rljob_trainer.runs.disk import read_json, sync
+from rljob_trainer.runs.disk import link_or_copy, read_json, sync
 from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings
 from rljob_trainer.runs.retention import best_first
 from rljob_trainer.runs.saved_state import SavedState
@@ -51,14 +50,14 @@ class Origin:
         shutil.rmtree(draft, ignore_errors=True)
         for step in {newest, *best_first(self._spec, self._steps, validations)[:1]}:
             source = self._run / checkpoint_name(step)
-            shutil.copytree(source, draft / source.name, copy_function=_link_or_copy)
+            shutil.copytree(source, draft / source.name, copy_function=link_or_copy)
         for name in _JOURNALS:
             if (self._run / name).exists():
                 sync(Path(shutil.copyfile(self._run / name, run / name)))
         (run / answers.FOLDER).mkdir(exist_ok=True)
         for name in (answers.answers_name(step) for step in answers.answered_steps(self._run) if step <= newest):
             (run / name).unlink(missing_ok=True)
-            _link_or_copy(str(self._run / name), str(run / name))
+            link_or_copy(str(self._run / name), str(run / name))
         for path in draft.rglob("*"):
             sync(path)
         shutil.rmtree(run / "checkpoints", ignore_errors=True)  # it has no checkpoint, but may have a crash's draft
@@ -71,11 +70,3 @@ class Origin:
                 f"resumeFrom: the run in {self._run} has other settings ({', '.join(changed)}). To change those, start"
                 " from its model, with model.name."
             )
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """A checkpoint's files are replaced and never edited, so two runs can share them."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -2,18 +2,16 @@
 
 import logging
 import os
-import resource
 import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 
 from rljob_api import InputError, Report, pod
 from rljob_api.stop_rule import ENDINGS
 from rljob_trainer.runtime.outcome import leave_report, read_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
-from rljob_trainer.runtime.processes import die_with_parent
+from rljob_trainer.runtime.processes import allow_many_connections, die_with_parent
 
 log = logging.getLogger("rljob_trainer")
 SHUTDOWN_SECONDS = 7 * 86400  # so that the pod's grace period, and not torchrun, limits the last save
@@ -21,9 +19,7 @@ SHUTDOWN_SECONDS = 7 * 86400  # so that the pod's grace period, and not torchrun
 
 def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> Report:
     start_logging(pod_context)
-    with suppress(ValueError):  # each group under way is a connection to vLLM
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()
     if ranks_per_pod == 1:
         from rljob_trainer.runtime.rank import Rank
 

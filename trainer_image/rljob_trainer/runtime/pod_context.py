@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rljob_api import RLJob, Spec, pod
 from rljob_api.inputs import Source
 from rljob_api.manifest import parse_job
 from rljob_api.rewards import Reward
+from rljob_trainer.runs.stages import copy_of
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,33 @@ class PodContext:
                 Path(copy, name).chmod(0o700)  # it came with the mode of a read-only volume
             yield Path(copy)
 
-    def locate(self, spec: Spec) -> Spec:
-        """The spec with paths in place of ConfigMaps and other jobs."""
+    def with_policies(self, spec: Spec) -> Spec:
+        """With the run folder's own copies in place of the jobs that its model and its teacher come from."""
 
+        def located(model: Any) -> Any:
+            if not model.from_job:
+                return model
+            return model.replace(name=str(copy_of(model.from_job, self.output) / "model"), from_job=None)
+
+        grpo = spec.grpo and spec.grpo.replace(teacher=spec.teacher and located(spec.teacher))
+        return spec.replace(model=located(spec.model), grpo=grpo)
+
+    def with_destination(self, spec: Spec) -> Spec:
+        """A relative folder to export to is on the claim."""
+        if not spec.export or "://" in spec.export.uri:
+            return spec
+        return spec.replace(export=spec.export.replace(uri=str(self.output.parent / spec.export.uri)))
+
+    def with_data(self, spec: Spec) -> Spec:
         def located(source: Source) -> Source:
             if key := source.config_map:
                 return source.replace(uri=str(self.config_maps / key.name / key.key), config_map=None)
             return source
+
+        return spec.replace(data=spec.data.map_sources(located))
+
+    def locate(self, spec: Spec) -> Spec:
+        """The spec with paths in place of ConfigMaps and other jobs."""
 
         def with_folder(reward: Reward) -> Reward:
             if reward.model and reward.model.from_job:
@@ -62,8 +84,8 @@ class PodContext:
                 return reward.replace(model=reward.model.replace(name=str(folder), from_job=None))
             return reward
 
-        spec = spec.replace(data=spec.data.map_sources(located), rewards=list(map(with_folder, spec.rewards)))
+        spec = self.with_data(spec).replace(rewards=list(map(with_folder, spec.rewards)))
         if origin := spec.resume_from:
             path = str(self.output.parent / origin.path) if origin.path else self.variables.get(pod.RESUME_FROM)
             spec = spec.replace(resume_from=origin.replace(path=path))
-        return spec
+        return self.with_destination(self.with_policies(spec))

@@ -1,12 +1,15 @@
 """All that can be known of a job before a model loads. `rljob check` prints it, and a job starts with it."""
 
+import asyncio
 from dataclasses import dataclass
 
 from rljob_api import Spec
 from rljob_api.rewards import named
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
+from rljob_trainer.delivery.destinations import obstacles
 from rljob_trainer.environments.trial import Tried, try_environment
 from rljob_trainer.environments.workers import Workers
+from rljob_trainer.generation.teacher import check_teacher
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.trial import Finding, Trial, findings, try_rewards
@@ -24,14 +27,24 @@ class Preflight:
 
 
 async def preflight(
-    scorer: RewardScorer, spec: Spec, sets: Datasets, renderer: Renderer, workers: Workers | None, tries: bool
+    scorer: RewardScorer,
+    name: str,
+    spec: Spec,
+    sets: Datasets,
+    renderer: Renderer,
+    workers: Workers | None,
+    tries: bool,
 ) -> Preflight:
     """Starts the rewards and the environment and, if it `tries`, calls them. An InputError stops the checks."""
     data = await sets.summary()
+    if spec.teacher:
+        check_teacher(spec, renderer, data.longest(spec, renderer.max_length))
     loaded = await scorer.start()
     trials = await try_rewards(scorer, spec, sets, renderer) if tries and loaded else []
     environment = await try_environment(workers, spec, sets, renderer, tries) if workers else Tried()
     warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec)]
+    if spec.export:
+        warnings += await asyncio.to_thread(obstacles, spec.export.uri, name)
     unused: dict[tuple[str, ...], list[str]] = {}
     for listing, summary in () if spec.environment else data.sets:  # an environment is given every column
         terms = (loaded[name] for name in spec.terms_for(listing.name) if name in loaded)
@@ -46,7 +59,7 @@ async def preflight(
 
 def describe_deciding(spec: Spec) -> list[str]:
     """A sentence for each validation set that has rewards."""
-    return [_deciding_on(name, spec) for name in spec.validation_names if spec.algorithm.generates]
+    return [_deciding_on(name, spec) for name in spec.validation_names if spec.term_names(name)]
 
 
 def _deciding_on(dataset: str, spec: Spec) -> str:

@@ -29,7 +29,7 @@ def free_port() -> int:
 
 
 def allow_many_connections() -> None:
-    """Raises the limit on open files as far as it goes, for this process and those that it starts."""
+    """Each group or episode under way is one. It raises the limit on open files, also for child processes."""
     if sys.platform == "linux":
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

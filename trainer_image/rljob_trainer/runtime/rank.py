@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import torch
 import transformers
@@ -18,7 +19,9 @@ from rljob_trainer.loop import train
 from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.rendering.pretrained import download
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runs.checkpoints import saved_steps
 from rljob_trainer.runs.disk import out_of_space, write_json
+from rljob_trainer.runs.stages import take_over
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.orchestrator import Orchestrator
@@ -78,10 +81,19 @@ class Rank:
         world = join(self._rank, self._size, self._ranks_per_pod, spec.trainer.gpus, leader, pod_context.address)
         orchestrator = self._exits.enter_context(closing(Orchestrator(spec, pod_context, world, self._stopping)))
 
+        self._watchdog.expect("copying the models of earlier jobs")
+        world.on_leader(self._take_over_models)
         self._watchdog.expect("loading the tokenizer")
         world.on_leader(lambda: download(spec.model))
         renderer = Renderer(spec.model)
         return Context(spec, pod_context, world, renderer, orchestrator, self._watchdog, self._stopping, self._exits)
+
+    def _take_over_models(self) -> None:
+        """Other jobs' folders are at hand only until this one has a checkpoint."""
+        output = self._pod_context.output
+        if runs := self._pod_context.variables.get(pod.POLICY_RUNS):
+            for job in self._job.spec.policy_jobs:
+                take_over(job, Path(runs, job), output, has_trained=bool(saved_steps(output)))
 
     def _catch_signals(self) -> None:
         def stop(signum: int, _: object) -> None:

@@ -19,6 +19,7 @@ from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.runs.checkpoints import Checkpoints, saved_steps
+from rljob_trainer.runs.disk import DATA_CACHE
 from rljob_trainer.runs.folder import RunFolder
 from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
@@ -122,13 +123,14 @@ def _check_and_claim(context: Context, job: RLJob) -> Checked:
     context.begin_stage("reading the data")
     is_new = context.world.on_leader(open_folder)
     renderer = orchestrator.create(Renderer, spec.model)
-    sets = orchestrator.create(Datasets, spec, encoders_of(spec), renderer, output / "data-cache")
+    sets = orchestrator.create(Datasets, spec, encoders_of(spec), renderer, output / DATA_CACHE)
 
     context.begin_stage("loading the rewards" + (" and the environment" if spec.environment else ""))
     code = context.exits.enter_context(context.pod_context.copy_of_code(spec.code_maps))
     scorer = orchestrator.create(RewardScorer, spec, code)
     workers = orchestrator.create(workers_for, spec.environment, code, dict(context.pod_context.variables))
-    checks = orchestrator.submit(scorer, preflight, spec, sets, renderer, workers, is_new)  # type: ignore[arg-type]
+    inputs = job.metadata.name, spec, sets, renderer, workers, is_new
+    checks = orchestrator.submit(scorer, preflight, *inputs)  # type: ignore[arg-type]
     found = orchestrator.result(checks)
     for finding in found.findings:
         if finding.is_final:

@@ -23,7 +23,9 @@ class Console:
     def emit(self, record: StepRecord) -> None:
         values = record.train.summary() | record.rollout.summary()
         brief = ", ".join(
-            f"{k} {values[k]:.4g}" for k in ("reward_mean", "accuracy", "loss", "grad_norm") if k in values
+            f"{k} {values[k]:.4g}"
+            for k in ("reward_mean", "teacher_kl", "accuracy", "token_accuracy", "loss", "grad_norm")
+            if k in values
         )
         if not self._bar.disable:
             self._bar.set_postfix_str(brief, refresh=False)

@@ -1,0 +1,89 @@
+"""SFT and DPO against TRL's, on the same batches: their losses, speed and memory.
+
+ROWS is a file of questions and answers. For DPO, a row's rejected reply is the next row's answer. TRL gets texts that
+the chat template has already written, so that both train on the same tokens.
+"""
+
+import argparse
+import json
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import Peer, run_rljob, run_trl_on
+from rljob_api.base import Json
+from rljob_api.inputs import Source
+from rljob_api.manifest import parse_job
+from rljob_trainer.data.rows import read_cells, to_row
+from rljob_trainer.rendering.renderer import Renderer
+from tools.programs import install
+from tools.tiny import policy_job
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS_A_STEP = 4
+STEPS_OF_OTHER_SPLITS = 4
+
+
+def rows_of(kind: str, file: str, count: int) -> list[Json]:
+    records = islice(read_cells(Source(uri=file)), count + 1)
+    rows = [to_row(cells, None, needs_answer=True) for cells in records]
+    if kind == "sft":
+        return [{"prompt": row.prompt_text, "completion": row.answer} for row in rows[:count]]
+    following = zip(rows, rows[1:], strict=False)
+    return [{"prompt": row.prompt_text, "chosen": row.answer, "rejected": other.answer} for row, other in following]
+
+
+def compare(kind: str, file: str, steps: int, splits: list[int]) -> Json:
+    """TRL runs all steps at the split that is fastest over a few."""
+    rows = rows_of(kind, file, steps * ROWS_A_STEP)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "rows.json").write_text(json.dumps(rows))
+        document = policy_job(
+            MODEL,
+            data={"train": {"configMap": None, "uri": f"{folder}/rows.json"}, "validation": [], "shuffle": False},
+            grpo=None,
+            rewards=None,
+            optimizer={"learningRate": 1e-5 if kind == "sft" else 1e-6},
+            maxSteps=steps,
+            trainer={"gpus": int(torch.cuda.is_available())},
+            **{kind: {"samplesPerStep" if kind == "sft" else "pairsPerStep": ROWS_A_STEP}},
+        )
+        spec = parse_job(document).spec
+        ours = run_rljob(parse_job(document))
+
+    renderer = Renderer(spec.model)
+    for row in rows:
+        row["prompt"] = renderer.render([{"role": "user", "content": row["prompt"]}], "a row", for_reply=True)
+    settings = {"precompute_ref_log_probs": True} if kind == "dpo" else {}
+    short = spec.replace(max_steps=STEPS_OF_OTHER_SPLITS)
+    first_rows = {"train": rows[: STEPS_OF_OTHER_SPLITS * ROWS_A_STEP]}
+    split = min(splits, key=lambda split: run_trl_on(short, Peer(split, settings), first_rows).step_seconds)
+    theirs = run_trl_on(spec, Peer(split, settings), {"train": rows})
+    gaps = [abs(a["train"]["loss"] - b["train"]["loss"]) for a, b in zip(ours.lines, theirs.lines, strict=True)]
+    return {
+        "kind": kind,
+        "speed": round(theirs.step_seconds / ours.step_seconds, 2),
+        "largest_loss_gap": max(gaps),
+        "last_loss": ours.lines[-1]["train"]["loss"],
+        "trl_micro_batch": split,
+        "step_seconds": [round(run.step_seconds, 2) for run in (ours, theirs)],
+        "peak_gib": [round(run.peak_bytes / 2**30, 2) for run in (ours, theirs)],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", metavar="ROWS")
+    parser.add_argument("--kinds", nargs="+", choices=["sft", "dpo"], default=["sft", "dpo"])
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--splits", type=int, nargs="+", default=[1, 2, 4], help="TRL's micro-batch sizes")
+    options = parser.parse_args()
+    install(["trl"])
+    for kind in options.kinds:
+        print(json.dumps(compare(kind, options.rows, options.steps, options.splits)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The ranks' end of generating: the engine with its weights, and validations that sample answers."""
+
+from contextlib import closing
+
+from rljob_api.status import Metrics
+from rljob_trainer.algorithms.base import Data
+from rljob_trainer.environments.base import Environment
+from rljob_trainer.environments.multi_turn import MultiTurnEnvironment
+from rljob_trainer.environments.single_turn import SingleTurnEnvironment
+from rljob_trainer.generation.driver import start_generation, start_teacher
+from rljob_trainer.model.setup import Models
+from rljob_trainer.rollout.validator import Validator
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.runtime.hosts import Ref
+
+
+class Answering:
+    """Every rank has one, and makes every call."""
+
+    def __init__(self, context: Context, data: Data, models: Models) -> None:
+        spec = context.spec
+        orchestrator = context.orchestrator
+        context.begin_stage("starting the engine")
+        self.driver = context.exits.enter_context(
+            closing(start_generation(context, models.learner.network, models.plan))
+        )
+        self.teacher = start_teacher(context, models.plan)
+        self.environment: Ref[Environment]
+        parts = self.driver.engine, data.renderer, data.scorer
+        if spec.environment:
+            self.environment = orchestrator.create(MultiTurnEnvironment, *parts, data.workers, spec)
+        else:
+            self.environment = orchestrator.create(SingleTurnEnvironment, *parts, spec.max_steps)
+        self._validator = orchestrator.create(Validator, spec, data.sets, data.renderer, self.environment, self.teacher)
+        self._context = context
+        self._published = -1
+        self._is_resting = False
+
+    def publish(self, version: int) -> None:
+        """It also wakes an engine that rests."""
+        if version != self._published or (self._is_resting and self._context.spec.colocated):
+            with self._context.stopwatch("publish"):
+                self.driver.publish(version)
+            self._published = version
+            self._is_resting = False
+
+    def rest(self, version: int) -> None:
+        """Before weights `version` are trained. An engine that shares their GPUs must be up, to be put to sleep."""
+        if not self._is_resting:
+            self.publish(version)
+            self.driver.before_training()
+            self._is_resting = True
+
+    def validate(self, step: int) -> Metrics:
+        orchestrator = self._context.orchestrator
+        self.publish(step)
+        with self._context.stopwatch("validate"):
+            measured = orchestrator.submit(self._validator, Validator.validate, step, self._context.pod_context.output)
+            return orchestrator.result(measured, self.driver.attend)

@@ -1,0 +1,106 @@
+"""Direct preference optimization."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rljob_api import Spec
+from rljob_api.base import Json
+from rljob_api.status import Metrics
+from rljob_api.training import Dpo
+from rljob_trainer.algorithms.base import Algorithm, Data
+from rljob_trainer.algorithms.batches import Batches
+from rljob_trainer.algorithms.reference import Reference
+from rljob_trainer.data.listing import Listing
+from rljob_trainer.data.marked_encoders import MarkedPairEncoder
+from rljob_trainer.metrics.stats import Stats, Total
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.network import Prediction
+from rljob_trainer.model.passes import LossFunction
+from rljob_trainer.model.setup import load_models
+from rljob_trainer.objectives import dpo_loss
+from rljob_trainer.rollout.offline import marked_pair
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample
+
+
+class DpoAlgorithm(Algorithm[Dpo]):
+    """An example is a pair: the chosen conversation, and then the rejected one."""
+
+    @staticmethod
+    def encoder(spec: Spec, settings: Dpo, listing: Listing) -> MarkedPairEncoder:
+        return MarkedPairEncoder(listing.data, settings.max_tokens)
+
+    def __init__(self, context: Context, settings: Dpo, data: Data, state: Json | None) -> None:
+        self._context = context
+        self._settings = settings
+        context.begin_stage("loading the model")
+        longest = data.summary.longest(context.spec, context.renderer.max_length)
+        self.models = load_models(context.spec, context.world, longest, Distribution())
+        self._batches = Batches(context, data, self.models.learner, marked_pair, settings.pairs_per_step)
+        self._reference = Reference(context, self.models.learner, self._all_shards())
+
+    def step(self, step: int, max_steps: int) -> StepRecord:
+        learner = self.models.learner
+        shard = self._batches.of_step(step)
+        with self._context.stopwatch("train"):
+            learner.meter.start()
+            stats = learner.accumulate(shard, self._loss_of([shard]))
+            train = learner.apply(stats | {"tokens": Total(shard.total_tokens)}, step, max_steps)
+            return StepRecord(step, train, performance=learner.performance(train))
+
+    def validate(self, step: int) -> Metrics:
+        with self._context.stopwatch("validate"):
+            return {name: self._measure(name) for name in self._batches.validation_rows}
+
+    def _all_shards(self) -> Iterator[Shard]:
+        for name in self._batches.validation_rows:
+            yield from self._batches.of_validation(name)
+        yield from map(
+            self._batches.of_step, range(1, self._batches.steps_with_new_rows(self._context.spec.max_steps) + 1)
+        )
+
+    def _measure(self, name: str) -> dict[str, float]:
+        learner = self.models.learner
+        shards = list(self._batches.of_validation(name))
+        loss_of = self._loss_of(shards)
+        stats = sum((learner.passes.measure(learner.network, shard, loss_of) for shard in shards), Stats())
+        return {
+            metric: value for metric, value in self._context.world.merge(stats).summary().items() if metric != "pairs"
+        }
+
+    def _loss_of(self, shards: list[Shard]) -> LossFunction:
+        """Whose parts add up to the mean over all of `shards`."""
+        reference = {sample: value for shard in shards for sample, value in self._reference.logprobs(shard).items()}
+        chosen_tokens = sum(chosen.trained_tokens for shard in shards for chosen, _ in shard.examples)
+        totals = sum(shard.total_samples for shard in shards) // 2, sum(self._context.world.gather(chosen_tokens))
+        return partial(self._loss, reference, *totals)
+
+    def _loss(
+        self,
+        reference: dict[TrainingSample, float],
+        pairs: int,
+        chosen_tokens: int,
+        batch: MicroBatch,
+        prediction: Prediction,
+    ) -> tuple[Tensor, Stats]:
+        """Sums are in float64 and then rounded, as the reference's are, so an unchanged model has a margin of 0."""
+        tensor = self.models.learner.network.tensor
+        lengths = batch.lengths
+        owner = tensor(np.repeat(np.arange(len(lengths)), lengths))
+        sums = prediction.values.new_zeros(len(lengths), dtype=torch.float64).index_add(
+            0, owner, prediction.values.double()
+        )
+        return dpo_loss(
+            sums.float().view(-1, 2),
+            reference_logprobs=tensor(np.array([reference[sample] for sample in batch.samples], np.float32)).view(
+                -1, 2
+            ),
+            lengths=tensor(lengths).view(-1, 2),
+            total_pairs=pairs,
+            total_chosen_tokens=chosen_tokens,
+            config=self._settings,
+        )

@@ -1,0 +1,81 @@
+"""Supervised fine-tuning."""
+
+from torch import Tensor
+
+from rljob_api import Spec
+from rljob_api.base import Json
+from rljob_api.status import Metrics
+from rljob_api.training import Sft
+from rljob_trainer.algorithms.answering import Answering
+from rljob_trainer.algorithms.base import Algorithm, Data
+from rljob_trainer.algorithms.batches import Batches
+from rljob_trainer.data.encoders import PromptEncoder
+from rljob_trainer.data.listing import Listing
+from rljob_trainer.data.marked_encoders import ConversationEncoder
+from rljob_trainer.metrics.stats import Mean, Stats, Total
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.network import Prediction
+from rljob_trainer.model.setup import load_models
+from rljob_trainer.objectives import sft_loss
+from rljob_trainer.rollout.offline import marked_sequences
+from rljob_trainer.runtime.context import Context
+from rljob_trainer.types import StepRecord
+
+
+class SftAlgorithm(Algorithm[Sft]):
+    """With rewards, a validation also answers each row's last prompt anew."""
+
+    @staticmethod
+    def encoder(spec: Spec, settings: Sft, listing: Listing) -> ConversationEncoder:
+        is_answered = spec.generates and listing.validates
+        prompts = PromptEncoder.of(spec, listing, settings.max_new_tokens) if is_answered else None
+        return ConversationEncoder(listing.data, settings.max_tokens, prompts)
+
+    def __init__(self, context: Context, settings: Sft, data: Data, state: Json | None) -> None:
+        spec = context.spec
+        self._context = context
+        context.begin_stage("loading the model")
+        longest = data.summary.longest(spec, context.renderer.max_length)
+        self.models = load_models(spec, context.world, longest, Distribution())
+        self._batches = Batches(context, data, self.models.learner, marked_sequences, settings.samples_per_step)
+        self._answering = Answering(context, data, self.models) if spec.generates else None
+
+    def step(self, step: int, max_steps: int) -> StepRecord:
+        learner = self.models.learner
+        shard = self._batches.of_step(step)
+        if self._answering:
+            self._answering.rest(step - 1)
+        with self._context.stopwatch("train"):
+            learner.meter.start()
+            stats = learner.accumulate(shard, lambda _, prediction: _loss(prediction, shard.total_tokens))
+            totals = {"tokens": Total(shard.total_tokens), "sequences": Total(shard.total_samples)}
+            train = learner.apply(stats | totals, step, max_steps)
+            return StepRecord(step, train, performance=learner.performance(train))
+
+    def validate(self, step: int) -> Metrics:
+        """Its own passes come first, while an engine that shares the GPUs still sleeps."""
+        if self._answering:
+            self._answering.rest(step)
+        with self._context.stopwatch("validate"):
+            measured = {name: self._measure(name) for name in self._batches.validation_rows}
+        answered = self._answering.validate(step) if self._answering else {}
+        return {name: metrics | answered.get(name, {}) for name, metrics in measured.items()}
+
+    def _measure(self, name: str) -> dict[str, float]:
+        learner = self.models.learner
+        stats = Stats()
+        tokens = 0
+        for shard in self._batches.of_validation(name):
+            stats += learner.passes.measure(learner.network, shard, lambda _, prediction: _loss(prediction, 1))
+            tokens += shard.total_tokens
+        sums = self._context.world.merge(stats).summary()
+        return {"loss": sums["loss"] / tokens, "token_accuracy": sums["token_accuracy"]}
+
+
+def _loss(prediction: Prediction, total_tokens: int) -> tuple[Tensor, Stats]:
+    loss, stats = sft_loss(prediction.values, total_tokens=total_tokens)
+    count = len(prediction.values)
+    return loss, stats | {
+        "token_accuracy": Mean(prediction.are_likeliest.double().sum(), count),
+        "entropy": Mean(prediction.entropies.detach().double().sum(), count),
+    }

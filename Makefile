@@ -7,15 +7,15 @@ BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
 
-.PHONY: help vllm programs demo test test-node check lint quick generate bench images
+.PHONY: help vllm programs demo test test-long test-node check lint quick generate bench images
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 demo: .venv/ready ## Run the quick start on a throwaway local cluster; ENGINE=vllm adds a vLLM pod
@@ -29,9 +29,13 @@ vllm:
 programs: .venv/ready
 	$(BIN)/python -m tools.programs cluster checks
 
-test: ## Run every check and test
+test: ## Run every check, and every test but the long ones
 	$(MAKE) --jobs=3 --output-sync --no-print-directory vllm programs lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15 -m 'not long'
+
+test-long: .venv/ready ## Run the few tests that take minutes each
+	$(BIN)/python -m tools.programs cluster checks vllm
+	$(BIN)/pytest --durations=0 -m long
 
 test-node: .venv/ready ## Build both images, and run them under a real kubelet in QEMU; needs root
 	$(BIN)/python -m tools.programs cluster node vllm

@@ -48,9 +48,15 @@ def main() -> int:
             cluster.start()
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": variables}
             cluster.apply("default", secret, *read_documents(ROOT / "examples/recipe.yaml"))
-            wait_until(lambda: cluster.get("default", "rlj", "recipe-grpo")["status"].get("completionTime"), "the recipe", SECONDS)
+            wait_until(
+                lambda: cluster.get("default", "rlj", "recipe-grpo")["status"].get("completionTime"),
+                "the recipe",
+                SECONDS,
+            )
             jobs = {job["metadata"]["name"]: job for job in cluster.get("default", "rlj")["items"]}
-            stages = {name: {key: job["status"].get(key) for key in ("phase", "step", "best")} for name, job in jobs.items()}
+            stages = {
+                name: {key: job["status"].get(key) for key in ("phase", "step", "best")} for name, job in jobs.items()
+            }
             print(json.dumps(stages), flush=True)
             best = jobs["recipe-grpo"]["status"]["best"]
             answers = (cluster.run_folder(jobs["recipe-grpo"]) / f"validations/step-{best['step']}.jsonl").read_text()

@@ -9,12 +9,15 @@ import pytest
 from tests.helpers import Runner
 from tools import tiny
 from tools.minio import minio
-from tools.programs import TOOLS
+from tools.programs import ROOT, TOOLS
 
 collect_ignore = ["node"]  # it is for `make test-node`, which names it
 os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
 # Tiny models gain nothing from threads, and several processes share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")]))
+# As on one GPU, vLLM's worker is then no process of its own, which saves a third of its start.
+os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
 # Pods would each fill caches of their own, which takes vLLM and torch.compile half a minute.
 os.environ.setdefault("VLLM_CACHE_ROOT", str(TOOLS / "cache" / "vllm"))
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(TOOLS / "cache" / "inductor"))
@@ -31,11 +34,12 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `make test`, one process has the cluster, which mostly waits, and another has all the rest."""
+    """Under `make test`, one process has the cluster and the tests of vLLM, and another has all the rest."""
     for item in items:
         clustered = "cluster" in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("cluster" if clustered else "rest"))
-        if clustered:
+        serves = clustered or item.path.name in ("test_vllm.py", "test_tutorial.py")
+        item.add_marker(pytest.mark.xdist_group("servers" if serves else "rest"))
+        if clustered or item.get_closest_marker("long"):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("slow") and not {"runner", "graphs"} & set(item.fixturenames):
             item.add_marker(pytest.mark.unit)

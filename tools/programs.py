@@ -82,7 +82,7 @@ def _environment(name: str, *requirements: str) -> Path:
     folder = TOOLS / name
     _run(sys.executable, "-m", "venv", folder)
     for requirement in (TORCH, *requirements):
-        _run(folder / "bin" / "pip", "install", "--quiet", requirement)
+        _run(folder / "bin" / "pip", "install", "--quiet", "--no-compile", requirement)  # most of it is never imported
     return folder
 
 

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
       - run: make test
+      - run: make test-long
 
   kind:
     runs-on: ubuntu-24.04

@@ -90,6 +90,7 @@ def hold(completions):
 """)
 
 
+@pytest.mark.long
 def test_a_vllm_server_that_is_lost_comes_back_with_the_weights_of_the_other(local, space, model):
     """The reward holds the asynchronous job still, so that the servers can be compared."""
     settings = ENDLESS | {"rewards": [{"exactMatch": {}}, python_reward("hold", timeoutSeconds=900)]}
@@ -227,12 +228,14 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 def test_a_short_run_of_random_faults(local, space, model):
     report = run_faults(local, space.name, model, engines=["transformers"], faults=4, seed=0, pause=1)
     assert set(report.faults) == {"trainer", "operator", "API server"}
     assert report.problems == []
 
 
+@pytest.mark.long
 def test_helm_test_runs_the_selftest_in_a_restricted_pod(local):
     local.install(*SETTINGS, "operator.pollSeconds=1", "selftest.gpus=0")
     local.run("helm", "test", "rljob", "-n", SYSTEM, "--timeout=850s")

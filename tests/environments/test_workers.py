@@ -107,9 +107,8 @@ def test_a_row_that_always_crashes_its_process_takes_no_other_with_it_for_good(s
     assert "its process has ended" in str(crashing.score.error)
 
 
-@pytest.mark.parametrize("pods", [0, 1], ids=["here", "in a pod"])
-def test_code_that_never_returns_fails_alone_and_its_process_is_ended(stage, start_pods, pods):
-    """The model takes longer than the environment may, which does not count."""
+def test_code_that_never_returns_fails_alone_and_its_process_is_ended(stage, start_pods):
+    """A pod has the same workers inside. The model takes longer than the environment may, which does not count."""
 
     async def watch_it_end():
         await until(lambda: pids(stage, "spin"))
@@ -117,7 +116,7 @@ def test_code_that_never_returns_fails_alone_and_its_process_is_ended(stage, sta
         seen.append(len(pids(stage, "spin")))
 
     seen = []
-    start_pods(pods)
+    start_pods(1)
     stage.engine_seconds = 2.1
     spec = stage.spec(GAME, GYM | {"timeoutSeconds": 2}, errorPolicy={"retries": 1})
     spinning, flaky, fine = run_beside(stage, spec, ["spin", "flaky", "fine"], watch_it_end)

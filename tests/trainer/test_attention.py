@@ -54,7 +54,7 @@ def test_the_block_mask_has_exactly_the_blocks_that_are_seen_in_part_and_in_full
         assert found == [row.nonzero()[:, 0].tolist() for row in expected]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_compilation_of_flex_attention_serves_every_width():
     """It has no backward pass on the CPU, so its gradient is left to the GPU tests."""
     before = compilation.compilations()

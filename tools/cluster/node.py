@@ -22,7 +22,7 @@ OWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # both are this checkout
 # A pod has only its own variables, and those by which this machine reaches the Hub and shares cores and caches.
 OF_THE_MACHINE = re.compile(
     r"HF_HUB_\w+|HF_ENDPOINT|SSL_CERT_\w+|\w+_CA_BUNDLE|(?i:\w+_proxy)"
-    r"|OMP_NUM_THREADS|VLLM_CACHE_ROOT|TORCHINDUCTOR_CACHE_DIR"
+    r"|OMP_NUM_THREADS|VLLM_ENABLE_V1_MULTIPROCESSING|VLLM_CACHE_ROOT|TORCHINDUCTOR_CACHE_DIR"
 )
 
 

@@ -1,5 +1,6 @@
 """Both images, built by buildah from our Dockerfiles, on bases that are made here."""
 
+import compileall
 import shutil
 import subprocess
 import sys
@@ -64,6 +65,7 @@ def _make_vllm_base(folder: Path, python: str) -> None:
     packages = TOOLS / "vllm" / "lib" / PYTHON / "site-packages"
     if not packages.is_dir():
         sys.exit(f"The images have {PYTHON}, and so must .venv and .tools/vllm. Remove them, and set PYTHON={PYTHON}.")
+    compileall.compile_dir(packages, quiet=2, workers=0)  # a pod's root is read-only
     container = _buildah("from", python)
     environment = f"/{_VLLM_ENVIRONMENT}"
 

@@ -1,5 +1,6 @@
 """What a local pod's Python processes find in a real one: cluster DNS, and a user with no entry in /etc/passwd."""
 
+import gc
 import json
 import os
 import pwd
@@ -24,3 +25,4 @@ def _getpwuid(uid: int, /) -> NoReturn:
 
 socket.getaddrinfo = _getaddrinfo
 pwd.getpwuid = _getpwuid
+gc.set_threshold(100_000, 50, 100)  # unlike a real one: it only makes imports a quarter faster

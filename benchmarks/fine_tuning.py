@@ -42,6 +42,7 @@ def compare(kind: str, file: str, steps: int, splits: list[int]) -> Json:
         Path(folder, "rows.json").write_text(json.dumps(rows))
         document = policy_job(
             MODEL,
+            kind,
             data={"train": {"configMap": None, "uri": f"{folder}/rows.json"}, "validation": [], "shuffle": False},
             grpo=None,
             rewards=None,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import requests
 
+from rljob_api.base import Json
 from rljob_api.manifest import read_documents
 from rljob_trainer.generation.server import ON_THE_CPU
 from rljob_trainer.rewards.text_match import exact_match
@@ -31,7 +32,11 @@ def served_accuracy(model: Path, answers: list[dict[str, str]]) -> float:
         wait_until(lambda: requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok, "vLLM", SECONDS)
         right = 0
         for answer in answers:
-            body = {"messages": [{"role": "user", "content": answer["prompt"]}], "temperature": 0, "max_tokens": 3}
+            body: Json = {
+                "messages": [{"role": "user", "content": answer["prompt"]}],
+                "temperature": 0,
+                "max_tokens": 3,
+            }
             reply = requests.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=body, timeout=300).json()
             right += exact_match(reply["choices"][0]["message"]["content"], answer["answer"])
         return right / len(answers)

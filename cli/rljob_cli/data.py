@@ -9,7 +9,7 @@ from typing import Any
 
 from rljob_api import InputError
 from rljob_api.inputs import Columns, Source
-from rljob_trainer.data.conversations import holds_conversations, to_conversation
+from rljob_trainer.data.conversations import to_conversation
 from rljob_trainer.data.rows import holds_preferences, read_cells, to_preferences, to_row
 from rljob_trainer.types import Messages
 
@@ -32,9 +32,6 @@ def rows_of(source: Source) -> Iterator[dict[str, Any]]:
     if holds_preferences(first):
         for pair in (pair for cells in chain([first], records) for pair in to_preferences(cells, None)):
             yield {"prompt": pair.prompt, "chosen": _reply(pair.chosen), "rejected": _reply(pair.rejected)}
-    elif holds_conversations(first):
-        for conversation in (to_conversation(cells, None) for cells in chain([first], records)):
-            yield {"messages": conversation.messages, "trained": conversation.trained}
     else:
         has_answers = False
         for cells in chain([first], records):
@@ -43,9 +40,14 @@ def rows_of(source: Source) -> Iterator[dict[str, Any]]:
             yield {"prompt": row.prompt, "answer": row.answer}
 
 
+def conversations_of(source: Source) -> Iterator[dict[str, Any]]:
+    for conversation in (to_conversation(cells, None) for cells in read_cells(source)):
+        yield {"messages": conversation.messages, "trained": conversation.trained}
+
+
 def data(arguments: Namespace) -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    for row in rows_of(source_of(arguments.file, arguments.column)):
+    for row in (conversations_of if arguments.sft else rows_of)(source_of(arguments.file, arguments.column)):
         print(json.dumps(row, ensure_ascii=False, default=str))
 
 

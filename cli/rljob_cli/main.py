@@ -62,7 +62,9 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--output", "-o", type=Path, required=True, metavar="DIR", help=output)
         sub.add_argument("--metrics-port", type=int, metavar="PORT", help="serve /metrics on this loopback port")
 
-    data_file(command("data", "data:data", "Print a data file's rows as the trainer reads them."))
+    sub = command("data", "data:data", "Print a data file's rows as the trainer reads them.")
+    data_file(sub)
+    sub.add_argument("--sft", action="store_true", help="as SFT does: messages, and the places of those it learns")
 
     sub = command("score", "score:score", "Print the reward of each row of a file of completions.")
     sub.add_argument("file", metavar="ROWS", help="with a column named completion, and those that the rewards read")

@@ -25,6 +25,7 @@ def test_a_recipe_runs_from_one_apply_and_its_export_is_retried_without_a_gpu(lo
         model,
         model=after("tiny-dpo"),
         grpo={"teacher": {"fromJob": "tiny-sft"}},
+        maxSteps=16,  # long enough to be scraped
         export={"uri": "s3://made-later/model"},
         trainer={"template": {"spec": {"containers": [trainer]}}},
     )
@@ -53,6 +54,7 @@ def test_a_recipe_runs_from_one_apply_and_its_export_is_retried_without_a_gpu(lo
         "## 3. tiny",
     ]
     wait_until(lambda: len(space.get("rlj")["items"]) == 2, "the first stage to expire, now that none needs it")
+    wait_until(lambda: local.query(f'rljob_train_teacher_kl{{namespace="{space.name}"}}'), "the operator to serve it")
     check_dashboards(local, space, start, OF_OTHER_KINDS.get)
 
 

@@ -17,7 +17,7 @@ EXAMPLES = ROOT / "examples/environments"
 
 def play(stage, name, script, rows):
     manifest = read_manifest(
-        EXAMPLES / f"{name}.yaml", ["spec.grpo.maxNewTokens=100", "spec.environment.maxTokens=2048"]
+        EXAMPLES / f"{name}.yaml", ["spec.grpo.maxNewTokens=200", "spec.environment.maxTokens=2048"]
     )  # a script spells its words out
     write_config_maps(manifest, stage.folder / name)
     return asyncio.run(stage.run(manifest.jobs[0].spec, script, rows, config_maps=stage.folder / name))

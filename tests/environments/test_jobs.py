@@ -18,7 +18,7 @@ from tests.trainer.gradients import assert_same_gradient, gradient_of, learner_f
 
 def test_a_game_is_learned_to_its_threshold_and_every_turn_is_shown(runner, model):
     stop = {"metric": "accuracy", "threshold": 0.3}
-    run = runner(COLOURS, game_job(model, stop=stop, maxSteps=60, validation={"everySteps": 4}))
+    run = runner(COLOURS, game_job(model, stop=stop, maxSteps=60, logging={"samples": 1}, validation={"everySteps": 4}))
     assert run.result["reason"] == "ThresholdReached"
     assert "accuracy on held-out is decided by: environment." in run.err
     assert "also occur in the training set" not in run.err

@@ -1,5 +1,7 @@
 """Tools, TRL's factory and gym."""
 
+import math
+
 import pytest
 
 from rljob_trainer.rewards.errors import RewardBug
@@ -246,3 +248,10 @@ def test_a_bug_in_the_environment_is_named_and_is_no_reward(stage, result, words
 def test_a_parameter_that_is_no_column_is_named(stage):
     (episode,) = stage.play(GAMES, {"gym": "mine:Echo"}, ["Hi"], [{"wort": "hi"}])
     assert 'its parameter "word" is no column. It can be given: messages, wort' in str(episode.score.error)
+
+
+def test_with_a_teacher_an_episode_needs_no_reward_and_a_row_may_have_no_number(stage):
+    row = GOALS[0] | {"missing": float("nan")}
+    (episode,) = stage.play(COUNTER, {"factory": "mine:Counter"}, ["No."], [row], grpo={"teacher": {"name": "a/b"}})
+    assert (episode.score.reward, episode.score.error) == (0, None)
+    assert math.isnan(stage.module.made[0].row["missing"])

@@ -505,7 +505,9 @@ def test_an_environments_pods_have_no_gpu_volume_or_token_and_no_way_to_the_othe
     _, plan = advance(job(environment=environment))
     (pods,) = (body["spec"] for body in plan.wanted if body["kind"] == "StatefulSet" and body["spec"]["replicas"] == 3)
     spec = pods["template"]["spec"]
-    assert not any(word in json.dumps(spec) for word in ("nvidia.com/gpu", "ecret", "Claim", "affinity", "job.json"))
+    assert not any(
+        word in json.dumps(spec) for word in ("nvidia.com/gpu", "ecret", "Claim", "affinity", "job.json", "metrics")
+    )
     assert (spec["automountServiceAccountToken"], spec["nodeSelector"]) == (False, {"pool": "cpu"})
     mounted = [volume["configMap"] for volume in spec["volumes"] if "configMap" in volume]
     only_its_part = [{"key": "environment.json", "path": "environment.json"}]

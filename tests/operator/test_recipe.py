@@ -113,7 +113,7 @@ def test_a_reward_model_is_no_model_to_start_from():
 def test_a_cycle_of_any_length_is_named_and_a_chain_of_any_length_waits():
     def plan_of_the_last(first_follows):
         jobs = {f"s{at}": stage(f"s{at}", f"s{at - 1}" if at else first_follows) for at in range(1500)}
-        return advance(jobs["s1499"], upstream=upstream.all_awaited(jobs["s1499"], jobs.get))[1]
+        return test_decide.advance(jobs["s1499"], upstream=upstream.all_awaited(jobs["s1499"], jobs.get))[1]
 
     assert reason(plan_of_the_last(None)) == "WaitingForJob"
     assert "in a cycle: s1499, s1498, s1497" in plan_of_the_last("s1499").status.condition("Failed").message

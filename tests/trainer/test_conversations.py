@@ -192,3 +192,9 @@ def test_rows_are_cut_or_skipped_at_the_limit_and_counted():
 )
 def test_dpo_learns_only_where_the_sides_of_a_pair_differ(row):
     assert learned(row, encoder=MarkedPairEncoder(Data(), 99)) == [["2<|im_end|>"], ["3<|im_end|>"]]
+
+
+def test_the_data_command_prints_conversations(runner):
+    (runner.folder / "rows.jsonl").write_text(json.dumps({"messages": ASKED}))
+    printed = runner.command("data", runner.folder / "rows.jsonl", "--sft").out
+    assert json.loads(printed) == {"messages": ASKED, "trained": [2]}

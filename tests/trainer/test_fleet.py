@@ -123,7 +123,7 @@ def test_a_name_that_resolves_to_another_address_is_followed(monkeypatch):
         async def resolve(_):
             return {f"http://{behind_the_name.address}"}
 
-        monkeypatch.setattr(fleet, "_resolve", resolve)
+        monkeypatch.setattr(fleet, "urls_of", resolve)
         async with serving(old, new) as engine:
             behind_the_name = old
             await publish(engine, 1)

@@ -323,10 +323,8 @@ def test_vllm_and_the_trainer_agree_over_many_turns(runner, model, borrow):
 
 
 @pytest.mark.slow
-def test_a_served_teacher_gives_what_one_in_the_trainer_does(runner, model, servers, borrow, monkeypatch):
-    """The server for LoRA keeps the starting weights, so it can be the teacher: the KL starts at 0."""
+def test_a_served_teacher_agrees_with_a_student_that_starts_as_its_copy(runner, model, borrow):
     borrow("full")
-    monkeypatch.setattr(command, "_teacher", lambda *_: nullcontext(servers["lora"].address))
     grpo = SAMPLING | {"temperature": 1, "topP": 1, "teacher": {"name": str(model), "gpus": 0}}
     run = runner(job(model, grpo=grpo, maxSteps=3, optimizer={"learningRate": 0.005}))
     assert run.status == 0, run.err

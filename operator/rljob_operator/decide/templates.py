@@ -90,7 +90,7 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
         volumes = {name: volume for name, volume in volumes.items() if name not in _ONLY_IF_TRUSTED}
         variables = {name: value for name, value in variables.items() if name not in _ONLY_IF_TRUSTED}
     serving = {
-        "ports": [{"name": "metrics", "containerPort": port}],
+        "ports": [{"name": "metrics" if role.trusted else "http", "containerPort": port}],
         "readinessProbe": {"httpGet": {"path": "/health", "port": port}, "periodSeconds": 2, "timeoutSeconds": 10},
     }
     spec: Json = {

@@ -38,14 +38,6 @@ class Conversation:
         )
 
 
-def holds_conversations(cells: Cells) -> bool:
-    """Whether only SFT could read it, or `columns` says that it is for SFT."""
-    listed = (_as_list(cells, column) for column in filter(None, map(cells.named, WHOLE_COLUMNS)))
-    is_whole = any(cells.messages(each, "messages")[-1]["role"] == "assistant" for each in listed if each)
-    is_alpaca = all(map(cells.named, ("instruction", "input", "output"))) and not cells.names("prompt")
-    return is_whole or is_alpaca or cells.names("completion")
-
-
 def to_conversation(cells: Cells, data: Data | None) -> Conversation:
     cells.assume("system", "tools")
     given, conversational = _given(cells, data)

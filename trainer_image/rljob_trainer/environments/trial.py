@@ -48,7 +48,7 @@ async def try_environment(workers: Workers, spec: Spec, data: Datasets, renderer
     if (rules.settings.max_tokens or 0) > renderer.max_length:
         raise InputError(f"environment.maxTokens is above the {renderer.max_length} tokens of {spec.model.name}.")
     description = await _describe(workers)
-    if not description.gives_reward and not all(map(spec.terms_for, spec.data.set_names)):
+    if not description.gives_reward and not spec.teacher and not all(map(spec.terms_for, spec.data.set_names)):
         raise InputError("The environment has no get_reward(), so each set needs a term in spec.rewards.")
 
     places = asyncio.Semaphore(rules.settings.concurrency)

@@ -32,6 +32,7 @@ class RewardScorer:
         self._deciding = {name: spec.deciding(name) for name in spec.data.set_names}
         self._deciding_instead = {name: spec.deciding_instead(name) for name in spec.data.set_names}
         self._weights = {ENVIRONMENT: 1.0} | {name: term.config.weight for name, term in self._terms.items()}
+        self._has_teacher = spec.teacher is not None  # a sample then has something to learn without a score
         self._has_environment_term = spec.has_environment_term
 
     async def start(self) -> dict[str, Loaded]:
@@ -63,7 +64,7 @@ class RewardScorer:
         if error := next(errors, None):
             return Score(None, correct, values, error=error)
         weighted = [self._weights[name] * value for name, value in values.items() if value is not None]
-        if terms and not weighted:  # a job with a teacher may have no term
+        if not weighted and not self._has_teacher:
             return Score(None, correct, values, error=Unscored(f"{group.row.where}: every reward returned None"))
         return Score(math.fsum(weighted), correct, values, timeouts=sum(score.timed_out for score in terms.values()))
 

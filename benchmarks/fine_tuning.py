@@ -35,7 +35,7 @@ def rows_of(kind: str, file: str, count: int) -> list[Json]:
     return [{"prompt": row.prompt_text, "chosen": row.answer, "rejected": other.answer} for row, other in following]
 
 
-def compare(kind: str, file: str, steps: int, splits: list[int]) -> Json:
+def compare(kind: str, file: str, steps: int, splits: list[int], dtype: str) -> Json:
     """TRL runs all steps at the split that is fastest over a few."""
     rows = rows_of(kind, file, steps * ROWS_A_STEP)
     with tempfile.TemporaryDirectory() as folder:
@@ -43,6 +43,7 @@ def compare(kind: str, file: str, steps: int, splits: list[int]) -> Json:
         document = policy_job(
             MODEL,
             kind,
+            model={"dtype": dtype},
             data={"train": {"configMap": None, "uri": f"{folder}/rows.json"}, "validation": [], "shuffle": False},
             grpo=None,
             rewards=None,
@@ -65,6 +66,7 @@ def compare(kind: str, file: str, steps: int, splits: list[int]) -> Json:
     gaps = [abs(a["train"]["loss"] - b["train"]["loss"]) for a, b in zip(ours.lines, theirs.lines, strict=True)]
     return {
         "kind": kind,
+        "dtype": dtype,
         "speed": round(theirs.step_seconds / ours.step_seconds, 2),
         "largest_loss_gap": max(gaps),
         "last_loss": ours.lines[-1]["train"]["loss"],
@@ -80,10 +82,11 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=["sft", "dpo"], default=["sft", "dpo"])
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--splits", type=int, nargs="+", default=[1, 2, 4], help="TRL's micro-batch sizes")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parser.parse_args()
     install(["trl"])
     for kind in options.kinds:
-        print(json.dumps(compare(kind, options.rows, options.steps, options.splits)), flush=True)
+        print(json.dumps(compare(kind, options.rows, options.steps, options.splits, options.dtype)), flush=True)
 
 
 if __name__ == "__main__":

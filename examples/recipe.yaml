@@ -18,7 +18,7 @@ spec:
     - exactMatch: {}
   optimizer: {learningRate: 1.0e-5}
   validation: {everySteps: 2}
-  stop: {metric: accuracy, threshold: 0.5}
+  stop: {metric: accuracy, threshold: 0.7}
   checkpoint: {keepBest: 0}
   maxSteps: 30
   trainer: {gpus: 0}

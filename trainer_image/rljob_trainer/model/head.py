@@ -121,10 +121,18 @@ class _ChunkedHead(torch.autograd.Function):
             )
             of_states.append(of_raw @ weight)
             if of_weight is not None:
-                of_weight += of_raw.T @ chunk
+                _add_product(of_weight, of_raw.T, chunk)
             if of_bias is not None:
                 of_bias += of_raw.sum(0)
         return torch.cat(of_states), of_weight, of_bias, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In one precision there is no need for a second tensor of the head's size."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 def _like(states: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

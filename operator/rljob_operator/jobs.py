@@ -158,8 +158,9 @@ class JobReconciler:
         return self._cache.get(other, RLJob)
 
     def _is_awaited(self, job: RLJob) -> bool:
+        """Only for a job that could expire are the others looked through."""
         if job.spec.ttl_seconds_after_finished is None or not job.status.finished:
-            return False
+            return True
         others = (other for other in self._cache.values(self.kind, RLJob) if other is not job)
         beside = (other for other in others if other.metadata.namespace == job.metadata.namespace)
         return any(upstream.needs(other, job.metadata.name) for other in beside)

@@ -120,7 +120,7 @@ def test_a_cycle_of_any_length_is_named_and_a_chain_of_any_length_waits():
 
 
 def test_a_job_that_a_later_stage_needs_neither_expires_nor_loses_its_claim():
-    current, plan = advance(started(ttlSecondsAfterFinished=0), pods=[DONE])
+    current, plan = advance(started(ttlSecondsAfterFinished=0), pods=[DONE], is_awaited=True)
     assert (current.status.phase, plan.expired) == ("Complete", False)
     assert [advance(current, NOW + 5, is_awaited=awaited)[1].expired for awaited in (True, False)] == [False, True]
     claim = {"metadata": {"name": "first-runs", "labels": {"rljob": "first"}}}

@@ -139,7 +139,7 @@ class Observed:
     children: Sequence[Child] = ()
     claim: Claim | None = None
     upstream: Mapping[str, RLJob | None] = field(default_factory=dict)  # all that it waits for, at any remove
-    is_awaited: bool = False  # another job still needs this one. It is known only once this one has finished
+    is_awaited: bool = False  # another job may still need this one
     progress: Report | None = None  # polled from the leader
     warning: Reason | None = None  # from the Events of children and pods
     refusal: Reason | None = None  # the API server's answer to the last write

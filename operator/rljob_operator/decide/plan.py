@@ -33,21 +33,15 @@ class Plan:
 def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(job.status)  # the garbage collector has it
-    had_finished = job.status.finished
     job = as_attempted(job.replace(status=next_status(job, observed, settings)))
     status = job.status
     wanted = _wanted(job, observed, settings)
-    unwanted = _unwanted(status, observed, _kept(job, observed, wanted))
-    if export.is_under_way(job):
-        exporters = [Child("Pod", pod.name) for pod in observed.pods if pod.role == EXPORT]
-        unwanted = [child for child in unwanted if child not in exporters]
+    unwanted = _unwanted(observed, _kept(job, observed, wanted))
     if status.finished:
         ttl = job.spec.ttl_seconds_after_finished
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
         if observed.is_awaited:
             expiry = max(expiry, observed.now + AWAITED_SECONDS)
-        elif not had_finished:  # whether it is awaited shows at the next look, which the new status brings
-            expiry = max(expiry, math.nextafter(observed.now, math.inf))
         return Plan(status, wanted, unwanted, expired=observed.now >= expiry, wake_at=expiry)
     times = [
         deadline(job),
@@ -70,7 +64,7 @@ def give_up(status: Status, cause: str, observed: Observed) -> Plan:
     if not status.finished:
         status = in_phase(status, "Failed", Reason(InputError.reason, cause), observed.now)
     quota = {(child.kind, child.name) for child in observed.children if child.kind == "Workload"}
-    return Plan(status, unwanted=_unwanted(status, observed, quota if observed.live_pods else set()))
+    return Plan(status, unwanted=_unwanted(observed, quota if observed.live_pods else set()))
 
 
 def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[str, str]]:
@@ -78,6 +72,9 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
     kept = {(body["kind"], body["metadata"]["name"]) for body in wanted}
     if in_attempt(status):  # whatever is unknown for the moment, an attempt keeps what it has
         kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
+        kept |= {("Pod", pod.name) for pod in observed.pods if pod.attempt == status.attempts}
+    if export.is_under_way(job):
+        kept |= {("Pod", pod.name) for pod in observed.pods if pod.role == EXPORT}
     is_deactivated = not status.finished and kueue.deactivation(job, observed)
     has_pods = any(pod.role != EXPORT for pod in observed.live_pods)
     if in_attempt(status) or has_pods or is_deactivated:  # quota goes back only after the pods
@@ -88,10 +85,10 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
     return kept
 
 
-def _unwanted(status: Status, observed: Observed, kept: set[tuple[str, str]]) -> list[Child]:
+def _unwanted(observed: Observed, kept: set[tuple[str, str]]) -> list[Child]:
     """Pods are deleted directly: the garbage collector may be minutes behind, and they hold GPUs."""
     unwanted = [child for child in observed.children if (child.kind, child.name) not in kept and not child.deleting]
-    pods = [pod for pod in observed.live_pods if not in_attempt(status) or pod.attempt != status.attempts]
+    pods = [pod for pod in observed.live_pods if ("Pod", pod.name) not in kept]
     return [
         *(child for child in unwanted if child.kind in KEEPER_KINDS),
         *(Child("Pod", pod.name) for pod in pods if not pod.deleting),

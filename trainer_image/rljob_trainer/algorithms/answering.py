@@ -33,27 +33,10 @@ class Answering:
             self.environment = orchestrator.create(SingleTurnEnvironment, *parts, spec.max_steps)
         self._validator = orchestrator.create(Validator, spec, data.sets, data.renderer, self.environment, self.teacher)
         self._context = context
-        self._published = -1
-        self._is_resting = False
-
-    def publish(self, version: int) -> None:
-        """It also wakes an engine that rests."""
-        if version != self._published or (self._is_resting and self._context.spec.colocated):
-            with self._context.stopwatch("publish"):
-                self.driver.publish(version)
-            self._published = version
-            self._is_resting = False
-
-    def rest(self, version: int) -> None:
-        """Before weights `version` are trained. An engine that shares their GPUs must be up, to be put to sleep."""
-        if not self._is_resting:
-            self.publish(version)
-            self.driver.before_training()
-            self._is_resting = True
 
     def validate(self, step: int) -> Metrics:
         orchestrator = self._context.orchestrator
-        self.publish(step)
+        self.driver.publish(step)
         with self._context.stopwatch("validate"):
             measured = orchestrator.submit(self._validator, Validator.validate, step, self._context.pod_context.output)
             return orchestrator.result(measured, self.driver.attend)

@@ -71,11 +71,11 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         learner = self.models.learner
         loss = self._settings.effective_loss
         version = step - 1
-        self._answering.publish(version)
+        self._answering.driver.publish(version)
         with self._context.stopwatch("generate"):
             batch = orchestrator.submit(self._source, RolloutSource.next_batch, version, learner.packer)
             updates = orchestrator.scatter(batch, self._answering.driver.attend)
-            self._answering.rest(version)
+            self._answering.driver.rest(version)
         with self._context.stopwatch("train"):
             learner.meter.start()
             train = Stats({"tokens": Total(0), "sequences": Total(0)})

@@ -19,6 +19,7 @@ from rljob_trainer.types import Shard, TrainingSample
 
 log = logging.getLogger(__name__)
 RECORD = np.dtype([("key", "<u8"), ("logprob", "<f4")])  # the file is these, appended as they are computed
+Keys = dict[TrainingSample, int]
 
 
 class Reference:
@@ -39,32 +40,41 @@ class Reference:
         before = len(self._known)
         for shard in () if self._has_adapter else needed:
             context.begin_stage("computing the reference's log-probabilities")
-            if self._lacks_any(shard):
-                self._compute(shard)
+            keys = _keys(shard)
+            if self._lacks_any(keys):
+                self._compute(shard, keys)
         if computed := len(self._known) - before:
             log.info("The reference's log-probabilities of %d replies were computed, and are kept.", computed)
 
     def logprobs(self, shard: Shard) -> dict[TrainingSample, float]:
         """Summed over each sample's trained tokens."""
-        if self._lacks_any(shard):
+        keys = _keys(shard)
+        if self._lacks_any(keys):
             if not self._has_adapter:
                 log.info("maxSteps was raised to rows that the reference has not seen. The next attempt computes them.")
                 raise Interrupted
-            self._compute(shard)
-        return {sample: self._known[_key(sample)] for example in shard.examples for sample in example}
+            self._compute(shard, keys)
+        return {sample: self._known[key] for sample, key in keys.items()}
 
-    def _lacks_any(self, shard: Shard) -> bool:
-        keys = (_key(sample) for example in shard.examples for sample in example)
-        return any(self._world.gather(any(key not in self._known for key in keys)))
+    def _lacks_any(self, keys: Keys) -> bool:
+        return any(self._world.gather(any(key not in self._known for key in keys.values())))
 
-    def _compute(self, shard: Shard) -> None:
-        network = self._learner.network
-        with lora.switched_off(network.model) if self._has_adapter else nullcontext():
-            values = self._learner.passes.evaluate(network, shard)
-        own = {_key(sample): float(np.float32(each.sum(dtype=np.float64))) for sample, each in values.items()}
+    def _compute(self, shard: Shard, keys: Keys) -> None:
+        with lora.switched_off(self._learner.network.model) if self._has_adapter else nullcontext():
+            own = {keys[sample]: value for sample, value in reply_logprobs(self._learner, shard).items()}
         new = {key: value for part in self._world.gather(own) for key, value in part.items() if key not in self._known}
         self._known |= new
         self._world.on_leader(lambda: _append(self._path, new))
+
+
+def reply_logprobs(learner: Learner, shard: Shard) -> dict[TrainingSample, float]:
+    """Summed over each sample's trained tokens in float64, and then rounded to float32."""
+    values = learner.passes.evaluate(learner.network, shard)
+    return {sample: float(np.float32(each.sum(dtype=np.float64))) for sample, each in values.items()}
+
+
+def _keys(shard: Shard) -> Keys:
+    return {sample: _key(sample) for example in shard.examples for sample in example}
 
 
 def _key(sample: TrainingSample) -> int:

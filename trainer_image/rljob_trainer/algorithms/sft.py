@@ -44,7 +44,7 @@ class SftAlgorithm(Algorithm[Sft]):
         learner = self.models.learner
         shard = self._batches.of_step(step)
         if self._answering:
-            self._answering.rest(step - 1)
+            self._answering.driver.rest(step - 1)
         with self._context.stopwatch("train"):
             learner.meter.start()
             stats = learner.accumulate(shard, lambda _, prediction: _loss(prediction, shard.total_tokens))
@@ -55,7 +55,7 @@ class SftAlgorithm(Algorithm[Sft]):
     def validate(self, step: int) -> Metrics:
         """Its own passes come first, while an engine that shares the GPUs still sleeps."""
         if self._answering:
-            self._answering.rest(step)
+            self._answering.driver.rest(step)
         with self._context.stopwatch("validate"):
             measured = {name: self._measure(name) for name in self._batches.validation_rows}
         answered = self._answering.validate(step) if self._answering else {}

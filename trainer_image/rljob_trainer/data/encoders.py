@@ -32,6 +32,14 @@ class Encoder(Protocol):
         """Counts rows that it skips or cuts in `notes`, by the end of a sentence that starts with their number."""
 
 
+def skipped_for_length(units: str, data: Data) -> str:
+    return f"{units} were skipped, being over data.maxPromptTokens ({data.max_prompt_tokens})"
+
+
+def cut_at(units: str, limit: int) -> str:
+    return f"{units} were cut at {limit} tokens"
+
+
 @dataclass(frozen=True)
 class PromptEncoder:
     """A prompt is never cut."""
@@ -68,7 +76,7 @@ class PromptEncoder:
                 f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
             )
         why = f"so with {self.limited_by} ({self.max_new_tokens}) it exceeds the model's {renderer.max_length}"
-        for row, ids in _prompts(rows, renderer, notes, limit, room, why):
+        for row, ids in _prompts(rows, renderer, notes, self.data, room, why):
             yield Encoded([ids], row, self.columns_matter)
 
 
@@ -84,19 +92,20 @@ class EpisodeEncoder:
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer, needs_prompt=False) for cells in records]
         room = min(self.max_tokens, renderer.max_length) - 1
         why = "so it leaves no room for a reply within environment.maxTokens or the model's length"
-        for row, ids in _prompts(rows, renderer, notes, self.data.max_prompt_tokens, room, why):
+        for row, ids in _prompts(rows, renderer, notes, self.data, room, why):
             yield Encoded([ids], row, columns_matter=True, columns_set_task=True)
 
 
 def _prompts(
-    rows: list[Row], renderer: Renderer, notes: Counter[str], limit: int | None, room: int, why: str
+    rows: list[Row], renderer: Renderer, notes: Counter[str], data: Data, room: int, why: str
 ) -> Iterator[tuple[Row, list[int]]]:
-    """One that is over `limit` is skipped. One that is over `room` is an error, which `why` explains."""
+    """One that is over maxPromptTokens is skipped. One that is over `room` is an error, which `why` explains."""
+    limit = data.max_prompt_tokens
     texts = [renderer.render(row.prompt, row.where, for_reply=True, tools=row.tools) for row in rows]
     notes.update(note for row in rows for note in _doubts(row, renderer))
     for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
         if limit and len(ids) > limit:
-            notes[f"prompts were skipped, being over data.maxPromptTokens ({limit})"] += 1
+            notes[skipped_for_length("prompts", data)] += 1
         elif len(ids) > room:
             raise InputError(
                 f"{row.where}: the prompt has over {room} tokens, {why}. Set data.maxPromptTokens to skip such rows."
@@ -140,10 +149,10 @@ class PairEncoder:
         prompts = tokens([pair.prompt for pair in pairs], prompt_limit) if prompt_limit else [[]] * len(pairs)
         for prompt, chosen, rejected in zip(prompts, all_chosen, all_rejected, strict=True):
             if prompt_limit and len(prompt) > prompt_limit:
-                notes[f"pairs were skipped, being over data.maxPromptTokens ({prompt_limit})"] += 1
+                notes[skipped_for_length("pairs", self.data)] += 1
             elif chosen[:limit] == rejected[:limit]:
                 notes[f"pairs were skipped, their sides being equal within {limit} tokens"] += 1
             else:
                 if max(len(chosen), len(rejected)) > limit:
-                    notes[f"pairs were cut at {limit} tokens"] += 1
+                    notes[cut_at("pairs", limit)] += 1
                 yield Encoded([chosen[:limit], rejected[:limit]])

@@ -9,7 +9,7 @@ from rljob_api import InputError
 from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.conversations import to_conversation
-from rljob_trainer.data.encoders import Encoded, PromptEncoder
+from rljob_trainer.data.encoders import Encoded, PromptEncoder, cut_at, skipped_for_length
 from rljob_trainer.data.rows import to_preferences
 from rljob_trainer.rendering.masks import MarkedTexts, encode_marked, mark_turns
 from rljob_trainer.rendering.renderer import Renderer
@@ -43,10 +43,10 @@ class ConversationEncoder:
                 notes[f"rows were skipped, {why}"] += 1
                 continue
             if _has_long_prompt(marked[-1], self.data):
-                notes[f"rows were skipped, being over data.maxPromptTokens ({self.data.max_prompt_tokens})"] += 1
+                notes[skipped_for_length("rows", self.data)] += 1
                 continue
             if is_cut:
-                notes[f"rows were cut at {limit} tokens"] += 1
+                notes[cut_at("rows", limit)] += 1
             encoded = _as_encoded(marked)
             if not self.prompts:
                 yield encoded
@@ -72,10 +72,10 @@ class MarkedPairEncoder:
             if not chosen or not rejected or chosen[0].ids == rejected[0].ids:
                 notes[f"pairs were skipped, their sides being equal or without a reply within {limit} tokens"] += 1
             elif _has_long_prompt(chosen[0], self.data):
-                notes[f"pairs were skipped, being over data.maxPromptTokens ({self.data.max_prompt_tokens})"] += 1
+                notes[skipped_for_length("pairs", self.data)] += 1
             else:
                 if chosen_is_cut or rejected_is_cut:
-                    notes[f"pairs were cut at {limit} tokens"] += 1
+                    notes[cut_at("pairs", limit)] += 1
                 yield _as_encoded([chosen[0], rejected[0]])
 
 

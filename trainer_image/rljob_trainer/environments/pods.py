@@ -86,7 +86,7 @@ class PodWorkers:
         async with self._looking_up:
             if time.monotonic() - self._looked_up_at >= POLL_SECONDS:
                 try:
-                    self._urls = {url for address in self._addresses for url in await urls_of(address)}
+                    self._urls = await urls_of(self._addresses)
                 except socket.gaierror:  # or DNS is down, so what is known is kept
                     self._warn("none has an address")
                 self._looked_up_at = time.monotonic()

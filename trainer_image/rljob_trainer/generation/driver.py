@@ -35,21 +35,30 @@ class Driver(ABC):
     def __init__(self, context: Context) -> None:
         self._world = context.world
         self._orchestrator = context.orchestrator
+        self._stopwatch = context.stopwatch
+        self._published: int | None = None  # the version that the engine is ready to answer with
 
     @property
     @abstractmethod
     def engine(self) -> Ref[Engine]:
         """In the orchestrator."""
 
-    @abstractmethod
     def publish(self, version: int) -> None:
         """No request made after this starts on older weights than the present ones. Those under way may go on."""
+        if version != self._published:
+            with self._stopwatch("publish"):
+                self._send(version)
+            self._published = version
+
+    @abstractmethod
+    def _send(self, version: int) -> None:
+        """Of weights that the engine lacks."""
 
     def attend(self) -> None:  # noqa: B027
         """What the ranks do for the engine, again and again, while they wait for it."""
 
-    def before_training(self) -> None:  # noqa: B027
-        """Frees what the engine holds of the trainer's GPUs, until the next `publish`."""
+    def rest(self, version: int) -> None:  # noqa: B027
+        """Frees what the engine holds of the trainer's GPUs, until the next `publish`. The weights are `version`."""
 
     def close(self) -> None:  # noqa: B027
         """Other ranks may have gone."""
@@ -122,7 +131,7 @@ class EmbeddedDriver(Driver):
     def engine(self) -> Ref[Engine]:
         return self._engine
 
-    def publish(self, version: int) -> None:
+    def _send(self, version: int) -> None:
         """A copy waits in the leader's host memory until the engine is between two batches."""
         copy: dict[str, torch.Tensor] = {}
         if weights := self._weights:
@@ -145,7 +154,7 @@ class VllmDriver(Driver):
     def engine(self) -> Ref[Engine]:
         return self._engine
 
-    def publish(self, version: int) -> None:
+    def _send(self, version: int) -> None:
         def offer(staged: Future[None]) -> None:
             self._orchestrator.submit(self._engine, VllmEngine.offer, version, staged.exception())
 
@@ -168,25 +177,32 @@ class ColocatedDriver(VllmDriver):
         self._server = _start_server(context, plan)
         addresses = list(filter(None, context.world.gather(self._server.address if self._server else None)))
         self._servers = len(addresses)
+        self._is_asleep = False
         super().__init__(context, sync, addresses)
 
-    def publish(self, version: int) -> None:
+    def _send(self, version: int) -> None:
         """Weights wake first, and the cache last, so the buckets in between have its memory to pass through."""
         self._free_memory()
         self._wait_for(VllmEngine.wake_weights)
-        super().publish(version)
+        super()._send(version)
         loaded = self._orchestrator.submit(self._engine, VllmEngine.until_loaded, self._servers)
         self._orchestrator.result(loaded, self.attend)
         self._free_memory()
         self._wait_for(VllmEngine.wake)
+        self._is_asleep = False
 
     def attend(self) -> None:
         for failure in filter(None, self._world.gather(self._server and self._server.failure())):
             raise JobError(failure)
         super().attend()
 
-    def before_training(self) -> None:
-        self._wait_for(VllmEngine.sleep)
+    def rest(self, version: int) -> None:
+        """A server must be up, to be put to sleep."""
+        if not self._is_asleep:
+            self.publish(version)
+            self._wait_for(VllmEngine.sleep)
+            self._is_asleep = True
+            self._published = None
 
     def close(self) -> None:
         super().close()

@@ -176,7 +176,7 @@ class VllmEngine:
         syncing: dict[str, asyncio.Task[None]] = {}
         while True:
             with suppress(socket.gaierror):  # no pod has an address yet, or DNS is down: keep what is known
-                urls = {url for address in self._addresses for url in await urls_of(address)}
+                urls = await urls_of(self._addresses)
                 for url in syncing.keys() - urls:
                     syncing.pop(url).cancel()
                 syncing |= {url: self._spawn(self._sync_replica(url)) for url in urls - syncing.keys()}

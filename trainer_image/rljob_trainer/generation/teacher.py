@@ -92,7 +92,7 @@ class VllmTeacher:
     async def _discover(self) -> None:
         while True:
             with suppress(socket.gaierror):
-                urls = {url for address in self._addresses for url in await urls_of(address)}
+                urls = await urls_of(self._addresses)
                 await asyncio.gather(*map(self._check, urls | self._replicas.keys()))
             await asyncio.sleep(POLL_SECONDS)
 

@@ -5,7 +5,7 @@ from typing import Any
 from grafana_foundation_sdk.builders import common, dashboard, heatmap, prometheus, stat, timeseries
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.common import StackingMode
-from grafana_foundation_sdk.models.dashboard import DataSourceRef, VariableRefresh
+from grafana_foundation_sdk.models.dashboard import DataSourceRef, DynamicConfigValue, VariableRefresh
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
@@ -53,6 +53,13 @@ def _stacked(panel: Any) -> Any:
     return panel.stacking(common.StackingConfig().mode(StackingMode.NORMAL)).fill_opacity(60)
 
 
+def _banded(panel: Any) -> Any:
+    """Fills the space between the series named upper and lower."""
+    edge = [DynamicConfigValue("custom.lineWidth", 0), DynamicConfigValue("custom.showPoints", "never")]
+    fill = [DynamicConfigValue("custom.fillBelowTo", "lower"), DynamicConfigValue("custom.fillOpacity", 20)]
+    return panel.override_by_name("upper", edge + fill).override_by_name("lower", edge)
+
+
 def _board(uid: str, title: str, rows: dict[str, list[Any]], variables: list[Any]) -> str:
     board = dashboard.Dashboard(title).uid(uid).tags(["rljob"]).refresh("30s").time("now-6h", "now")
     for variable in (dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"), *variables):
@@ -74,9 +81,11 @@ def _job() -> str:
     threshold = _last("rljob_stop_threshold", "dataset, metric")
     watched = f"{_last('rljob_validation', by_set)} and {threshold}"
     mismatch = _last("rljob_train_token_mult_prob_error")
-    quality = (
-        'max by (dataset, metric) (rljob_validation{namespace="$namespace", rljob="$rljob", metric!="mean_tokens"})'
-    )
+    validation = 'max by (dataset, metric) (rljob_validation{{namespace="$namespace", rljob="$rljob", metric{}}})'
+    quality = validation.format('!~"mean_tokens|rows|.+_stderr"')
+    errors = validation.format('=~".+_stderr"')
+    reach = f'2 * label_replace({errors}, "metric", "$1", "metric", "(.+)_stderr")'
+    hours = f"{_last('rljob_operator_gpu_seconds_total')} / 3600"
     rows = {
         "At a glance": [
             _number("Step", "none", "The last finished step.", _last("rljob_step")),
@@ -91,12 +100,41 @@ def _job() -> str:
             _number("Engine mismatch", "none", "Healthy is 1 to 1.05.", mismatch).decimals(4),
             _number("Failed attempts", "none", "Healthy is 0.", _last("rljob_operator_attempt_failures_total")),
         ],
-        "Is it learning?": [
+        "What does it cost?": [
             _lines(
-                "Validation against the threshold",
+                "GPU-hours",
                 "short",
-                "The job ends where the two lines meet.",
-                {"{{dataset}} {{metric}}": watched, "threshold": threshold},
+                "Of all roles and attempts. The job saves and ends before it gets to its budget, if it has one.",
+                {"spent": hours, "budget": f"{_last('rljob_operator_budget_gpu_seconds')} / 3600"},
+            ),
+            _lines(
+                "Idle share",
+                "percentunit",
+                "Of the cost so far: pods that were starting or ending, and one role waiting for another.",
+                {"idle": _last("rljob_operator_idle_share")},
+            ),
+            _lines(
+                "vLLM replicas",
+                "none",
+                "With generation.autoscale they follow the work.",
+                {"replicas": _last("rljob_operator_generation_replicas")},
+            ),
+        ],
+        "Is it learning?": [
+            _banded(
+                _lines(
+                    "Validation against the threshold",
+                    "short",
+                    "The band is two standard errors. The job ends where the decisive line meets the threshold: the"
+                    " value itself or, with stop.confidence, its bound.",
+                    {
+                        "{{dataset}} {{metric}}": watched,
+                        "threshold": threshold,
+                        "decisive": f"{_last('rljob_stop_bound', by_set)} or ({watched})",
+                        "upper": f"({watched}) + {reach}",
+                        "lower": f"({watched}) - {reach}",
+                    },
+                )
             ),
             _lines(
                 "Reward",
@@ -356,5 +394,54 @@ def _fleet() -> str:
     return _board("rljob-fleet", "RLJob fleet", rows, [])
 
 
+def _sweep() -> str:
+    def last(name: str, by: str = "") -> str:
+        return f'max by ({by}) (rljob_sweep_{name}{{namespace="$namespace", rlsweep="$rlsweep"}})'
+
+    def by_trial(name: str) -> str:
+        return last(f"trial_{name}", "trial, parameters")
+
+    legend = "{{trial}} {{parameters}}"
+    rows = {
+        "At a glance": [
+            _number("Best", "short", "The stop metric of the leading trial's best model.", last("best_value")),
+            _number("Threshold", "short", "The first trial to get here ends all.", last("threshold")),
+            _number("GPU-hours", "short", "Of all trials.", f"{last('gpu_seconds')} / 3600"),
+            _number("Budget", "short", "In GPU-hours.", f"{last('budget_gpu_seconds')} / 3600"),
+            _number("Idle share", "percentunit", "If it is large, raise halving.firstStep.", last("idle_share")),
+        ],
+        "The race": [
+            _lines(
+                "Stop metric",
+                "short",
+                "At each trial's latest validation.",
+                {legend: by_trial("value"), "threshold": last("threshold")},
+                12,
+            ),
+            _lines("Steps", "none", "A line that stays flat has been dropped.", {legend: by_trial("step")}, 12),
+            _stacked(
+                _lines(
+                    "Trials by state",
+                    "none",
+                    "Paused trials wait to be compared, and hold no GPU.",
+                    {"{{state}}": last("trials", "state")},
+                    12,
+                )
+            ),
+            _stacked(
+                _lines(
+                    "GPU-hours by trial",
+                    "short",
+                    "Most should go to the winner.",
+                    {legend: f"{by_trial('gpu_seconds')} / 3600"},
+                    12,
+                )
+            ),
+        ],
+    }
+    sweeps = _choice("rlsweep", 'rljob_sweep_trials{namespace="$namespace"}')
+    return _board("rljob-sweep", "RLSweep", rows, [_choice("namespace", "rljob_sweep_trials"), sweeps])
+
+
 def dashboards() -> dict[str, str]:
-    return {"job": _job(), "fleet": _fleet()}
+    return {"job": _job(), "fleet": _fleet(), "sweep": _sweep()}

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rljob_api.base import Json
-from rljob_api.crd import crd, schema
+from rljob_api.crd import crd, schema, sweep_crd
 from rljob_api.manifest import to_yaml
+from rljob_api.sweep import RLSweep
 from tools.dashboards import dashboards
 from tools.programs import ROOT
 
@@ -26,25 +27,37 @@ def _rows(node: Json, prefix: str) -> Iterator[str]:
         yield from _rows(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
 
 
+def _table(title: str, node: Json) -> list[str]:
+    return [
+        "",
+        f"## {title}",
+        "",
+        "| Field | Type | Default | Meaning |",
+        "| --- | --- | --- | --- |",
+        *_rows(node, ""),
+    ]
+
+
 def reference() -> str:
     lines = [
-        "# RLJob fields",
+        "# RLJob and RLSweep fields",
         "",
         "Made from the API models by `make generate`. `kubectl explain rljob.spec` says the same.",
     ]
-    for part in ("spec", "status"):
-        lines += ["", f"## {part}", "", "| Field | Type | Default | Meaning |", "| --- | --- | --- | --- |"]
-        lines += _rows(schema()["properties"][part], "")
+    job = schema()["properties"]
+    sweep = schema(RLSweep)["properties"]
+    del sweep["spec"]["properties"]["template"]["properties"]  # which are those of a job's spec
+    for title, parts in (("", job), ("RLSweep ", sweep)):
+        lines += _table(f"{title}spec", parts["spec"]) + _table(f"{title}status", parts["status"])
     return "\n".join(lines) + "\n"
 
 
 def generated() -> dict[Path, str]:
-    definition = "# Made from crds/rljob_api by `make generate`.\n" + to_yaml(crd())
-    files = {
-        "crds/rljobs.yaml": definition,
-        "charts/rljob/files/rljobs.yaml": definition,
-        "docs/reference.md": reference(),
-    }
+    files = {"docs/reference.md": reference()}
+    for definition in (crd(), sweep_crd()):
+        name = definition["spec"]["names"]["plural"]
+        text = "# Made from crds/rljob_api by `make generate`.\n" + to_yaml(definition)
+        files |= {f"crds/{name}.yaml": text, f"charts/rljob/files/{name}.yaml": text}
     files |= {f"charts/rljob/dashboards/{name}.json": text for name, text in dashboards().items()}
     return {ROOT / name: text for name, text in files.items()}
 

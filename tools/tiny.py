@@ -113,6 +113,12 @@ def dpo_job(model: Path | str, /, name: str = "tiny-dpo", **changes: Any) -> Jso
     return _job(name, patched(spec, changes))
 
 
+def sweep_of(job: Json, parameters: Json, **fields: Any) -> Json:
+    """With that job's name, and its spec as the template."""
+    spec = {"template": job["spec"], "parameters": parameters} | patched({}, fields)
+    return _job(job["metadata"]["name"], spec) | {"kind": "RLSweep"}
+
+
 def after(job: str) -> Json:
     """As a job's `model`."""
     return {"name": None, "fromJob": job}

@@ -42,7 +42,7 @@ stallTimeoutSeconds: 300
 maxBackoffSeconds: 300
 
 crd:
-  # Turn off where someone with cluster-wide rights applies crds/rljobs.yaml.
+  # Turn off where someone with cluster-wide rights applies the two files in crds/.
   install: true
 
 kueue:

@@ -14,7 +14,7 @@ from rljob_api.manifest import read_manifest
 from rljob_api.redact import printable, redact
 from rljob_api.rewards import named
 from rljob_cli import plan
-from rljob_cli.local import as_in_manifest, before_training, located, write_config_maps
+from rljob_cli.local import as_in_manifest, before_training, located, with_trials, write_config_maps
 from rljob_trainer.algorithms.base import encoders_of
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
@@ -29,7 +29,7 @@ ROWS = 20_000  # of each set, without --all
 
 def check(arguments: Namespace) -> None:
     transformers.logging.set_verbosity_error()
-    manifest = read_manifest(arguments.file, arguments.set)
+    manifest = with_trials(read_manifest(arguments.file, arguments.set), alike=False)
     faults = []
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
         config_maps = Path(scratch, "maps")

@@ -6,13 +6,14 @@ import subprocess
 from argparse import Namespace
 from dataclasses import dataclass
 
-from rljob_api import RLJob
+from rljob_api import RLJob, RLSweep
 from rljob_api.base import Json
 from rljob_api.errors import JobError
-from rljob_api.manifest import parse_job
+from rljob_api.manifest import parse, parse_job
 from rljob_operator.shallow_json import ShallowDecoder
 
 JOBS = "rljobs.rljob.dev"
+SWEEPS = "rlsweeps.rljob.dev"
 _DECODER = ShallowDecoder()
 
 
@@ -52,3 +53,14 @@ class Kubectl:
     def job(self, name: str) -> RLJob | None:
         found = self.get(JOBS, name)
         return parse_job(found) if found else None
+
+    def sweep(self, name: str) -> RLSweep | None:
+        found = self.get(SWEEPS, name)
+        return parse(RLSweep, found) if found else None
+
+    def sweep_instead(self, name: str) -> RLSweep | None:
+        """For a name that no RLJob has. The cluster may have no such kind, or the user no right to it."""
+        try:
+            return self.sweep(name)
+        except JobError:
+            return None

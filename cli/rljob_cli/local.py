@@ -8,8 +8,26 @@ from typing import Any
 from rljob_api import InputError, RLJob, Spec, pod
 from rljob_api.inputs import Pretrained
 from rljob_api.manifest import Manifest
+from rljob_api.trials import job_of, trials_of
 from rljob_operator.decide import upstream
 from rljob_trainer.runtime.pod_context import PodContext
+
+
+def with_trials(manifest: Manifest, *, alike: bool = True) -> Manifest:
+    """With each sweep's trials as jobs. Those are `alike` that differ only in their optimizer or their seed."""
+    jobs = list(manifest.jobs)
+    names = {job.metadata.name for job in jobs}
+    for sweep in manifest.sweeps:
+        template = sweep.spec.template
+        seen = []
+        for job in (job_of(sweep, trial) for trial in trials_of(sweep)):
+            if job.metadata.name in names:
+                raise InputError(f"The RLJob {job.metadata.name} has the name of a trial of {sweep.metadata.name}.")
+            rest = job.spec.replace(optimizer=template.optimizer, seed=template.seed)
+            if alike or rest not in seen:
+                seen.append(rest)
+                jobs.append(job.replace(spec=job.spec.replace(export=template.export)))
+    return Manifest(jobs, manifest.config_maps)
 
 
 def write_config_maps(manifest: Manifest, folder: Path) -> None:

@@ -84,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("--image", help="for the pod that reads the job's volume: any with Python 3.10 or later")
         return sub
 
-    sub = in_cluster(command("watch", "watch:watch", "Follow an RLJob in a cluster until it ends."))
+    sub = in_cluster(command("watch", "watch:watch", "Follow an RLJob or RLSweep in a cluster until it ends."))
     sub.add_argument("name", metavar="NAME")
 
     sub = in_cluster(command("fetch", "fetch:fetch", "Copy a cluster job's best model here."), reads_volume=True)

@@ -2,26 +2,40 @@
 
 from argparse import Namespace
 
-from rljob_api import RLJob, Status
+from rljob_api import RLJob, RLSweep, Status
 from rljob_api.base import Json
 from rljob_api.manifest import read_manifest, to_yaml
 from rljob_api.status import Location
-from rljob_cli.local import in_order
-from rljob_operator.decide import decide, kueue, names
+from rljob_api.sweep import SweepStatus
+from rljob_api.trials import combinations_of, trials_of
+from rljob_cli.local import in_order, with_trials
+from rljob_operator.decide import decide, decide_sweep, kueue, names
 from rljob_operator.decide.observed import Admission, Child, Claim, Observed, Settings
 
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 
 
 def validate(arguments: Namespace) -> None:
-    for job in in_order(read_manifest(arguments.file, arguments.set)):
-        print(f"{job.metadata.name} is valid.")
+    manifest = read_manifest(arguments.file, arguments.set)
+    for job in in_order(with_trials(manifest)):
+        if job in manifest.jobs:
+            print(f"{job.metadata.name} is valid.")
+    for sweep in manifest.sweeps:
+        print(f"{sweep.metadata.name} is valid, with {len(combinations_of(sweep.spec))} trials.")
 
 
 def render(arguments: Namespace) -> None:
     settings = Settings(image=arguments.image, fs_group=65532, kueue=True)
-    jobs = read_manifest(arguments.file, arguments.set).jobs
-    print(to_yaml(*(body for job in jobs for body in _first_attempt(job, settings))), end="")
+    manifest = read_manifest(arguments.file, arguments.set)
+    bodies = [body for job in manifest.jobs for body in _first_attempt(job, settings)]
+    print(to_yaml(*bodies, *(body for sweep in manifest.sweeps for body in _all_trials(sweep))), end="")
+
+
+def _all_trials(sweep: RLSweep) -> list[Json]:
+    """As each is created."""
+    spec = sweep.spec.replace(parallelism=len(trials_of(sweep)), suspend=False)
+    sweep = sweep.replace(metadata=sweep.metadata.replace(uid=PLACEHOLDER_UID), spec=spec, status=SweepStatus())
+    return list(decide_sweep(sweep, {}, now=0).created)
 
 
 def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:

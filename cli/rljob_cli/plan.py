@@ -15,7 +15,7 @@ from rljob_api.base import Json
 from rljob_api.inputs import Lora
 from rljob_api.manifest import read_manifest
 from rljob_api.resources import trainer_needs
-from rljob_cli.local import before_training, relative_to
+from rljob_cli.local import before_training, relative_to, with_trials
 from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Hardware, Plan, Planner
@@ -31,7 +31,7 @@ GPUS_PER_NODE = 8
 def plan(arguments: Namespace) -> int:
     transformers.logging.set_verbosity_error()
     fits = True
-    for job in before_training(read_manifest(arguments.file, arguments.set)):
+    for job in before_training(with_trials(read_manifest(arguments.file, arguments.set), alike=False)):
         report = describe(relative_to(job.spec, arguments.file.resolve().parent), arguments.gpu_memory)
         print(json.dumps(report) if arguments.json else as_text(job.metadata.name, report))
         fits = fits and report["fits"]

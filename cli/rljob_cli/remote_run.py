@@ -84,11 +84,16 @@ class RemoteRun:
 
 @contextmanager
 def open_run(arguments: Namespace, name: str) -> Iterator[RemoteRun]:
-    """Of the RLJob `name` or, once that is deleted, of the claim that was made for it."""
+    """Of the RLJob `name` or, once that is deleted, of the claim that was made for it. Or of a sweep's best trial."""
     if name != name_from(name):
         raise InputError(f"No RLJob can have the name {name}.")
     kubectl = Kubectl.of(arguments)
     job = kubectl.job(name)
+    if not job and (sweep := kubectl.sweep_instead(name)):
+        if not sweep.status.best:
+            raise InputError(f"The RLSweep {name} has no best trial yet.")
+        name = sweep.status.best.trial
+        job = kubectl.job(name)
     if job and not job.status.attempts:
         raise InputError(f"The RLJob {name} has not started, so it has no run folder.")
     claim_name = job.status.run_folder.claim_name if job and job.status.run_folder else f"{name}-runs"

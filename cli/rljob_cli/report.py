@@ -17,16 +17,20 @@ from jinja2 import Environment
 
 from rljob_api import InputError, Spec
 from rljob_api.base import Json
+from rljob_api.confidence import STDERR
 from rljob_api.errors import JobError
 from rljob_api.job import name_from
 from rljob_api.rewards import TERM_METRIC
 from rljob_api.stop_rule import goal_of
+from rljob_api.sweep import MAX_TRIALS
+from rljob_api.trials import folder_of
 from rljob_cli.comparison import View, by_row, views
 from rljob_cli.remote_run import open_run
 from rljob_trainer.runs.answers import answers_name
 from rljob_trainer.runs.disk import out_of_space, read_json
 
 SAMPLES_SHOWN = 12
+BAND = 2  # standard errors on each side
 FILES = ("job.json", "result.json", "metrics.jsonl", "samples.jsonl")
 CHARTS = {
     "Reward": ("rollout", "reward_mean"),
@@ -71,6 +75,11 @@ class Run:
 
         return [(line["step"], found) for line in self.lines if (found := value(line)) is not None]
 
+    def band(self, *path: str) -> list[tuple[int, float, float]]:
+        """The lower and upper edge at each step that has a standard error."""
+        reach = {step: BAND * error for step, error in self.series(*path[:-1], path[-1] + STDERR)}
+        return [(step, value - reach[step], value + reach[step]) for step, value in self.series(*path) if step in reach]
+
     @property
     def watched(self) -> tuple[str, str, str]:
         goal = goal_of(self.spec)
@@ -92,6 +101,16 @@ class Run:
         goal = goal_of(self.spec)
         later = {step: {goal.dataset: {goal.metric: value}} for step, value in self.comparable[1:]}
         return [step for step, _ in self.comparable[:1]] + goal.ranking(later)[:1]
+
+    @property
+    def tested(self) -> list[tuple[str, float, float | None]]:
+        """Each test set, with the watched metric and the reach of its band."""
+        metric = self.watched[2]
+        by_set = {name: own for name, own in self.result.get("test", {}).items() if metric in own}
+        return [
+            (name, own[metric], BAND * own[metric + STDERR] if metric + STDERR in own else None)
+            for name, own in by_set.items()
+        ]
 
     @property
     def minutes(self) -> float:
@@ -157,6 +176,10 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
             axes.plot(
                 *zip(*points, strict=True), color=f"C{colour}", marker="." if len(points) < 40 else "", label=label
             )
+            if band := run.band(*path):
+                style: Json = {"color": f"C{colour}", "alpha": 0.18, "linewidth": 0, "gid": f"band-{colour}"}
+                steps, lower, upper = zip(*band, strict=True)
+                axes.fill_between(steps, lower, upper, **style)
             if path == run.watched and run.spec.stop and run.spec.stop.threshold is not None:
                 thresholds.add(run.spec.stop.threshold)
     if not axes.lines:
@@ -175,11 +198,18 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
     return image.getvalue()
 
 
+def _trials_in(folder: Path) -> list[Path]:
+    """Those of a sweep that have started."""
+    trials = (folder / folder_of(number) for number in range(MAX_TRIALS))
+    return [trial for trial in trials if (trial / "metrics.jsonl").exists()]
+
+
 def report(arguments: Namespace) -> None:
-    names = [folder.resolve().name for folder in arguments.folders]
+    folders = [each for given in arguments.folders for each in _trials_in(given) or [given]]
+    names = [folder.resolve().name for folder in folders]
     runs = [
         find_run(given, name if names.count(name) == 1 else str(given), arguments)
-        for given, name in zip(arguments.folders, names, strict=True)
+        for given, name in zip(folders, names, strict=True)
     ]
     paths = [run.watched for run in runs]
     paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]

@@ -17,7 +17,7 @@ from rljob_api.inputs import TRAIN, Columns
 from rljob_api.manifest import read_manifest
 from rljob_api.redact import printable, redact
 from rljob_cli.data import source_of
-from rljob_cli.local import located, write_config_maps
+from rljob_cli.local import located, with_trials, write_config_maps
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.rows import answer_of, gold_of, read_cells, to_row
 from rljob_trainer.rewards.base import RewardInput
@@ -44,7 +44,7 @@ def _of_one_reward(kind: str) -> Spec:
 
 def _of_manifest(arguments: Namespace, config_maps: Path) -> Spec:
     """A reward model runs on the CPU."""
-    manifest = read_manifest(arguments.manifest, arguments.set)
+    manifest = with_trials(read_manifest(arguments.manifest, arguments.set), alike=False)
     jobs = [job for job in manifest.jobs if job.spec.rewards]
     if len(jobs) != 1:
         raise InputError(f"{arguments.manifest} must have one RLJob with rewards, and has {len(jobs)}.")
@@ -93,7 +93,7 @@ def _groups(spec: Spec, arguments: Namespace, encode: Encode | None) -> Iterator
 
 def _row(record: Cells, spec: Spec, dataset: str) -> Row:
     """As that set's rows are read, but it may use the usual names of columns, and need not have a prompt."""
-    source = (spec.data.training | {source.name: source for source in spec.data.validation})[dataset]
+    source = (spec.data.training | {source.name: source for source in reversed(spec.data.held_out)})[dataset]
     columns = Columns(**{role: name for role, name in source.columns.to_json().items() if record.named(name)})
     cells = Cells(record.where, record.values, columns)
     answer = answer_of(cells) if any(term.needs_answer for term in spec.terms_for(dataset).values()) else None

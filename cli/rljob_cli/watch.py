@@ -1,18 +1,22 @@
-"""`rljob watch`: a job's progress, through the user's own kubectl."""
+"""`rljob watch`: a job's or a sweep's progress, through the user's own kubectl."""
 
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from rljob_api import InputError, RLJob
+from rljob_api import InputError, RLJob, RLSweep
 from rljob_api.errors import JobError, ThresholdMissed
 from rljob_api.redact import printable
+from rljob_api.status import Lifecycle
 from rljob_api.stop_rule import THRESHOLD_MISSED, goal_of
+from rljob_api.trials import in_words
 from rljob_cli.kubectl import Kubectl
 
 POLL_SECONDS = 2
 Points = Sequence[tuple[float, float]]
+Watched = TypeVar("Watched", RLJob, RLSweep)
 
 
 def steps_left(job: RLJob, values: Points) -> tuple[float, str]:
@@ -43,6 +47,7 @@ def describe(job: RLJob, times: Points, values: Points) -> str:
         parts.append(f"{goal.metric} {status.validation.value:.3f} at step {status.validation.step}")
         if spec.stop and spec.stop.threshold is not None:
             parts[-1] += f" (stops at {'>=' if goal.sign > 0 else '<='} {spec.stop.threshold:g})"
+    parts += _cost(status.gpu_hours, status.idle_share)
     if running and running.reason != "Training":
         parts.append(f"{running.reason}: {running.message}")
     elif len(times) > 1:
@@ -59,43 +64,90 @@ def describe(job: RLJob, times: Points, values: Points) -> str:
     return printable("  ".join(parts))
 
 
+def _cost(gpu_hours: float | None, idle_share: float | None) -> list[str]:
+    return [f"{gpu_hours:.2f} GPU-hours, {idle_share or 0:.0%} idle"] if gpu_hours else []
+
+
+def describe_sweep(sweep: RLSweep) -> list[str]:
+    """A line for each trial that has started, and a last one for the sweep."""
+    metric = goal_of(sweep.spec.template).metric
+    status = sweep.status
+    lines = []
+    for trial in status.trials or []:
+        value = [] if trial.value is None else [f"{metric} {trial.value:.3f}"]
+        failure = [f"{trial.reason}: {trial.message}"] if trial.state == "Failed" else []
+        if trial.state != "Waiting":
+            parts = [f"{trial.state:<8}", trial.name, f"step {trial.step}", *value, in_words(trial.parameters)]
+            lines.append("  ".join([*parts, *failure]))
+    running = status.condition("Running")
+    why = [f"{running.reason}: {running.message}"] if running else []
+    lines.append("  ".join([f"{status.phase or 'Pending':<8}", *_cost(status.gpu_hours, status.idle_share), *why]))
+    return list(map(printable, lines))
+
+
 def watch(arguments: Namespace) -> int:
     kubectl = Kubectl.of(arguments)
+    name = arguments.name
+    status: Lifecycle
+    if job := kubectl.job(name):
+        status = _watch_job(_until_finished(job, kubectl.job))
+    elif sweep := kubectl.sweep_instead(name):
+        status = _watch_sweep(_until_finished(sweep, kubectl.sweep))
+    else:
+        raise InputError(f"There is no RLJob named {name}, and no RLSweep.")
+    failed = status.condition("Failed")
+    return ThresholdMissed.exit_status if failed and failed.reason == THRESHOLD_MISSED else int(bool(failed))
+
+
+def _watch_job(versions: Iterator[RLJob]) -> Lifecycle:
     times: dict[float, float] = {}
     values: dict[float, float] = {}
     shown = None
     warned = set[str]()
-    while True:
-        if job := _fetch(kubectl, arguments.name, first=shown is None):
-            status = job.status
-            if status.phase != "Running" or (status.step or 0) < max(times, default=0):
-                times = {}
-                values = {step: value for step, value in values.items() if step <= (status.step or 0)}
-            if status.phase == "Running" and status.step:
-                times.setdefault(status.step, time.monotonic())
-            if status.validation and status.validation.value is not None:
-                values[status.validation.step] = status.validation.value
-            for warning in set(status.warnings or ()) - warned:
-                warned.add(warning)
-                print(printable(f"Warning: {warning}"), file=sys.stderr)
-            if (line := describe(job, sorted(times.items()), sorted(values.items()))) != shown:
-                print(shown := line, file=sys.stdout if status.finished else sys.stderr, flush=True)
-            if status.finished:
-                failed = status.condition("Failed")
-                return (
-                    ThresholdMissed.exit_status if failed and failed.reason == THRESHOLD_MISSED else int(bool(failed))
-                )
+    for job in versions:
+        status = job.status
+        if status.phase != "Running" or (status.step or 0) < max(times, default=0):
+            times = {}
+            values = {step: value for step, value in values.items() if step <= (status.step or 0)}
+        if status.phase == "Running" and status.step:
+            times.setdefault(status.step, time.monotonic())
+        if status.validation and status.validation.value is not None:
+            values[status.validation.step] = status.validation.value
+        for warning in set(status.warnings or ()) - warned:
+            warned.add(warning)
+            print(printable(f"Warning: {warning}"), file=sys.stderr)
+        if (line := describe(job, sorted(times.items()), sorted(values.items()))) != shown:
+            print(shown := line, file=sys.stdout if status.finished else sys.stderr, flush=True)
+    return status
+
+
+def _watch_sweep(versions: Iterator[RLSweep]) -> Lifecycle:
+    """It prints the lines that have changed, and at the end all."""
+    shown: list[str] = []
+    for sweep in versions:
+        lines = describe_sweep(sweep)
+        if sweep.status.finished:
+            print(*lines, sep="\n", flush=True)
+        elif changed := [line for line in lines if line not in shown]:
+            print(*changed, sep="\n", file=sys.stderr, flush=True)
+        shown = lines
+    return sweep.status
+
+
+def _until_finished(first: Watched, fetch: Callable[[str], Watched | None]) -> Iterator[Watched]:
+    """It waits out a cluster that is away for a moment."""
+    name = first.metadata.name
+    latest = first
+    yield latest
+    while not latest.status.finished:
         time.sleep(POLL_SECONDS)
-
-
-def _fetch(kubectl: Kubectl, name: str, *, first: bool) -> RLJob | None:
-    """None while the cluster is away for a moment."""
-    try:
-        job = kubectl.job(name)
-    except JobError as error:
-        if first or isinstance(error, InputError):
+        try:
+            found = fetch(name)
+        except InputError:
             raise
-        return None
-    if not job:
-        raise InputError(f"There is no RLJob named {name}.")
-    return job
+        except JobError:
+            continue
+        if not found:
+            raise InputError(f"There is no {first.kind} named {name}.")
+        latest = found
+        yield latest

@@ -100,3 +100,8 @@ class Model(BaseModel):
     def but(self, **changes: Any) -> Self:
         """Another name for `replace`, which programs written against the first release call."""
         return self.replace(**changes)
+
+
+class Observation(Model):
+    # A newer trainer or operator may have written fields that this one does not know.
+    model_config = ConfigDict(extra="ignore")

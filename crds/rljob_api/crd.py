@@ -1,64 +1,97 @@
-"""The CustomResourceDefinition, generated from the models."""
+"""The CustomResourceDefinitions, generated from the models."""
 
 from collections.abc import Sequence
 from functools import cache
 
-from rljob_api.base import Json
+from rljob_api.base import Json, Model
 from rljob_api.job import EDITABLE, GROUP, PLURAL, VERSION, RLJob
+from rljob_api.sweep import SWEEP_EDITABLE, SWEEP_PLURAL, RLSweep
 
-_COLUMNS = (
-    ("Phase", "string", ".status.phase"),
+Column = tuple[str, str, str]  # its title, its type, and its path
+_PHASE = ("Phase", "string", ".status.phase")
+_REASON = ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason')
+_AGE = ("Age", "date", ".metadata.creationTimestamp")
+_COSTS = (
+    ("GPU-Seconds", "integer", ".status.gpuSeconds"),
+    ("GPU-Hours", "number", ".status.gpuHours"),
+    ("Budget", "number", ".spec.budget.gpuHours"),
+    ("Idle", "number", ".status.idleShare"),
+)
+_JOB_COLUMNS = (
+    _PHASE,
     ("Step", "integer", ".status.step"),
     ("Metric", "string", ".spec.stop.metric"),
     ("Value", "number", ".status.validation.value"),
     ("Threshold", "number", ".spec.stop.threshold"),
-    ("Reason", "string", '.status.conditions[?(@.type=="Running")].reason'),
-    ("Age", "date", ".metadata.creationTimestamp"),
+    _REASON,
+    _AGE,
+)
+_SWEEP_COLUMNS = (
+    _PHASE,
+    ("Best", "string", ".status.best.trial"),
+    ("Value", "number", ".status.best.value"),
+    ("Threshold", "number", ".spec.template.stop.threshold"),
+    _REASON,
+    _AGE,
 )
 
 
 def crd() -> Json:
+    scale = {"specReplicasPath": ".spec.generation.replicas", "statusReplicasPath": ".status.generationReplicas"}
+    return _definition(RLJob, PLURAL, "rlj", _JOB_COLUMNS, {"scale": scale})
+
+
+def sweep_crd() -> Json:
+    return _definition(RLSweep, SWEEP_PLURAL, "rlsw", _SWEEP_COLUMNS, {})
+
+
+def _definition(kind: type[Model], plural: str, short: str, columns: Sequence[Column], subresources: Json) -> Json:
+    printed: list[Json] = [{"name": name, "type": of, "jsonPath": path} for name, of, path in columns]
+    printed += [{"name": name, "type": of, "jsonPath": path, "priority": 1} for name, of, path in _COSTS]
+    names = {"kind": kind.__name__, "plural": plural, "singular": kind.__name__.lower(), "shortNames": [short]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Removing the CRD would delete every RLJob with it.
-        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        # Removing the CRD would delete every object of its kind with it.
+        "metadata": {"name": f"{plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
-            "names": {"kind": "RLJob", "plural": PLURAL, "singular": "rljob", "shortNames": ["rlj"]},
+            "names": names,
             "versions": [
                 {
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": [
-                        {"name": name, "type": kind, "jsonPath": path} for name, kind, path in _COLUMNS
-                    ],
-                    "schema": {"openAPIV3Schema": _without_defaults_in_lists(schema())},
+                    "subresources": {"status": {}} | subresources,
+                    "additionalPrinterColumns": printed,
+                    "schema": {"openAPIV3Schema": _without_defaults_in_lists(schema(kind))},
                 }
             ],
         },
     }
 
 
-def schema() -> Json:
-    source = RLJob.model_json_schema()
-    root = _structural(source, source.pop("$defs"))
+def schema(kind: type[Model] = RLJob) -> Json:
+    root = _plain_schema(kind)
     fields = root["properties"]
     fields |= {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     del fields["status"]["default"]
     root["required"] = ["spec"]
-    fields["spec"]["x-kubernetes-validations"] += _frozen(fields["spec"])
+    fields["spec"]["x-kubernetes-validations"] += _frozen(fields["spec"], EDITABLE if kind is RLJob else SWEEP_EDITABLE)
     return root
 
 
-_shared_schema = cache(schema)  # which nothing may change
+def _plain_schema(model: type[Model]) -> Json:
+    source = model.model_json_schema()
+    return _structural(source, source.pop("$defs"))
 
 
-def field_names(path: Sequence[str | int]) -> list[str]:
-    node = _shared_schema()
+_shared_schema = cache(_plain_schema)  # which nothing may change
+
+
+def field_names(model: type[Model], path: Sequence[str | int]) -> list[str]:
+    node = _shared_schema(model)
     for part in path:
         node = node["items"] if isinstance(part, int) else node["properties"][part]
     return list(node.get("properties", ()))
@@ -66,6 +99,8 @@ def field_names(path: Sequence[str | int]) -> list[str]:
 
 def _structural(node: Json, definitions: Json) -> Json:
     """Pydantic's JSON Schema in the subset that Kubernetes takes: no references, unions or nulls."""
+    if not node:  # any value
+        return {"x-kubernetes-preserve-unknown-fields": True, "nullable": True}
     node = dict(node)
     if "anyOf" in node:
         (only,) = (option for option in node.pop("anyOf") if option.get("type") != "null")
@@ -107,12 +142,13 @@ def _without_defaults_in_lists(node: Json, in_list: bool = False) -> Json:
     return node
 
 
-def _frozen(spec: Json) -> list[Json]:
+def _frozen(spec: Json, editable: Sequence[str]) -> list[Json]:
+    """CEL cannot see a sweep's parameters, whose values have no type."""
     return [
         {
             "rule": f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})",
-            "message": f"{name} cannot be edited: only {', '.join(EDITABLE)} can",
+            "message": f"{name} cannot be edited: only {', '.join(editable)} can",
         }
         for name in spec["properties"]
-        if name not in EDITABLE
+        if name not in (*editable, "parameters")
     ]

@@ -8,6 +8,7 @@ from pydantic import Field
 from rljob_api.base import Count, FreeForm, Label, Line, Model, Natural, ObjectName, Rule, Text, exactly_one
 
 TRAIN = "train"  # the name of data.train among the sets
+Split = Literal["train", "validation", "test"]
 
 
 class Lora(Model):
@@ -127,7 +128,7 @@ class Source(Model):
 
 
 class ValidationSource(Source):
-    """A validation set."""
+    """A validation or test set."""
 
     name: Label
     """The set's name in metrics and in stop.dataset."""
@@ -150,6 +151,8 @@ class Data(Model):
     """Several training sets, in place of train."""
     validation: list[ValidationSource] = Field([], max_length=8)
     """Sets that are measured and never trained on."""
+    test: list[ValidationSource] = Field([], max_length=8)
+    """Sets that are measured once, on the model of the last step, and decide nothing."""
     system_prompt: Text | None = None
     """A system message for every prompt that has none."""
     prompt_template: Text | None = None
@@ -164,6 +167,11 @@ class Data(Model):
             "each validation set needs its own name",
             "self.validation.all(a, self.validation.exists_one(b, a.name == b.name))",
             lambda self: len({source.name for source in self.validation}) == len(self.validation),
+        ),
+        Rule(
+            "each test set needs its own name",
+            "self.test.all(a, self.test.exists_one(b, a.name == b.name))",
+            lambda self: len({source.name for source in self.test}) == len(self.test),
         ),
         Rule(
             "each set of the mixture needs its own name",
@@ -183,8 +191,12 @@ class Data(Model):
         return {TRAIN: self.train} if self.train else {source.name: source for source in self.mixture or []}
 
     @property
+    def held_out(self) -> list[ValidationSource]:
+        return [*self.validation, *self.test]
+
+    @property
     def set_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.training, *(source.name for source in self.validation)]))
+        return list(dict.fromkeys([*self.training, *(source.name for source in self.held_out)]))
 
     def map_sources(self, change: Callable[[Any], Source]) -> Self:
         """`change` keeps each source's own class."""
@@ -192,6 +204,7 @@ class Data(Model):
             train=self.train and change(self.train),
             mixture=self.mixture and list(map(change, self.mixture)),
             validation=list(map(change, self.validation)),
+            test=list(map(change, self.test)),
         )
 
     def for_source(self, source: Source) -> Self:

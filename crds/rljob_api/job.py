@@ -1,7 +1,7 @@
 """The RLJob, and the rules that span its parts."""
 
 import re
-from typing import Literal
+from typing import Final, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -19,6 +19,7 @@ from rljob_api.metric_rules import (
 )
 from rljob_api.placement import Export, Generation, Storage, Trainer
 from rljob_api.rewards import Reward, Terms, answer_checks, deciding, named
+from rljob_api.spending import Budget
 from rljob_api.status import Status
 from rljob_api.training import (
     Checkpoint,
@@ -38,11 +39,13 @@ from rljob_api.training import (
 GROUP = "rljob.dev"
 VERSION = "v1alpha1"
 PLURAL = "rljobs"
-API_VERSION = f"{GROUP}/{VERSION}"
+API_VERSION: Final = "rljob.dev/v1alpha1"
 EDITABLE_AT_ONCE = (
     "stop",
     "maxSteps",
+    "budget",
     "suspend",
+    "suspendAtStep",
     "backoffLimit",
     "activeDeadlineSeconds",
     "ttlSecondsAfterFinished",
@@ -69,6 +72,7 @@ class Spec(Model):
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
     stop: Stop | None = None
+    budget: Budget | None = None
     checkpoint: Checkpoint = Checkpoint()
     resume_from: ResumeFrom | None = None
     export: Export | None = None
@@ -82,6 +86,8 @@ class Spec(Model):
     storage: Storage = Storage()
     suspend: bool = False
     """Save a checkpoint and free every pod until this is false again."""
+    suspend_at_step: Count | None = None
+    """Validate, save and free every pod at this step, until this is raised or removed."""
     backoff_limit: Natural = 6
     """How many failed attempts are retried. Evictions and preemptions do not count."""
     active_deadline_seconds: Count | None = None
@@ -110,8 +116,8 @@ class Spec(Model):
         ),
         Rule(
             "stop needs a validation set to measure: add one to data.validation",
-            f"{NO_STOP} || size(self.data.validation) > 0",
-            lambda self: not self.stop_metric or self.data.validation,
+            "!has(self.stop) || (!has(self.stop.metric) && !has(self.stop.patience)) || size(self.data.validation) > 0",
+            lambda self: not self.stop or not (self.stop.metric or self.stop.patience) or self.data.validation,
         ),
         Rule(
             "stop.dataset must name one of data.validation",
@@ -155,6 +161,12 @@ class Spec(Model):
             "generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server",
             "!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0",
             lambda self: not self.generation.colocate or self.trainer.gpus % max(self.generation.gpus, 1) == 0,
+        ),
+        Rule(
+            "generation.autoscale needs vLLM in pods of its own, and an asynchronous job: set grpo.maxStaleness",
+            "!has(self.generation.autoscale) || (self.generation.engine == 'vllm' && !self.generation.colocate"
+            " && has(self.grpo) && self.grpo.maxStaleness > 0)",
+            lambda self: not self.generation.autoscale or (self.vllm_replicas and self.step_shape.max_staleness),
         ),
     )
 
@@ -257,8 +269,20 @@ class Spec(Model):
         return max(self.generation.gpus, 1) if self.trainer.gpus else 0
 
     @property
+    def gpus(self) -> int:
+        """Of all of an attempt's pods, as far as no template adds any."""
+        teaching = self.teacher_replicas * self.teacher.gpus if self.teacher else 0
+        return self.trainer.replicas * self.trainer.gpus + self.vllm_replicas * self.generation.gpus + teaching
+
+    def with_vllm_replicas(self, replicas: int) -> "Spec":
+        """As near to that as autoscale allows."""
+        if limits := self.generation.autoscale:
+            replicas = min(max(replicas, limits.min_replicas), limits.max_replicas)
+        return self.replace(generation=self.generation.replace(replicas=replicas))
+
+    @property
     def config_maps(self) -> list[str]:
-        sources = [*self.data.training.values(), *self.data.validation]
+        sources = [*self.data.training.values(), *self.data.held_out]
         names = {source.config_map.name for source in sources if source.config_map}
         return sorted(names | self.code_maps)
 

@@ -4,56 +4,76 @@ import base64
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from rljob_api.base import Json
+from rljob_api.base import Json, Model
 from rljob_api.crd import field_names
 from rljob_api.errors import InputError
-from rljob_api.job import RLJob
+from rljob_api.job import RLJob, Spec
+from rljob_api.paths import set_path
+from rljob_api.sweep import RLSweep, SweepSpec
 from rljob_api.text import open_text
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 64
+Kind = TypeVar("Kind", bound=Model)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The RLJobs of one file, and the files of its ConfigMaps by name."""
+    """The RLJobs and RLSweeps of one file, and the files of its ConfigMaps by name."""
 
     jobs: list[RLJob]
     config_maps: dict[str, dict[str, bytes]]
+    sweeps: list[RLSweep] = field(default_factory=list)
 
 
 def read_manifest(path: Path, settings: Sequence[str] = ()) -> Manifest:
-    """The RLJobs and ConfigMaps of a file. Each `spec.path=value` is applied to every RLJob."""
+    """Each `spec.path=value` is applied to every RLJob, and to every RLSweep or else its template."""
     documents = read_documents(path)
+
+    def of_kind(kind: str) -> list[Json]:
+        return [document for document in documents if document.get("kind") == kind]
+
+    of_jobs = [each for each in settings if not of_kind("RLSweep") or not _is_only_of(SweepSpec, Spec, each)]
+    of_sweeps = [_in_template(each) if _is_only_of(Spec, SweepSpec, each) else each for each in settings]
     try:
-        jobs = [
-            parse_job(_with_settings(document, settings)) for document in documents if document.get("kind") == "RLJob"
-        ]
-        config_maps = dict(_config_map(document) for document in documents if document.get("kind") == "ConfigMap")
+        jobs = [parse_job(_with_settings(document, of_jobs)) for document in of_kind("RLJob")]
+        sweeps = [parse(RLSweep, _with_settings(document, of_sweeps)) for document in of_kind("RLSweep")]
+        config_maps = dict(map(_config_map, of_kind("ConfigMap")))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    names = [job.metadata.name for job in jobs]
+    names = [job.metadata.name for job in jobs] + [sweep.metadata.name for sweep in sweeps]
     if not names:
-        raise InputError(f"{path} has no document with kind: RLJob.")
+        raise InputError(f"{path} has no document with kind: RLJob or RLSweep.")
     if len(set(names)) < len(names):
-        raise InputError(f"{path} has two RLJobs named {max(names, key=names.count)}.")
-    return Manifest(jobs, config_maps)
+        kinds = "RLJobs or RLSweeps" if sweeps else "RLJobs"
+        raise InputError(f"{path} has two {kinds} named {max(names, key=names.count)}.")
+    return Manifest(jobs, config_maps, sweeps)
+
+
+def _is_only_of(model: type[Model], other: type[Model], setting: str) -> bool:
+    """Whether the setting is within a field of the spec that `model` has and `other` lacks."""
+    name = re.match(r"spec\.(\w+)", setting)
+    return bool(name and name[1] in field_names(model, []) and name[1] not in field_names(other, []))
+
+
+def _in_template(setting: str) -> str:
+    return setting.replace("spec.", "spec.template.", 1)
 
 
 def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
     try:
         with open_text(path) as file:
             loaded = [document for document in _yaml().load_all(file) if document is not None]
-        checked = [_without_nulls(document, [MAX_VALUES]) for document in loaded]
+        checked = [without_nulls(document) for document in loaded]
         documents = loaded if keep_nulls else checked
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
@@ -70,16 +90,20 @@ def read_documents(path: Path, *, keep_nulls: bool = False) -> list[Json]:
     ]
 
 
-def parse_job(document: Json) -> RLJob:
+def parse(kind: type[Kind], document: Json) -> Kind:
     try:
-        return RLJob.model_validate(document, by_name=False)
+        return kind.model_validate(document, by_name=False)
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        raise InputError(explain(error, kind)) from None
 
 
-def explain(error: ValidationError) -> str:
-    """An RLJob's faults, each after the path of its field."""
-    return "; ".join(_explain(fault) for fault in error.errors())
+def parse_job(document: Json) -> RLJob:
+    return parse(RLJob, document)
+
+
+def explain(error: ValidationError, model: type[Model] = RLJob) -> str:
+    """The faults of a `model`, each after the path of its field."""
+    return "; ".join(_explain(fault, model) for fault in error.errors())
 
 
 def to_yaml(*documents: Any) -> str:
@@ -98,8 +122,13 @@ def _yaml() -> YAML:
     return YAML(typ="safe", pure=True)
 
 
+def without_nulls(document: Any) -> Any:
+    """Drops null fields, as the API server does. Past the limits it raises a ValueError or a RecursionError."""
+    return _without_nulls(document, [MAX_VALUES])
+
+
 def _without_nulls(value: Any, budget: list[int], depth: int = 0) -> Any:
-    """Drops null fields, as the API server does. The budget stops aliases that expand without end."""
+    """The budget stops aliases that expand without end."""
     budget[0] -= 1
     if budget[0] < 0:
         raise ValueError(f"it has more than {MAX_VALUES} values")
@@ -118,16 +147,12 @@ def _with_settings(document: Json, settings: Sequence[str]) -> Json:
         if not equals or not path:
             raise InputError(f"--set {setting}: write it as spec.path=value.")
         try:
-            *parents, last = re.sub(r"\[(\d+)\]", r".\1", path).split(".")
-            node: Any = document
-            for key in parents:
-                node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
-            node[int(last) if isinstance(node, list) else last] = _yaml().load(text)
+            set_path(document, path, _yaml().load(text))
         except YAMLError:
             raise InputError(f"--set {setting}: the value is not valid YAML. Put text in quotes.") from None
-        except (AttributeError, IndexError, TypeError, ValueError):
+        except (LookupError, ValueError):
             raise InputError(f"--set {setting}: the manifest has no place {path}.") from None
-    return dict(_without_nulls(document, [MAX_VALUES]))
+    return dict(without_nulls(document))
 
 
 def _config_map(document: Json) -> tuple[str, dict[str, bytes]]:
@@ -142,11 +167,11 @@ def _config_map(document: Json) -> tuple[str, dict[str, bytes]]:
     raise InputError("a ConfigMap needs a metadata.name, keys that are plain file names, and values that are text.")
 
 
-def _explain(fault: Any) -> str:
+def _explain(fault: Any, model: type[Model]) -> str:
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
     what = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(str(fault["loc"][-1]), field_names(fault["loc"][:-1]), n=1)
+        near = difflib.get_close_matches(str(fault["loc"][-1]), field_names(model, fault["loc"][:-1]), n=1)
         what = f"unknown field (did you mean {near[0]}?)" if near else "unknown field"
     elif fault["type"] == "model_type":
         what = "must be a mapping, such as {}"

@@ -85,10 +85,11 @@ def sets_and_terms() -> tuple[Rule, Rule]:
     """That each term's sets exist, and that each set has a term."""
     is_set = (
         f"(has(self.data.train) && name == '{TRAIN}') || self.data.validation.exists(s, s.name == name)"
+        " || self.data.test.exists(s, s.name == name)"
         " || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))"
     )
     each_has_a_term = f"all(s, self.rewards.exists(r, {_applies('s.name')}))"
-    unknown = f"a reward's datasets must be names from data.mixture or data.validation, or {TRAIN} for data.train"
+    unknown = f"a reward's datasets must be names from data.mixture, validation or test, or {TRAIN} for data.train"
     return (
         Rule(
             unknown,
@@ -99,6 +100,7 @@ def sets_and_terms() -> tuple[Rule, Rule]:
         Rule(
             "each set needs a reward: add its name to a reward's datasets",
             f"size(self.rewards) == 0 || {_ENVIRONMENT_TERM} || (self.data.validation.{each_has_a_term}"
+            f" && self.data.test.{each_has_a_term}"
             f" && (!has(self.data.mixture) || self.data.mixture.{each_has_a_term})"
             f" && (!has(self.data.train) || self.rewards.exists(r, {_applies(repr(TRAIN))})))",
             lambda self: not self.rewards or self.has_environment_term or all(map(self.terms_for, self.data.set_names)),

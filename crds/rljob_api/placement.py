@@ -33,13 +33,31 @@ class Trainer(Model):
         return max(self.gpus, 1)
 
 
+class Autoscale(Model):
+    """Add vLLM pods while the trainer waits for rollouts, and remove them while the buffer is full."""
+
+    min_replicas: int = Field(1, ge=1, le=1000)
+    """The fewest."""
+    max_replicas: int = Field(ge=1, le=1000)
+    """The most. Kueue is asked for the quota of this many."""
+
+    rules = (
+        Rule(
+            "minReplicas cannot be above maxReplicas",
+            "self.minReplicas <= self.maxReplicas",
+            lambda self: self.min_replicas <= self.max_replicas,
+        ),
+    )
+
+
 class Generation(Model):
     """The inference engine that samples the rollouts. A job without rewards or a teacher has no use for it."""
 
     engine: Literal["vllm", "transformers"] = "vllm"
     """vllm runs as servers of its own; transformers runs inside the trainer."""
     replicas: int = Field(1, ge=1, le=1000)
-    """vLLM pods. May be edited while the job runs."""
+    """vLLM pods, or with autoscale those to start from. May be edited while the job runs, as by kubectl scale."""
+    autoscale: Autoscale | None = None
     gpus: int = Field(1, ge=0, le=72)
     """GPUs of each vLLM server, used with tensor parallelism. 0 is the CPU, which needs an image with a CPU build."""
     colocate: bool = False

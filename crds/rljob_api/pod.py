@@ -29,3 +29,4 @@ PORT = "RLJOB_PORT"
 MEMORY_LIMIT = "RLJOB_MEMORY_LIMIT"  # in bytes: the container's limit, or else all that its node offers
 
 JOB_RECORD = "job.json"  # in the run folder
+ALLOWANCE = "allowance.json"  # beside JOB_FILE, for a job with a budget

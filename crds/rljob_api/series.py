@@ -32,6 +32,8 @@ def gauges(spec: Spec, step: int | None, last: Metrics, validation: Metrics) -> 
     if spec.stop and spec.stop.threshold is not None:
         goal = goal_of(spec)
         yield "rljob_stop_threshold", {"dataset": goal.dataset, "metric": goal.metric}, spec.stop.threshold
+        if (bound := goal.bound(validation)) is not None:
+            yield "rljob_stop_bound", {"dataset": goal.dataset, "metric": goal.metric}, bound
 
 
 def families(samples: Iterable[Gauge], kind: str = "gauge") -> list[Any]:

@@ -1,22 +1,31 @@
 """What a trainer tells the operator, and what the operator tells the user."""
 
 import json
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from rljob_api.base import Json, Model
+from rljob_api.base import Json, Observation
+from rljob_api.confidence import STDERR
+from rljob_api.spending import Activity, GpuAccount, Scaling
 
 Metrics = dict[str, dict[str, float]]
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Complete", "Failed"]
 TERMINATION_MESSAGE_BYTES = 4096
 # In a pod of more than three containers the kubelet keeps only the start of a termination message.
-_MOST_IMPORTANT_FIRST = ("reason", "step", "checkpoint", "best", "message", "validation", "plan", "warnings", "metrics")
-
-
-class Observation(Model):
-    # A newer trainer or operator may have written fields that this one does not know.
-    model_config = ConfigDict(extra="ignore")
+_MOST_IMPORTANT_FIRST = (
+    "reason",
+    "step",
+    "checkpoint",
+    "best",
+    "message",
+    "activity",
+    "validation",
+    "test",
+    "plan",
+    "warnings",
+    "metrics",
+)
 
 
 class Validated(Observation):
@@ -26,6 +35,8 @@ class Validated(Observation):
     """The step that was measured."""
     value: float | None = None
     """The value of the stop metric."""
+    bound: float | None = None
+    """With stop.confidence, the bound on it that must reach the threshold."""
     metrics: Metrics
     """Each validation set's metrics."""
 
@@ -58,6 +69,8 @@ class Progress(Observation):
     step: int | None = None
     """The last finished step."""
     validation: Validated | None = None
+    test: Metrics | None = None
+    """Each test set's metrics, for the model of the last step."""
     best: Best | None = None
     checkpoint: str | None = None
     """The newest checkpoint, relative to the run folder."""
@@ -68,6 +81,7 @@ class Progress(Observation):
     plan: MemoryPlan | None = None
     decided_by: dict[str, list[str]] | None = None
     """For each validation set, the rewards that decide its accuracy."""
+    activity: Activity | None = None
 
 
 class Report(Progress):
@@ -78,13 +92,19 @@ class Report(Progress):
 
     def to_termination_message(self) -> str:
         """The report as JSON that the kubelet will not cut, giving up the least important parts first."""
-        headline = self.validation and self.validation.replace(metrics={})
         message = self.message or ""
+        validation = self.validation and self.validation.replace(metrics=without_errors(self.validation.metrics))
+        headline = self.validation and self.validation.replace(metrics={})
+        short: Json = {"metrics": None, "warnings": None, "decided_by": None}
+        plain: Json = {"validation": validation, "test": self.test and without_errors(self.test)}
         for changes in (
             {},
+            plain,
             {"metrics": None},
-            {"metrics": None, "warnings": None, "decided_by": None, "message": message[:1500]},
-            {"metrics": None, "warnings": None, "decided_by": None, "message": message[:500], "validation": headline},
+            short | {"message": message[:1500]},
+            short | plain | {"message": message[:1500]},
+            short | plain | {"message": message[:500], "validation": headline},
+            short | {"message": message[:500], "validation": headline, "test": None},
         ):
             fields = self.replace(**changes).to_json()
             ordered = {name: fields[name] for name in _MOST_IMPORTANT_FIRST if name in fields}
@@ -93,6 +113,13 @@ class Report(Progress):
             if len(encoded) <= TERMINATION_MESSAGE_BYTES:
                 break
         return encoded.decode()
+
+
+def without_errors(metrics: Metrics) -> Metrics:
+    return {
+        group: {name: value for name, value in values.items() if not name.endswith(STDERR)}
+        for group, values in metrics.items()
+    }
 
 
 class Condition(Observation):
@@ -146,13 +173,35 @@ class Ending(Observation):
     """The cause, in a sentence."""
 
 
-class Status(Progress):
-    """What the job is doing, and what it has reached."""
+class Lifecycle(Observation):
+    """What the status of each of our kinds has."""
 
     phase: Phase | None = None
     """Pending, Starting, Running, Suspended, Complete or Failed."""
     conditions: list[Condition] | None = None
     """Standard conditions."""
+    completion_time: str | None = None
+    """When it became Complete or Failed."""
+    observed_generation: int | None = None
+    """The metadata.generation that this status answers."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Complete", "Failed")
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions or [] if condition.type == kind), None)
+
+    def holds(self, kind: str) -> bool:
+        return any(condition.type == kind and condition.status == "True" for condition in self.conditions or [])
+
+    def finished_at(self, time: str) -> Self:
+        return self.replace(completion_time=time)
+
+
+class Status(Lifecycle, Progress):
+    """What the job is doing, and what it has reached."""
+
     attempts: int | None = None
     """How many times the job's pods have been started."""
     failures: int | None = None
@@ -177,16 +226,22 @@ class Status(Progress):
     policy_runs: dict[str, Location] | None = None
     """The run folders of model.fromJob and of the teacher's fromJob."""
     ending: Ending | None = None
+    exported_to: str | None = None
+    """Where the model has been delivered."""
     start_time: str | None = None
     """When the job started or was last resumed."""
-    completion_time: str | None = None
-    """When it became Complete or Failed."""
-    observed_generation: int | None = None
-    """The metadata.generation that this status answers."""
+    suspended_at_step: int | None = None
+    """The step at which the last attempt ended for suspendAtStep."""
+    gpu_seconds: int | None = None
+    """Each pod's GPUs times the seconds from its placement on a node to its end, over all roles and attempts."""
+    gpu_hours: float | None = None
+    """The same in hours."""
+    idle_share: float | None = None
+    """The share of gpuSeconds in which a pod was starting, ending, or waiting for the others."""
+    gpu_account: GpuAccount | None = None
+    generation_replicas: int | None = None
+    """The vLLM pods that exist, for the scale subresource."""
+    autoscale: Scaling | None = None
 
-    @property
-    def finished(self) -> bool:
-        return self.phase in ("Complete", "Failed")
-
-    def condition(self, kind: str) -> Condition | None:
-        return next((condition for condition in self.conditions or [] if condition.type == kind), None)
+    def finished_at(self, time: str) -> Self:
+        return self.replace(completion_time=time, retry_time=None, started_with=None, autoscale=None)

@@ -233,7 +233,7 @@ LOWER_IS_BETTER = ["loss", "truncation_rate", TEACHER_KL]
 
 
 class Stop(Model):
-    """End the job at the first validation that reaches a threshold. May be edited while the job runs."""
+    """End the job when validation reaches a threshold, or stops improving. May be edited while the job runs."""
 
     metric: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=47)] | None = None
     """The validation metric to watch, such as accuracy, or reward_NAME for one term."""
@@ -245,8 +245,14 @@ class Stop(Model):
     """By default AtMost for loss, truncation_rate and teacher_kl, else AtLeast."""
     consecutive: Count = 1
     """This many validations in a row must pass."""
+    confidence: float | None = Field(None, ge=0.5, lt=1)
+    """The metric's one-sided bound at this level, such as 0.95, must reach the threshold, and not just its value."""
+    patience: Count | None = None
+    """End with NoImprovement after this many validations in a row without a new best. It needs no threshold."""
+    min_delta: float = Field(0, ge=0)
+    """For patience, a new best must beat the last by more than this."""
     required: bool = False
-    """A job that gets to maxSteps first is Failed, with ThresholdMissed. Its checkpoints are kept."""
+    """A job that ends below the threshold is Failed, with ThresholdMissed. Its checkpoints are kept."""
 
     rules = (
         Rule(
@@ -255,22 +261,46 @@ class Stop(Model):
             lambda self: not self.required or self.threshold is not None,
         ),
         Rule(
-            "metric and threshold go together: set both or neither",
-            "has(self.metric) == has(self.threshold)",
-            lambda self: (self.metric is None) == (self.threshold is None),
+            "metric and threshold go together: set both or neither. With patience, metric may stand alone",
+            "has(self.threshold) ? has(self.metric) : !has(self.metric) || has(self.patience)",
+            lambda self: self.metric if self.threshold is not None else not self.metric or self.patience,
+        ),
+        Rule(
+            "confidence needs a metric and a threshold",
+            "!has(self.confidence) || has(self.threshold)",
+            lambda self: not self.confidence or self.threshold is not None,
+        ),
+        Rule(
+            "minDelta needs patience",
+            "self.minDelta == 0.0 || has(self.patience)",
+            lambda self: not self.min_delta or self.patience,
         ),
         Rule(
             "this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%",
             f"!has(self.metric) || !has(self.threshold) || !(self.metric in {SHARES})"
             " || (self.threshold >= 0.0 && self.threshold <= 1.0)",
-            lambda self: self.metric not in SHARES or 0 <= self.threshold <= 1,
+            lambda self: self.metric not in SHARES or 0 <= (self.threshold or 0) <= 1,
         ),
         Rule(
             "this metric is never negative, so the threshold cannot be",
             f"!has(self.metric) || !has(self.threshold) || !(self.metric in {NEVER_NEGATIVE}) || self.threshold >= 0.0",
-            lambda self: self.metric not in NEVER_NEGATIVE or self.threshold >= 0,
+            lambda self: self.metric not in NEVER_NEGATIVE or (self.threshold or 0) >= 0,
+        ),
+        Rule(
+            "no number of rows can prove that a share is perfect: ease the threshold, or remove confidence",
+            f"!has(self.confidence) || !has(self.metric) || !has(self.threshold) || !(self.metric in {SHARES})"
+            " || self.threshold != ((has(self.direction) ? self.direction == 'AtMost'"
+            f" : self.metric in {LOWER_IS_BETTER}) ? 0.0 : 1.0)",
+            lambda self: (
+                not self.confidence or self.metric not in SHARES or self.threshold != (self.sign(self.metric) > 0)
+            ),
         ),
     )
+
+    def sign(self, metric: str) -> int:
+        """1 if more is better, and else -1."""
+        direction = self.direction or ("AtMost" if metric in LOWER_IS_BETTER else "AtLeast")
+        return 1 if direction == "AtLeast" else -1
 
 
 class ErrorPolicy(Model):

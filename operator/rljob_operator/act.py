@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rljob_api import InputError, Status
 from rljob_api.base import Json
 from rljob_api.job import Metadata
-from rljob_api.status import Progress
+from rljob_api.status import Lifecycle, Progress
 from rljob_operator.api import MANAGER, Api, ApiError, Refused
 from rljob_operator.cache import Cache
 from rljob_operator.decide import Plan, kueue
@@ -26,6 +26,15 @@ class Ledger:
     applied: dict[tuple[str, str], tuple[int, str]] = field(default_factory=dict)  # its hash, and the revision it made
     deleted: set[str] = field(default_factory=set)
     events: Events = field(default_factory=Events)
+
+
+def write_status(api: Api, cache: Cache, kind: str, metadata: Metadata, status: Lifecycle) -> None:
+    """It raises an ApiError if the object has changed since `metadata` was read."""
+    patch = [
+        {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata.resource_version},
+        {"op": "add", "path": "/status", "value": status.to_json()},
+    ]
+    cache.put(kind, api.call("PATCH", kind, metadata.namespace, f"{metadata.name}/status", patch, "json-patch+json"))
 
 
 class Actor:
@@ -60,21 +69,13 @@ class Actor:
     def _update_status(self, job: Metadata, before: Status, status: Status) -> Status:
         """What was written. The trainer's part is dropped if it is refused, or the job could never free its GPUs."""
         try:
-            self._write_status(job, status)
+            write_status(self._api, self._cache, "RLJob", job, status)
         except ApiError as error:
             if error.status not in (400, 413, 422):
                 raise
             status = status.replace(**{name: getattr(before, name) for name in Progress.model_fields})
-            self._write_status(job, status)
+            write_status(self._api, self._cache, "RLJob", job, status)
         return status
-
-    def _write_status(self, job: Metadata, status: Status) -> None:
-        patch = [
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": job.resource_version},
-            {"op": "add", "path": "/status", "value": status.to_json()},
-        ]
-        written = self._api.call("PATCH", "RLJob", job.namespace, f"{job.name}/status", patch, "json-patch+json")
-        self._cache.put("RLJob", written)
 
     def _ensure(self, job: Metadata, body: Json, existing: Child | None, ledger: Ledger) -> None:
         kind = body["kind"]
@@ -144,7 +145,7 @@ class Actor:
                 self._cache.put("Pod", answer)
 
     def _tell_kubelet(self, job: Metadata, pod: Pod) -> None:
-        patch = {"metadata": {"annotations": {TOLD: str(job.generation)}}}
+        patch = {"metadata": {"annotations": {TOLD: pod.told}}}
         self._cache.put("Pod", self._api.call("PATCH", "Pod", job.namespace, pod.name, patch, "merge-patch+json"))
 
     def _tell_kueue(self, job: Metadata, workload: str, now: float) -> None:

@@ -8,12 +8,14 @@ import kubernetes
 
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION, PLURAL
+from rljob_api.sweep import SWEEP_PLURAL
 from rljob_operator.decide import kueue
 from rljob_operator.decide.observed import Reason
 
 MANAGER = "rljob-operator"
 RESOURCES = {
     "RLJob": (API_VERSION, PLURAL),
+    "RLSweep": (API_VERSION, SWEEP_PLURAL),
     "Pod": ("v1", "pods"),
     "Job": ("batch/v1", "jobs"),
     "StatefulSet": ("apps/v1", "statefulsets"),

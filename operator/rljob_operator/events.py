@@ -24,9 +24,10 @@ class _Written:
 
 
 class Events:
-    """Of one job. The status says the same, so an Event that cannot be written is dropped."""
+    """Of one job or sweep. The status says the same, so an Event that cannot be written is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, subject_kind: str = "RLJob") -> None:
+        self._subject_kind = subject_kind
         self._written: dict[tuple[str, str], list[_Written]] = defaultdict(list)  # by type and reason
 
     def record(self, api: Api, job: Metadata, kind: str, event: Reason, now: float) -> None:
@@ -40,7 +41,8 @@ class Events:
                 return
             if earlier:
                 similar.remove(earlier)
-            similar.append(_Written(_create(api, job, kind, Reason(event.reason, message), now), message))
+            name = _create(api, self._subject_kind, job, kind, Reason(event.reason, message), now)
+            similar.append(_Written(name, message))
 
 
 def _repeat(api: Api, job: Metadata, earlier: _Written, message: str, now: float) -> bool:
@@ -57,8 +59,14 @@ def _repeat(api: Api, job: Metadata, earlier: _Written, message: str, now: float
     return True
 
 
-def _create(api: Api, job: Metadata, kind: str, event: Reason, now: float) -> str:
-    subject = {"apiVersion": API_VERSION, "kind": "RLJob", "namespace": job.namespace, "name": job.name, "uid": job.uid}
+def _create(api: Api, subject_kind: str, job: Metadata, kind: str, event: Reason, now: float) -> str:
+    subject = {
+        "apiVersion": API_VERSION,
+        "kind": subject_kind,
+        "namespace": job.namespace,
+        "name": job.name,
+        "uid": job.uid,
+    }
     body = {
         "metadata": {"generateName": f"{job.name}."},
         "involvedObject": subject,

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from rljob_api import Report, RLJob
+from rljob_api import Report, RLJob, RLSweep, Status
 from rljob_api.base import Json
 from rljob_api.job import Metadata
 from rljob_operator.act import Actor, Ledger
@@ -110,6 +110,7 @@ class JobReconciler:
     def _set_aside(self, job: Unreadable) -> None:
         """A job with fields that only a newer CRD has keeps its pods, for the newer operator that is on its way."""
         metadata = job.metadata
+        assert isinstance(job.status, Status)
         log.error("This RLJob cannot be read: %s", job.cause, extra={"rljob": f"{metadata.namespace}/{metadata.name}"})
         observed = self._members(metadata)
         if not job.is_newer:
@@ -161,9 +162,13 @@ class JobReconciler:
         """Only for a job that could expire are the others looked through."""
         if job.spec.ttl_seconds_after_finished is None or not job.status.finished:
             return True
-        others = (other for other in self._cache.values(self.kind, RLJob) if other is not job)
-        beside = (other for other in others if other.metadata.namespace == job.metadata.namespace)
-        return any(upstream.needs(other, job.metadata.name) for other in beside)
+        name = job.metadata.name
+        namespace = job.metadata.namespace
+        jobs = (other for other in self._cache.values(self.kind, RLJob) if other.metadata.namespace == namespace)
+        sweeps = (other for other in self._cache.values("RLSweep", RLSweep) if other.metadata.namespace == namespace)
+        return any(upstream.needs(other, name) for other in jobs) or any(
+            name in sweep.spec.template.awaited_jobs and not sweep.status.finished for sweep in sweeps
+        )
 
     def _with_flavors(self, job: RLJob, observed: Observed, memory: Memory) -> Observed:
         admission = kueue.admission_of(job, observed)

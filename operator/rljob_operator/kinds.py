@@ -5,25 +5,27 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from rljob_api import RLJob, Status
-from rljob_api.base import Json
+from rljob_api import RLJob, RLSweep, Status
+from rljob_api.base import Json, Model
 from rljob_api.job import Metadata
 from rljob_api.manifest import explain
+from rljob_api.status import Lifecycle
+from rljob_api.sweep import SweepStatus
 from rljob_operator import observe
 from rljob_operator.cache import Address, Parent, Reading
 from rljob_operator.decide.observed import JOB, UID, Settings
 from rljob_operator.reports import brief
 
 log = logging.getLogger(__name__)
-SHARED_KINDS = ("RLJob", "PersistentVolumeClaim")  # watched whatever their labels
+SHARED_KINDS = ("RLJob", "RLSweep", "PersistentVolumeClaim")  # watched whatever their labels
 
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """An RLJob that the API server took and the models do not."""
+    """An RLJob or RLSweep that the API server took and the models do not."""
 
     metadata: Metadata
-    status: Status
+    status: Lifecycle  # of its own kind
     cause: str
     is_newer: bool  # its only fault is fields that this operator does not know
 
@@ -40,7 +42,9 @@ def as_parent(job: Metadata) -> Parent:
 def read(kind: str, body: Json) -> Reading:
     metadata = body["metadata"]
     if kind == "RLJob":
-        return Reading(_read_job(body))
+        return Reading(_read_own(RLJob, Status, body), _sweep_of(metadata))
+    if kind == "RLSweep":
+        return Reading(_read_own(RLSweep, SweepStatus, body))
     try:
         if kind == "PersistentVolumeClaim":
             return Reading(observe.read_claim(body))
@@ -52,16 +56,22 @@ def read(kind: str, body: Json) -> Reading:
     return Reading(value, Parent(job, _owner(kind, metadata)))
 
 
-def _read_job(body: Json) -> RLJob | Unreadable:
+def _sweep_of(metadata: Json) -> Parent | None:
+    owners = (owner for owner in metadata.get("ownerReferences", []) if owner.get("controller"))
+    owner = next((owner for owner in owners if owner["kind"] == "RLSweep"), None)
+    return Parent(Address("RLSweep", metadata["namespace"], owner["name"]), owner["uid"]) if owner else None
+
+
+def _read_own(kind: type[Model], status: type[Lifecycle], body: Json) -> Model | Unreadable:
     try:
-        return RLJob.model_validate(body, by_name=False)
+        return kind.model_validate(body, by_name=False)
     except ValidationError as error:
         faults = error.errors(include_url=False)
         has_status = "status" in body and not any(fault["loc"][:1] == ("status",) for fault in faults)
         return Unreadable(
             metadata=Metadata.model_validate(body["metadata"]),
-            status=Status.model_validate(body["status"]) if has_status else Status(),
-            cause=brief(explain(error)),
+            status=status.model_validate(body["status"] if has_status else {}),
+            cause=brief(explain(error, kind)),
             is_newer=all(fault["type"] == "extra_forbidden" for fault in faults),
         )
 

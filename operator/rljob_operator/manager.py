@@ -1,9 +1,10 @@
 """The operator's parts put together: one cache, a controller for each of our kinds, and their threads."""
 
+import logging
 import time
 
 from rljob_operator import kinds
-from rljob_operator.api import Api
+from rljob_operator.api import Api, ApiError
 from rljob_operator.cache import Cache
 from rljob_operator.controller import Controller
 from rljob_operator.decide.observed import UID, Settings
@@ -11,7 +12,9 @@ from rljob_operator.jobs import JobReconciler
 from rljob_operator.lease import RENEW_SECONDS, Lease
 from rljob_operator.metrics import Meters
 from rljob_operator.repeater import Repeater
+from rljob_operator.sweeps import SweepReconciler
 
+log = logging.getLogger(__name__)
 STOP_SECONDS = 5  # for the reconciles under way
 
 
@@ -30,6 +33,7 @@ class Manager:
             Repeater("Polling", self._poll, settings.poll_seconds),
             *([Repeater("Renewing the Lease", self._lease.renew, RENEW_SECONDS)] if self._lease else []),
             *Controller(self._jobs, self.cache, self.meters, self._may_act).repeaters,
+            *Controller(SweepReconciler(api, self.cache), self.cache, self.meters, self._may_act).repeaters,
         ]
 
     def __enter__(self) -> "Manager":
@@ -55,7 +59,6 @@ class Manager:
         return not self._lease or self._lease.is_held()
 
     def _poll(self) -> None:
-        self.meters.count_gpu_time()
         if self._may_act():
             self._jobs.poll()
 
@@ -63,7 +66,12 @@ class Manager:
         self.cache.age()
         for kind in kinds.watched_kinds(self._settings):
             for namespace in self._settings.namespaces or [""]:
-                self._list(kind, namespace)
+                try:
+                    self._list(kind, namespace)
+                except ApiError as error:
+                    if (kind, error.status) != ("RLSweep", 404):
+                        raise
+                    log.warning("RLSweep has no CRD here. For sweeps, apply crds/ and restart the operator.")
         self.cache.ready.set()
 
     def _list(self, kind: str, namespace: str) -> None:

@@ -1,15 +1,17 @@
 """The operator's own metrics, and the last values of jobs whose trainer is not there to serve them."""
 
-import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from rljob_api import RLJob
+from rljob_api import RLJob, RLSweep
 from rljob_api.series import Gauge, families, gauges
+from rljob_api.spending import Budget
 from rljob_api.status import Phase
+from rljob_api.sweep import TrialState
+from rljob_api.trials import in_words
 from rljob_operator.cache import Cache
 from rljob_operator.decide.observed import Pod
 from rljob_operator.kinds import as_parent
@@ -26,20 +28,8 @@ class Meters:
             "rljob_operator_reconcile_seconds", "Time to reconcile one job.", registry=self.registry
         )
         self.errors = Counter("rljob_operator_reconcile_errors", "Reconciles that failed.", registry=self.registry)
-        self._gpu_seconds: dict[str, float] = {}
-        self._counted = time.monotonic()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
-
-    def count_gpu_time(self) -> None:
-        since = self._counted
-        self._counted = time.monotonic()
-        before = self._gpu_seconds
-        elapsed = self._counted - since
-        self._gpu_seconds = {
-            job.metadata.uid: before.get(job.metadata.uid, 0) + elapsed * self._gpus(job)
-            for job in self._cache.values("RLJob", RLJob)
-        }
 
     def collect(self) -> Iterator[Any]:
         if not self._is_active():
@@ -55,11 +45,16 @@ class Meters:
                 (f"rljob_operator_{name}_total", _labels(job), value)
                 for job in jobs
                 for name, value in (
-                    ("gpu_seconds", self._gpu_seconds.get(job.metadata.uid, 0)),
+                    ("gpu_seconds", job.status.gpu_seconds or 0),
                     ("attempt_failures", job.status.failures or 0),
                 )
             ),
             "counter",
+        )
+        yield from families(
+            (name, {"namespace": sweep.metadata.namespace, "rlsweep": sweep.metadata.name} | labels, value)
+            for sweep in self._cache.values("RLSweep", RLSweep)
+            for name, labels, value in _sweep_gauges(sweep)
         )
 
     def _gpus(self, job: RLJob) -> int:
@@ -69,6 +64,8 @@ class Meters:
     def _gauges(self, job: RLJob) -> Iterator[Gauge]:
         status = job.status
         yield "rljob_operator_gpus", {"phase": status.phase or "Pending"}, self._gpus(job)
+        yield "rljob_operator_generation_replicas", {}, status.generation_replicas or 0
+        yield from _costs("rljob_operator", status.idle_share, job.spec.budget)
         if status.phase != "Running" and status.step is not None:
             # The trainer's own words become names of series only if they are fit to be.
             last = {
@@ -81,3 +78,28 @@ class Meters:
 
 def _labels(job: RLJob) -> dict[str, str]:
     return {"namespace": job.metadata.namespace, "rljob": job.metadata.name}
+
+
+def _costs(prefix: str, idle_share: float | None, budget: Budget | None) -> Iterator[Gauge]:
+    yield f"{prefix}_idle_share", {}, idle_share or 0
+    if budget:
+        yield f"{prefix}_budget_gpu_seconds", {}, budget.gpu_seconds
+
+
+def _sweep_gauges(sweep: RLSweep) -> Iterator[Gauge]:
+    status = sweep.status
+    stop = sweep.spec.template.stop
+    states = Tally(trial.state for trial in status.trials or [])
+    yield from (("rljob_sweep_trials", {"state": state}, states[state]) for state in get_args(TrialState))
+    yield "rljob_sweep_gpu_seconds", {}, status.gpu_seconds or 0
+    yield from _costs("rljob_sweep", status.idle_share, sweep.spec.budget)
+    if stop and stop.threshold is not None:
+        yield "rljob_sweep_threshold", {}, stop.threshold
+    if status.best:
+        yield "rljob_sweep_best_value", {}, status.best.value
+    for trial in status.trials or []:
+        labels = {"trial": trial.name, "parameters": in_words(trial.parameters)}
+        yield "rljob_sweep_trial_step", labels, trial.step
+        yield "rljob_sweep_trial_gpu_seconds", labels, trial.gpu_seconds
+        if trial.value is not None:
+            yield "rljob_sweep_trial_value", labels, trial.value

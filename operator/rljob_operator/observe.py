@@ -79,13 +79,15 @@ def read_pod(body: Json) -> Pod:
         started="running" in state,
         ready=bool(main.get("ready")),
         deleting="deletionTimestamp" in metadata,
+        deletion_at=to_seconds(deletion) if (deletion := metadata.get("deletionTimestamp")) else None,
         ended=ended or is_final,
+        ended_at=_last_end(containers) if ended or is_final else None,
         disrupted=_holds(conditions, "DisruptionTarget") or status.get("reason") in ("Evicted", "Preempting"),
         exit=_exit(terminated) if terminated else None,
         problem=problem,
         patient_until=to_seconds(metadata["creationTimestamp"]) + PROVISIONING_SECONDS if unbound else 0,
         unexplained_until=_unexplained_until(terminated) if terminated and not is_final else 0,
-        told=annotations.get(TOLD, "")[:20],
+        told=annotations.get(TOLD, "")[:40],
     )
 
 
@@ -132,6 +134,11 @@ def _conditions(body: Json) -> dict[str, Json]:
 
 def _holds(conditions: dict[str, Json], kind: str) -> bool:
     return bool(conditions.get(kind, {}).get("status") == "True")
+
+
+def _last_end(containers: list[Json]) -> float | None:
+    times = (container.get("state", {}).get("terminated", {}).get("finishedAt") for container in containers)
+    return max(map(to_seconds, filter(None, times)), default=None)
 
 
 def _exit(terminated: Json) -> Exit:

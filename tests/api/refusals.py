@@ -1,6 +1,6 @@
 """Manifests that both `rljob validate` and the API server must refuse, with words that the message must have."""
 
-from tools.tiny import after, dpo_job, policy_job, reward_model_job, sft_job
+from tools.tiny import after, dpo_job, policy_job, reward_model_job, sft_job, sweep_of
 
 
 def job(name="tiny", **changes):
@@ -34,7 +34,38 @@ JUDGE = {"url": "http://judge/v1", "model": "m", "prompt": "Grade {completion}"}
 ACCURACY = {"metric": "accuracy", "threshold": 0.5}
 GYM = {"gym": "a:B"}
 TEACHER = {"teacher": {"name": "a/b"}}
+SEEDS = {"seed": [1, 2]}
+ASYNC = {"grpo": {"maxStaleness": 1}}
+SCALED = {"engine": "vllm", "autoscale": {"maxReplicas": 4}}
+TEST = {"test": [{"name": "final", "uri": "/a.csv"}]}
 REFUSED = {
+    "confidence alone": (job(stop={"confidence": 0.9}), "confidence needs"),
+    "confidence in percent": (job(stop=ACCURACY | {"confidence": 95}), "stop.confidence"),
+    "proof of perfection": (job(stop=ACCURACY | {"threshold": 1, "confidence": 0.9}), "no number of rows"),
+    "proof of none": (job(stop={"metric": "truncation_rate", "threshold": 0, "confidence": 0.9}), "no number of rows"),
+    "minDelta alone": (job(stop=ACCURACY | {"minDelta": 0.1}), "needs patience"),
+    "patience without validation": (without_validation(job(stop={"patience": 2})), "needs a validation set"),
+    "patience for an unknown metric": (job(stop={"metric": "loss", "patience": 2}), "reports only accuracy"),
+    "a test set with no term": (job(data=TEST, rewards=[MATH | {"datasets": ["train", "held-out"]}]), "each set needs"),
+    "same test set twice": (job(data={"test": TEST["test"] * 2}), "its own name"),
+    "stopping on the test": (job(data=TEST, stop=ACCURACY | {"dataset": "final"}), "data.validation: held-out"),
+    "no budget": (job(budget={"gpuHours": 0}), "budget.gpuHours"),
+    "scaling a synchronous job": (job(generation=SCALED), "asynchronous job"),
+    "scaling colocated vLLM": (job(generation=SCALED | {"colocate": True}, **ASYNC), "pods of its own"),
+    "min over max": (
+        job(generation=SCALED | {"autoscale": {"minReplicas": 3, "maxReplicas": 2}}, **ASYNC),
+        "above",
+    ),
+    "a sweep of nothing": (sweep_of(job(), {}), "parameters"),
+    "a parameter without values": (sweep_of(job(), {"seed": []}), "seed"),
+    "a sweep of a wrong job": (sweep_of(job(rewards=[]), SEEDS), "at least one"),
+    "a sweep without validation": (sweep_of(without_validation(job()), SEEDS), "trials are compared"),
+    "a sweep that only validates": (sweep_of(job(maxSteps=0), SEEDS), "trials must train"),
+    "trials that expire": (sweep_of(job(ttlSecondsAfterFinished=0), SEEDS), "keeps its trials"),
+    "a budget for each trial": (sweep_of(job(budget={"gpuHours": 1}), SEEDS), "for the whole sweep"),
+    "halving too late": (sweep_of(job(), SEEDS, halving={"firstStep": 4}), "must be below"),
+    "keeping all": (sweep_of(job(), SEEDS, halving={"keep": 1}), "halving.keep"),
+    "a sweep's long name": (sweep_of(job("a" * 31), SEEDS), "at most 30"),
     "two algorithms": (job(sft={}), "exactly one of grpo, rewardModel, sft, dpo"),
     "rewards for DPO": (dpo_job("a/b", rewards=[MATH]), "dpo takes none"),
     "accuracy of plain SFT": (sft_job("a/b", stop=ACCURACY), "loss, token_accuracy, unless it has rewards"),
@@ -108,6 +139,12 @@ REFUSED = {
     "equal samples": (job(validation={"samplesPerPrompt": 4, "temperature": 0}), "all samples are the same"),
 }
 ACCEPTED = {
+    "patience alone": job(stop={"patience": 3, "minDelta": 0.01}),
+    "patience for a metric": job(stop={"metric": "reward", "patience": 3}),
+    "confidence": job(stop=ACCURACY | {"confidence": 0.95}, budget={"gpuHours": 2}),
+    "a term for the test": job(data=TEST, rewards=[MATH, OWN | {"datasets": ["final"]}]),
+    "scaling": job(generation=SCALED, **ASYNC),
+    "a sweep": sweep_of(job("a" * 30), {"model.lora": [None, {"rank": 8}], "seed": [1]}, halving={}),
     "a teacher alone": job(grpo=TEACHER, rewards=None, stop={"metric": "teacher_kl", "threshold": 0.1}),
     "SFT to an accuracy": sft_job("a/b", rewards=[MATH], stop=ACCURACY),
     "SFT with rewards to a loss": sft_job("a/b", rewards=[OWN], stop={"metric": "loss", "threshold": 1}),

@@ -2,24 +2,28 @@ import json
 
 import pytest
 
-from rljob_api import InputError, Report
-from rljob_api.manifest import parse_job, read_manifest, to_yaml
+from rljob_api import InputError, Report, RLJob, RLSweep
+from rljob_api.manifest import parse, parse_job, read_manifest, to_yaml
 from rljob_api.redact import redact
 from rljob_api.status import Validated
 from tests.api.refusals import ACCEPTED, REFUSED, job
 from tools.generate import generated
 
 
+def read(document):
+    return parse({"RLJob": RLJob, "RLSweep": RLSweep}[document["kind"]], document)
+
+
 @pytest.mark.parametrize("case", REFUSED)
 def test_is_refused_with_its_cause(case):
     document, words = REFUSED[case]
     with pytest.raises(InputError, match=words):
-        parse_job(document)
+        read(document)
 
 
 @pytest.mark.parametrize("case", ACCEPTED)
 def test_is_accepted(case):
-    assert parse_job(ACCEPTED[case]).kind == "RLJob"
+    assert read(ACCEPTED[case]).kind == ACCEPTED[case]["kind"]
 
 
 def test_generated_files_are_not_stale():

@@ -41,3 +41,21 @@ def test_an_old_validation_does_not_stop_a_step_that_was_not_validated():
 
 def test_the_last_step_is_always_validated():
     assert [step for step in range(10) if validates(spec(), step)] == [0, 2, 4, 6, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("stop", "values", "verdict"),
+    [
+        ({}, [0.5, 0.5], None),
+        ({}, [0.5, 0.5, 0.4], "NoImprovement"),
+        ({}, [0.5, 0.4, 0.6, 0.5], None),
+        ({}, [0.5, math.nan, math.nan], "NoImprovement"),
+        ({"direction": "AtMost"}, [0.5, 0.4, 0.3], None),
+        ({"minDelta": 0.1}, [0.7, 0.75, 0.8], "NoImprovement"),
+        ({"minDelta": 0.1}, [0.5, 0.56, 0.62], None),
+        ({"threshold": 0.5, "consecutive": 4}, [0.5, 0.5, 0.5], None),
+    ],
+)
+def test_patience(stop, values, verdict):
+    history = {step: {"held-out": {"accuracy": value}} for step, value in enumerate(values)}
+    assert judge(spec(metric="accuracy", patience=2, **stop), len(values) - 1, history) == verdict

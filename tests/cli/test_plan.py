@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.memory import Case, planned_and_counted
 from rljob_api import InputError
 from rljob_api.manifest import parse_job, read_documents
-from rljob_cli.run import on_gpus
+from rljob_cli.machine import on_gpus
 from rljob_operator.decide.merge import merge
 from rljob_trainer.model.plan import GIB, Hardware
 from rljob_trainer.model.planning import planner_for

@@ -35,4 +35,4 @@ def space(cluster):
     space = Space(cluster, f"test-{uuid.uuid4().hex[:6]}")
     yield space
     print(cluster.kubectl("get", "-n", space.name, "rlj,pods,events"))
-    cluster.kubectl("delete", "-n", space.name, "rlj", "--all")
+    cluster.kubectl("delete", "-n", space.name, "rlsweep,rlj", "--all")

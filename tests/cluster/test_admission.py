@@ -29,13 +29,14 @@ def test_is_accepted(cluster, case):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
 def test_every_example_and_all_that_it_renders_to_is_accepted(space, example, tmp_path, capsys):
-    assert "rljob.rljob.dev" in space.kubectl("apply", "-f", example, *DRY)
+    assert ".rljob.dev/" in space.kubectl("apply", "-f", example, *DRY)
     assert (
         main(["render", str(example), "--set", "metadata.labels=null", "--set", f"metadata.namespace={space.name}"])
         == 0
     )
     (tmp_path / "objects.yaml").write_text(capsys.readouterr().out)
-    assert "job.batch" in space.kubectl("apply", "-f", tmp_path / "objects.yaml", "--warnings-as-errors", *DRY)
+    kind = "rljob.rljob.dev" if example.name == "sweep.yaml" else "job.batch"
+    assert kind in space.kubectl("apply", "-f", tmp_path / "objects.yaml", "--warnings-as-errors", *DRY)
 
 
 def test_every_example_in_the_manual_is_accepted(cluster, tmp_path):
@@ -76,7 +77,7 @@ def test_kubectl_explains_the_fields(cluster):
 
 
 @pytest.mark.parametrize(
-    "right", ["get secrets", "list secrets", "watch secrets", "create pods", "delete pvc", "patch rljobs"]
+    "right", ["get secrets", "list secrets", "watch secrets", "create pods", "delete pvc", "patch rlsweeps"]
 )
 def test_the_operator_lacks_rights_that_it_does_not_need(cluster, right):
     account = f"--as=system:serviceaccount:{SYSTEM}:rljob-operator"

@@ -172,15 +172,12 @@ def test_a_job_that_crosses_its_threshold_while_the_operator_is_down_completes_l
         policy_job(model, stop={"metric": "accuracy", "threshold": 0.5}, maxSteps=150, trainer={"template": template})
     )
     space.until_pods(1)
-    try:
-        local.kubectl("scale", "-n", SYSTEM, "deployment/rljob-operator", "--replicas=0")
+    with local.without_operator():
         wait_until(
             lambda: "terminated" in next(iter(space.pods().values()))["status"]["containerStatuses"][0]["state"],
             "the trainer",
         )
         assert space.get("rlj", "tiny")["status"]["phase"] != "Complete"
-    finally:
-        local.kubectl("scale", "-n", SYSTEM, "deployment/rljob-operator", "--replicas=1")
     space.until_reason("ThresholdReached")
     assert space.until_pods(0) == {}
 

@@ -21,6 +21,7 @@ def test_the_quick_start_completes_against_vllm(cluster, space):
     job, data = read_documents(ROOT / "examples/quickstart.yaml")
     job["spec"]["model"]["dtype"] = "float32"
     job["spec"]["generation"]["engine"] = "vllm"
+    job["spec"]["budget"] = {"gpuHours": 1}
     start = time.time()
     space.apply(job, data)
     space.until_step(1, "quickstart", seconds=400)

@@ -46,6 +46,11 @@ def advance(current, now=NOW, settings=SETTINGS, **observed):
     return current.replace(status=plan.status), plan
 
 
+def on_its_claim(current, now=NOW, **observed):
+    """For a job that has trained."""
+    return advance(current, now, claim=Claim(["ReadWriteMany"], made_for="tiny"), **observed)
+
+
 def started(**changes):
     return advance(job(**changes))[0]
 
@@ -385,7 +390,7 @@ def pods_spec(plan):
 def test_a_running_attempt_keeps_its_pods_settings_and_the_next_takes_the_edit():
     current = edited(started(), trainer={"replicas": 3}, generation={"gpus": 2, "replicas": 2}, maxSteps=9)
     current, plan = advance(current, **AT_WORK)
-    assert (reason(plan), plan.unwanted, plan.untold) == ("Training", [], TRAINER)
+    assert (reason(plan), plan.unwanted, plan.untold) == ("Training", [], replace(TRAINER, told="2"))
     assert (wanted(plan, "Job")["spec"]["parallelism"], wanted(plan, "StatefulSet")["spec"]["replicas"]) == (1, 2)
     assert (pods_spec(plan)["trainer"], pods_spec(plan)["maxSteps"]) == ({"gpus": 2}, 9)
     assert advance(current, **AT_WORK | {"pods": [replace(TRAINER, told="2")]})[1].untold is None

@@ -63,11 +63,14 @@ def test_sft_is_plain_fine_tuning_however_it_is_packed(runner, model):
     held_out = [plain.ids(row, "answer") for row in rows("validation.jsonl")]
     guesses = [plain.model(torch.tensor([prompt + reply])).logits[0, -3:-1].argmax(-1) for prompt, reply in held_out]
     right = torch.stack(guesses) == torch.tensor([reply for _, reply in held_out])
-    loss = -torch.cat([plain_logprobs(plain.model, *ids) for ids in held_out]).mean()
+    by_row = {
+        "loss": -torch.stack([plain_logprobs(plain.model, *ids) for ids in held_out]).mean(1),
+        "token_accuracy": right.float().mean(1),
+    }
     assert 0 < right.sum() < 14
-    assert run.result["validation"]["held-out"] == pytest.approx(
-        {"loss": loss.item(), "token_accuracy": right.float().mean().item()}, abs=1e-4
-    )
+    expected = {name: values.mean().item() for name, values in by_row.items()}
+    expected |= {f"{name}_stderr": values.std().item() / 7**0.5 for name, values in by_row.items()}
+    assert run.result["validation"]["held-out"] == pytest.approx(expected | {"rows": 7}, abs=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "ipo", "beta": 0.5}, {"sftWeight": 0.3}], ids=str)

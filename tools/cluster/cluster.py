@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,7 @@ class Cluster:
         self.add_namespace(SYSTEM)
         flags = [f"--set={setting}" for setting in settings]
         self.run("helm", "upgrade", "--install", "--reset-values", "rljob", chart, "-n", SYSTEM, *flags)
-        self.wait_for_crds("rljobs.rljob.dev")
+        self.wait_for_crds("--all")
 
     def wait_for_crds(self, which: str) -> None:
         """`kubectl wait` fails, instead of waiting, on a CRD so new that its conditions are null."""
@@ -95,6 +97,18 @@ class LocalCluster(Cluster):
         self._node = Node(self.plane, gpus, self.images)
         self._node.start()
         self.wait_for_operator()
+
+    @contextmanager
+    def without_operator(self, *, kill: bool = False) -> Iterator[None]:
+        """One that is killed has no time to finish its writes, or to give up its Lease."""
+        scale = ("scale", "-n", SYSTEM, "deployment/rljob-operator")
+        try:
+            for pod in self.node.find(SYSTEM, "rljob-operator") if kill else []:
+                pod.kill()
+            self.kubectl(*scale, "--replicas=0")
+            yield
+        finally:
+            self.kubectl(*scale, "--replicas=1")
 
     def start_prometheus(self) -> None:
         """With the scrape configuration that the manual gives, and the chart's alert rules."""

@@ -1,18 +1,20 @@
 """The one training loop."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rljob_api import Spec
-from rljob_api.stop_rule import judge, validates
+from rljob_api.stop_rule import ENDINGS, judge, validates
 from rljob_trainer.algorithms.base import Algorithm
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.retention import saves
+from rljob_trainer.runtime.budget import Budget
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.types import StepRecord
 
 
-def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, record: StepRecord) -> str:
+def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, budget: Budget, record: StepRecord) -> str:
     """Trains until there is a reason to stop, and returns it.
 
     It starts at the end of `record`'s step, so a resumed job first does whatever that step left undone.
@@ -21,24 +23,36 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, recor
     while True:
         step = record.step
         with recorder.saving_on_failure(record):
-            spec = run_state.spec = context.world.on_leader(lambda: _edited_spec(context))
-            if (validates(spec, step) or record.changed) and spec.data.validation and not record.validation:
+            spec, is_spent = context.world.on_leader(partial(_orders, context, budget, record))
+            run_state.spec = spec
+            if (validates(spec, step) or record.changed or is_spent) and spec.data.validation and not record.validation:
                 context.begin_stage(f"the validation of step {step}")
-                record = replace(record, validation=algorithm.validate(step))
+                with budget.timing("validation"):
+                    record = replace(record, validation=algorithm.measure(step, "validation"))
             recorder.emit(record)
-            reason = judge(spec, step, run_state.validations)
+            reason = judge(spec, step, run_state.validations, is_spent=is_spent)
             if (reason and (step or spec.max_steps)) or saves(spec, step, run_state.validations):
                 recorder.save(last=reason is not None)
+            if reason in ENDINGS and spec.data.test:
+                context.begin_stage("the test")
+                recorder.emit_test(algorithm.measure(step, "test"))
             if reason:
                 return reason
             context.begin_stage(f"step {step + 1}")
-            record = algorithm.step(step + 1, spec.max_steps)
+            with budget.timing("step"):
+                record = algorithm.step(step + 1, spec.max_steps)
 
 
-def _edited_spec(context: Context) -> Spec:
-    """With the present values of the fields that may be edited while the job runs.
+def _orders(context: Context, budget: Budget, record: StepRecord) -> tuple[Spec, bool]:
+    """The spec, with the present values of the fields that may be edited, and whether the budget is spent.
 
     An attempt that began with maxSteps: 0 has read no training data, and so stays at that.
     """
     edited = context.pod_context.job().spec
-    return context.spec.replace(stop=edited.stop, max_steps=context.spec.max_steps and edited.max_steps)
+    spec = context.spec.replace(
+        stop=edited.stop,
+        budget=edited.budget,
+        suspend_at_step=edited.suspend_at_step,
+        max_steps=context.spec.max_steps and edited.max_steps,
+    )
+    return spec, budget.is_spent(validates_first=validates(spec, record.step) and not record.validation)

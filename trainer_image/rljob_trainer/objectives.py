@@ -96,7 +96,7 @@ def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tu
     )
 
 
-def sft_loss(logprobs: Tensor, *, total_tokens: int) -> tuple[Tensor, Stats]:
+def sft_loss(logprobs: Tensor, *, total_tokens: float) -> tuple[Tensor, Stats]:
     """The mean negative log-likelihood, from log-probabilities of shape [N]."""
     loss = -logprobs.sum() / max(total_tokens, 1)
     return loss, Stats({"loss": Total(loss.detach().double())})
@@ -108,7 +108,7 @@ def dpo_loss(
     reference_logprobs: Tensor,  # [P, 2]
     lengths: Tensor,  # [P, 2]
     total_pairs: int,
-    total_chosen_tokens: int,
+    total_chosen_tokens: float,
     config: Dpo,
 ) -> tuple[Tensor, Stats]:
     """The sigmoid loss or IPO's, with any SFT term. IPO compares means over a reply's tokens, as in TRL."""

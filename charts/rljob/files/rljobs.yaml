@@ -20,6 +20,9 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.generation.replicas
+        statusReplicasPath: .status.generationReplicas
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -42,6 +45,22 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: GPU-Seconds
+      type: integer
+      jsonPath: .status.gpuSeconds
+      priority: 1
+    - name: GPU-Hours
+      type: number
+      jsonPath: .status.gpuHours
+      priority: 1
+    - name: Budget
+      type: number
+      jsonPath: .spec.budget.gpuHours
+      priority: 1
+    - name: Idle
+      type: number
+      jsonPath: .status.idleShare
+      priority: 1
     schema:
       openAPIV3Schema:
         description: Reinforcement-learning post-training of a language model, until validation reaches a threshold.
@@ -348,7 +367,118 @@ spec:
                     default: []
                     description: Sets that are measured and never trained on.
                     items:
-                      description: A validation set.
+                      description: A validation or test set.
+                      properties:
+                        uri:
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                          description: A path or glob, or an https://, s3:// or hf:// address.
+                        configMap:
+                          description: A file in a ConfigMap of the job's namespace.
+                          properties:
+                            name:
+                              description: The ConfigMap.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: 'The key, which is read as a file name: train.csv.'
+                              maxLength: 253
+                              pattern: ^\.?[A-Za-z0-9_-][A-Za-z0-9_.-]*$
+                              type: string
+                          required:
+                          - name
+                          - key
+                          type: object
+                        seeds:
+                          description: Rows whose only column is seed, for an environment that makes up its own tasks.
+                          properties:
+                            first:
+                              description: The first seed. Start a validation set past those that are trained on.
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            count:
+                              description: Rows.
+                              maximum: 1000000
+                              minimum: 1
+                              type: integer
+                          required:
+                          - count
+                          type: object
+                        columns:
+                          description: The file's own names for its columns. Usual names are found without this.
+                          properties:
+                            prompt:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of prompts, as text or messages.
+                            answer:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of right answers. A list holds answers that are all right.
+                            system:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of each row's own system prompt. Only SFT reads it without being told.
+                            tools:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of tool schemas, for the chat template. Only SFT reads it without being told.
+                            completion:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of replies that SFT learns, as text or messages.
+                            chosen:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of preferred replies.
+                            rejected:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: The column of the other replies.
+                          type: object
+                        limit:
+                          maximum: 2147483647
+                          minimum: 1
+                          type: integer
+                          description: Read only this many rows.
+                        systemPrompt:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.systemPrompt, for this set.
+                        promptTemplate:
+                          maxLength: 65536
+                          minLength: 1
+                          type: string
+                          description: In place of data.promptTemplate, for this set.
+                        name:
+                          description: The set's name in metrics and in stop.dataset.
+                          maxLength: 40
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set exactly one of uri, configMap, seeds
+                        rule: '(has(self.uri) ? 1 : 0) + (has(self.configMap) ? 1 : 0) + (has(self.seeds) ? 1 : 0) == 1'
+                    maxItems: 8
+                    type: array
+                  test:
+                    default: []
+                    description: Sets that are measured once, on the model of the last step, and decide nothing.
+                    items:
+                      description: A validation or test set.
                       properties:
                         uri:
                           maxLength: 2048
@@ -478,6 +608,8 @@ spec:
                 x-kubernetes-validations:
                 - message: each validation set needs its own name
                   rule: self.validation.all(a, self.validation.exists_one(b, a.name == b.name))
+                - message: each test set needs its own name
+                  rule: self.test.all(a, self.test.exists_one(b, a.name == b.name))
                 - message: each set of the mixture needs its own name
                   rule: '!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))'
                 - message: set train or mixture, not both
@@ -1183,7 +1315,7 @@ spec:
                   atStart: true
                   samplesPerPrompt: 1
               stop:
-                description: End the job at the first validation that reaches a threshold. May be edited while the job runs.
+                description: End the job when validation reaches a threshold, or stops improving. May be edited while the job runs.
                 properties:
                   metric:
                     maxLength: 47
@@ -1211,20 +1343,54 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  confidence:
+                    exclusiveMaximum: true
+                    minimum: 0.5
+                    type: number
+                    description: The metric's one-sided bound at this level, such as 0.95, must reach the threshold, and not just its value.
+                    maximum: 1
+                  patience:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: End with NoImprovement after this many validations in a row without a new best. It needs no threshold.
+                  minDelta:
+                    default: 0
+                    description: For patience, a new best must beat the last by more than this.
+                    minimum: 0
+                    type: number
                   required:
                     default: false
-                    description: A job that gets to maxSteps first is Failed, with ThresholdMissed. Its checkpoints are kept.
+                    description: A job that ends below the threshold is Failed, with ThresholdMissed. Its checkpoints are kept.
                     type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: required needs a metric and a threshold
                   rule: '!self.required || has(self.threshold)'
-                - message: 'metric and threshold go together: set both or neither'
-                  rule: has(self.metric) == has(self.threshold)
+                - message: 'metric and threshold go together: set both or neither. With patience, metric may stand alone'
+                  rule: 'has(self.threshold) ? has(self.metric) : !has(self.metric) || has(self.patience)'
+                - message: confidence needs a metric and a threshold
+                  rule: '!has(self.confidence) || has(self.threshold)'
+                - message: minDelta needs patience
+                  rule: self.minDelta == 0.0 || has(self.patience)
                 - message: 'this metric runs from 0 to 1, and so must the threshold: write 0.75 for 75%'
                   rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['accuracy', 'pass_at_k', 'truncation_rate', 'token_accuracy']) || (self.threshold >= 0.0 && self.threshold <= 1.0)"
                 - message: this metric is never negative, so the threshold cannot be
                   rule: "!has(self.metric) || !has(self.threshold) || !(self.metric in ['loss', 'mean_tokens']) || self.threshold >= 0.0"
+                - message: 'no number of rows can prove that a share is perfect: ease the threshold, or remove confidence'
+                  rule: "!has(self.confidence) || !has(self.metric) || !has(self.threshold) || !(self.metric in ['accuracy', 'pass_at_k', 'truncation_rate', 'token_accuracy']) || self.threshold != ((has(self.direction) ? self.direction == 'AtMost' : self.metric in ['loss', 'truncation_rate', 'teacher_kl']) ? 0.0 : 1.0)"
+              budget:
+                description: The most that may be spent. May be edited while the job runs.
+                properties:
+                  gpuHours:
+                    description: Over all roles and attempts. The job saves and ends within it, with BudgetExhausted.
+                    exclusiveMinimum: true
+                    maximum: 1000000000.0
+                    type: number
+                    minimum: 0
+                required:
+                - gpuHours
+                type: object
               checkpoint:
                 description: When checkpoints are written, and which are kept. The last step is always saved.
                 properties:
@@ -1393,10 +1559,30 @@ spec:
                     maxLength: 12
                   replicas:
                     default: 1
-                    description: vLLM pods. May be edited while the job runs.
+                    description: vLLM pods, or with autoscale those to start from. May be edited while the job runs, as by kubectl scale.
                     maximum: 1000
                     minimum: 1
                     type: integer
+                  autoscale:
+                    description: Add vLLM pods while the trainer waits for rollouts, and remove them while the buffer is full.
+                    properties:
+                      minReplicas:
+                        default: 1
+                        description: The fewest.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                      maxReplicas:
+                        description: The most. Kueue is asked for the quota of this many.
+                        maximum: 1000
+                        minimum: 1
+                        type: integer
+                    required:
+                    - maxReplicas
+                    type: object
+                    x-kubernetes-validations:
+                    - message: minReplicas cannot be above maxReplicas
+                      rule: self.minReplicas <= self.maxReplicas
                   gpus:
                     default: 1
                     description: GPUs of each vLLM server, used with tensor parallelism. 0 is the CPU, which needs an image with a CPU build.
@@ -1477,6 +1663,11 @@ spec:
                 default: false
                 description: Save a checkpoint and free every pod until this is false again.
                 type: boolean
+              suspendAtStep:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: Validate, save and free every pod at this step, until this is raised or removed.
               backoffLimit:
                 default: 6
                 description: How many failed attempts are retried. Evictions and preemptions do not count.
@@ -1506,10 +1697,10 @@ spec:
               rule: 'size(self.rewards) > 0 ? !(has(self.rewardModel) || has(self.dpo)) : !(has(self.grpo)) || (has(self.environment) && !has(self.environment.tools)) || (has(self.grpo) && has(self.grpo.teacher))'
             - message: no reward may be named environment, which is the name of the environment's own
               rule: "!has(self.environment) || self.rewards.all(r, !has(r.name) || r.name != 'environment')"
-            - message: a reward's datasets must be names from data.mixture or data.validation, or train for data.train
-              rule: self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))
+            - message: a reward's datasets must be names from data.mixture, validation or test, or train for data.train
+              rule: self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || self.data.test.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))
             - message: "each set needs a reward: add its name to a reward's datasets"
-              rule: size(self.rewards) == 0 || (has(self.environment) && !has(self.environment.tools)) || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
+              rule: size(self.rewards) == 0 || (has(self.environment) && !has(self.environment.tools)) || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && self.data.test.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
             - message: data needs train or mixture, unless maxSteps is 0
               rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)
             - message: 'a job with maxSteps: 0 only validates, so it needs a set in data.validation'
@@ -1517,7 +1708,7 @@ spec:
             - message: 'a job with maxSteps: 0 saves no model, so it has none to export'
               rule: self.maxSteps > 0 || !has(self.export)
             - message: 'stop needs a validation set to measure: add one to data.validation'
-              rule: '!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) > 0'
+              rule: '!has(self.stop) || (!has(self.stop.metric) && !has(self.stop.patience)) || size(self.data.validation) > 0'
             - message: stop.dataset must name one of data.validation
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
@@ -1545,32 +1736,34 @@ spec:
               rule: "!self.generation.colocate || (self.generation.engine == 'vllm' && self.generation.weightTransfer != 'nccl')"
             - message: 'generation.colocate: trainer.gpus must be a multiple of generation.gpus, the GPUs of one vLLM server'
               rule: '!self.generation.colocate || self.generation.gpus == 0 || self.trainer.gpus % self.generation.gpus == 0'
+            - message: 'generation.autoscale needs vLLM in pods of its own, and an asynchronous job: set grpo.maxStaleness'
+              rule: "!has(self.generation.autoscale) || (self.generation.engine == 'vllm' && !self.generation.colocate && has(self.grpo) && self.grpo.maxStaleness > 0)"
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
-              message: 'model cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'model cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
-              message: 'data cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'data cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.grpo) == has(oldSelf.grpo) && (!has(self.grpo) || self.grpo == oldSelf.grpo)
-              message: 'grpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'grpo cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewardModel) == has(oldSelf.rewardModel) && (!has(self.rewardModel) || self.rewardModel == oldSelf.rewardModel)
-              message: 'rewardModel cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'rewardModel cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.sft) == has(oldSelf.sft) && (!has(self.sft) || self.sft == oldSelf.sft)
-              message: 'sft cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'sft cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.dpo) == has(oldSelf.dpo) && (!has(self.dpo) || self.dpo == oldSelf.dpo)
-              message: 'dpo cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'dpo cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.rewards) == has(oldSelf.rewards) && (!has(self.rewards) || self.rewards == oldSelf.rewards)
-              message: 'rewards cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'rewards cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.environment) == has(oldSelf.environment) && (!has(self.environment) || self.environment == oldSelf.environment)
-              message: 'environment cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'environment cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.optimizer) == has(oldSelf.optimizer) && (!has(self.optimizer) || self.optimizer == oldSelf.optimizer)
-              message: 'optimizer cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'optimizer cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.validation) == has(oldSelf.validation) && (!has(self.validation) || self.validation == oldSelf.validation)
-              message: 'validation cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'validation cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
-              message: 'resumeFrom cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'resumeFrom cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
-              message: 'seed cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'seed cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              message: 'storage cannot be edited: only stop, maxSteps, suspend, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
+              message: 'storage cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, checkpoint, logging, errorPolicy can'
           status:
             description: What the job is doing, and what it has reached.
             properties:
@@ -1586,6 +1779,9 @@ spec:
                   value:
                     type: number
                     description: The value of the stop metric.
+                  bound:
+                    type: number
+                    description: With stop.confidence, the bound on it that must reach the threshold.
                   metrics:
                     description: Each validation set's metrics.
                     type: object
@@ -1597,6 +1793,13 @@ spec:
                 - step
                 - metrics
                 type: object
+              test:
+                type: object
+                description: Each test set's metrics, for the model of the last step.
+                additionalProperties:
+                  type: object
+                  additionalProperties:
+                    type: number
               best:
                 description: The saved step with the best value of the stop metric.
                 properties:
@@ -1659,6 +1862,46 @@ spec:
                   items:
                     type: string
                   type: array
+              activity:
+                description: How the attempt has spent its time since it began to train. Each figure only grows.
+                properties:
+                  steps:
+                    default: 0
+                    description: Steps that it has made.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  tokens:
+                    default: 0
+                    description: Tokens that it has trained on.
+                    maximum: 1000000000000000.0
+                    minimum: 0
+                    type: number
+                  seconds:
+                    default: 0
+                    description: All of its time.
+                    maximum: 1000000000000000.0
+                    minimum: 0
+                    type: number
+                  validatingSeconds:
+                    default: 0
+                    description: The time of its validations.
+                    maximum: 1000000000000000.0
+                    minimum: 0
+                    type: number
+                  waitingSeconds:
+                    default: 0
+                    description: The time that the trainer waited for rollouts.
+                    maximum: 1000000000000000.0
+                    minimum: 0
+                    type: number
+                  generatingSeconds:
+                    default: 0
+                    description: The time that some rollout was under way. For the rest, the buffer was full.
+                    maximum: 1000000000000000.0
+                    minimum: 0
+                    type: number
+                type: object
               phase:
                 enum:
                 - Pending
@@ -1701,6 +1944,12 @@ spec:
                   type: object
                 type: array
                 description: Standard conditions.
+              completionTime:
+                type: string
+                description: When it became Complete or Failed.
+              observedGeneration:
+                type: integer
+                description: The metadata.generation that this status answers.
               attempts:
                 type: integer
                 description: How many times the job's pods have been started.
@@ -1822,15 +2071,145 @@ spec:
                 - reason
                 - message
                 type: object
+              exportedTo:
+                type: string
+                description: Where the model has been delivered.
               startTime:
                 type: string
                 description: When the job started or was last resumed.
-              completionTime:
-                type: string
-                description: When it became Complete or Failed.
-              observedGeneration:
+              suspendedAtStep:
                 type: integer
-                description: The metadata.generation that this status answers.
+                description: The step at which the last attempt ended for suspendAtStep.
+              gpuSeconds:
+                type: integer
+                description: Each pod's GPUs times the seconds from its placement on a node to its end, over all roles and attempts.
+              gpuHours:
+                type: number
+                description: The same in hours.
+              idleShare:
+                type: number
+                description: The share of gpuSeconds in which a pod was starting, ending, or waiting for the others.
+              gpuAccount:
+                description: How far gpuSeconds has been counted, so that any operator can go on from there.
+                properties:
+                  time:
+                    description: Up to this time.
+                    type: string
+                  pods:
+                    default: []
+                    description: Those that existed then.
+                    items:
+                      description: A pod whose GPUs are in gpuSeconds.
+                      properties:
+                        name:
+                          description: Its name.
+                          type: string
+                        uid:
+                          description: Its uid.
+                          type: string
+                        gpus:
+                          description: 'The GPUs that it holds: 0 once it has ended.'
+                          type: integer
+                        deletionTime:
+                          type: string
+                          description: Once it is being deleted, the end of its grace period.
+                      required:
+                      - name
+                      - uid
+                      - gpus
+                      type: object
+                    type: array
+                  busySeconds:
+                    default: 0
+                    description: The part of gpuSeconds that was not idle.
+                    type: number
+                required:
+                - time
+                type: object
+              generationReplicas:
+                type: integer
+                description: The vLLM pods that exist, for the scale subresource.
+              autoscale:
+                description: What generation.autoscale has decided, and what it remembers.
+                properties:
+                  replicas:
+                    description: The vLLM pods that the job is to have.
+                    type: integer
+                  askedFor:
+                    description: The generation.replicas that it started from. An edit of that starts it anew.
+                    type: integer
+                  windowStart:
+                    description: How the attempt has spent its time since it began to train. Each figure only grows.
+                    properties:
+                      steps:
+                        default: 0
+                        description: Steps that it has made.
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                      tokens:
+                        default: 0
+                        description: Tokens that it has trained on.
+                        maximum: 1000000000000000.0
+                        minimum: 0
+                        type: number
+                      seconds:
+                        default: 0
+                        description: All of its time.
+                        maximum: 1000000000000000.0
+                        minimum: 0
+                        type: number
+                      validatingSeconds:
+                        default: 0
+                        description: The time of its validations.
+                        maximum: 1000000000000000.0
+                        minimum: 0
+                        type: number
+                      waitingSeconds:
+                        default: 0
+                        description: The time that the trainer waited for rollouts.
+                        maximum: 1000000000000000.0
+                        minimum: 0
+                        type: number
+                      generatingSeconds:
+                        default: 0
+                        description: The time that some rollout was under way. For the rest, the buffer was full.
+                        maximum: 1000000000000000.0
+                        minimum: 0
+                        type: number
+                    type: object
+                  isSettled:
+                    default: false
+                    description: All replicas were ready at the start of this window.
+                    type: boolean
+                  spareWindows:
+                    default: 0
+                    description: Windows in a row in which fewer replicas would have done.
+                    type: integer
+                  enough:
+                    default: 0
+                    description: The replicas that would have done in all of those.
+                    type: integer
+                  growth:
+                    description: Where the replicas stood before they began to be added.
+                    properties:
+                      replicas:
+                        description: How many there were.
+                        type: integer
+                      tokensPerSecond:
+                        description: What they gave.
+                        type: number
+                    required:
+                    - replicas
+                    - tokensPerSecond
+                    type: object
+                  futileAtTokens:
+                    type: number
+                    description: More replicas did not help when a step had this many tokens.
+                required:
+                - replicas
+                - askedFor
+                type: object
             type: object
         required:
         - spec

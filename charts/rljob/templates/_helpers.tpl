@@ -12,8 +12,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "rljob.rules" -}}
-- {apiGroups: [rljob.dev], resources: [rljobs], verbs: [list, watch, delete]}
-- {apiGroups: [rljob.dev], resources: [rljobs/status], verbs: [patch]}
+- {apiGroups: [rljob.dev], resources: [rljobs], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [rljob.dev], resources: [rlsweeps], verbs: [list, watch]}
+- {apiGroups: [rljob.dev], resources: [rljobs/status, rlsweeps/status], verbs: [patch]}
 - {apiGroups: [batch], resources: [jobs], verbs: &all [get, list, watch, create, patch, delete]}
 - {apiGroups: [apps], resources: [statefulsets], verbs: *all}
 - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: *all}

@@ -6,7 +6,9 @@ from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
-from rljob_operator.decide import names
+from rljob_operator.decide import budget, names
+from rljob_operator.decide.autoscale import at_its_largest
+from rljob_operator.decide.edits import outgrows_trainer
 from rljob_operator.decide.observed import ATTEMPT, EXPORT, JOB, LEFTOVERS, ROLE, TEACHER, Observed, Settings
 from rljob_operator.decide.pod_parts import ENVIRONMENT_KEY, JOB_KEY
 from rljob_operator.decide.roles import ROLES, Role, pod_counts, trusted_counts, trusted_selector
@@ -25,7 +27,7 @@ def _ownership(job: RLJob) -> Json:
 
 
 def access_mode(job: RLJob) -> str:
-    by_default = "ReadWriteOnce" if max(trusted_counts(job).values()) == 1 else "ReadWriteMany"
+    by_default = "ReadWriteOnce" if max(trusted_counts(at_its_largest(job)).values()) == 1 else "ReadWriteMany"
     return job.spec.storage.access_mode or by_default
 
 
@@ -99,11 +101,15 @@ def config(job: RLJob) -> Json:
     left_out: Json = {role.name: {"template"} for role in ROLES} | {"grpo": {TEACHER: {"template"}}}
     if job.status.started_with and job.status.started_with.adopted:
         left_out |= {"stop": {"required"}, EXPORT: True}  # the operator sees to both
+    if outgrows_trainer(job):  # it is saving, and reads the file once more
+        left_out |= {"stop": True, "budget": True, "suspend_at_step": True}
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
     data = {JOB_KEY: json.dumps(document)}
     if job.spec.environment:
         data[ENVIRONMENT_KEY] = json.dumps(spec[ENVIRONMENT])
+    if allowance := budget.allowance(job):
+        data[pod.ALLOWANCE] = json.dumps(allowance.to_json())
     return owned(job, "v1", "ConfigMap", names.config(job), data=data)
 
 

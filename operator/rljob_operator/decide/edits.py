@@ -42,6 +42,14 @@ def as_attempted(job: RLJob) -> RLJob:
     return job.replace(spec=spec.replace(generation=spec.generation.replace(replicas=job.spec.generation.replicas)))
 
 
+def outgrows_trainer(job: RLJob) -> bool:
+    """Whether it has been given a rule that the first release's trainer, which it still runs, cannot follow."""
+    spec = job.spec
+    started_with = job.status.started_with
+    is_new = spec.budget or spec.suspend_at_step or (spec.stop and (spec.stop.confidence or spec.stop.patience))
+    return bool(started_with and started_with.adopted and is_new)
+
+
 def _by_attempt(spec: Spec) -> Json:
     fields = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"generation": {"replicas"}})
     return {name: fields[name] for name in EDITABLE_BY_ATTEMPT if fields.get(name)}

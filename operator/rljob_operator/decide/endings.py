@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rljob_api import Report, RLJob
 from rljob_api.errors import FINAL_REASONS, Interrupted
-from rljob_api.stop_rule import ENDINGS
+from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP
 from rljob_operator.decide import kueue, names
 from rljob_operator.decide.observed import TRAINER, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import Role, pod_counts
@@ -35,9 +35,17 @@ def leader(job: RLJob, observed: Observed) -> Pod | None:
 
 
 def result(job: RLJob, observed: Observed) -> Report | None:
+    return _last_report(job, observed, ENDINGS)
+
+
+def suspension(job: RLJob, observed: Observed) -> Report | None:
+    return _last_report(job, observed, (SUSPENDED_AT_STEP,))
+
+
+def _last_report(job: RLJob, observed: Observed, reasons: tuple[str, ...]) -> Report | None:
     pod = leader(job, observed)
     report = pod.exit.report if pod and pod.exit else None
-    return report if report and report.reason in ENDINGS and report.step is not None else None
+    return report if report and report.reason in reasons and report.step is not None else None
 
 
 def final_failure(job: RLJob, observed: Observed) -> Reason | None:

@@ -10,9 +10,22 @@ from rljob_operator.decide.observed import EXPORT, Child, Observed, Reason, Sett
 from rljob_operator.decide.roles import EXPORTER
 from rljob_operator.decide.templates import pod_template
 
+EXPORT_FAILED = "ExportFailed"
+
 
 def is_under_way(job: RLJob) -> bool:
     return bool(job.status.ending and job.spec.export) and job.status.phase == "Running"
+
+
+def reopened(job: RLJob, observed: Observed, settings: Settings) -> Status | None:
+    """For a Complete job that has been given an export since."""
+    status = job.status
+    complete = status.condition("Complete")
+    if status.phase != "Complete" or not complete or not job.spec.export or status.exported_to:
+        return None
+    others = [condition for condition in status.conditions or [] if condition is not complete]
+    job = job.replace(status=status.replace(conditions=others, completion_time=None, start_time=None))
+    return begun(job, Reason(complete.reason, complete.message), observed, settings)
 
 
 def begun(job: RLJob, why: Reason, observed: Observed, settings: Settings) -> Status:
@@ -33,6 +46,7 @@ def next_status(job: RLJob, observed: Observed) -> Status:
     uri = redact(job.spec.export.uri)
     child = _child(job, observed)
     if child and child.outcome == "Succeeded":
+        status = status.replace(exported_to=uri)
         return in_phase(status, "Complete", Reason(ending.reason, f"{ending.message} The model is in {uri}."), now)
 
     pods = sorted((pod for pod in observed.pods if pod.role == EXPORT), key=lambda pod: pod.scheduled_at or now)
@@ -41,7 +55,7 @@ def next_status(job: RLJob, observed: Observed) -> Status:
         status = status.replace(last_failure=f"The export failed: {said or 'its pod was ended.'}"[:MAX_MESSAGE])
     if child and child.outcome:
         why = f"The model is on the volume, where `rljob fetch` reads it. {status.last_failure or ''}"
-        return in_phase(status, "Failed", Reason("ExportFailed", why.strip()), now)
+        return in_phase(status, "Failed", Reason(EXPORT_FAILED, why.strip()), now)
     problems = (pod.problem for pod in pods if pod.problem and not pod.ended and now >= pod.patient_until)
     exporting = Reason("Exporting", f"{ending.message} The model is on its way to {uri}.")
     return in_phase(status, "Running", exporting, now, observed.refusal or next(problems, None))

@@ -4,32 +4,59 @@ import math
 
 from rljob_api import Report, RLJob, Status
 from rljob_api.status import Progress, Reader
-from rljob_api.stop_rule import THRESHOLD_MISSED, THRESHOLD_REACHED, at_max_steps, describe_ending
-from rljob_operator.decide import edits, endings, export, kueue, storage, upstream
+from rljob_api.stop_rule import BUDGET_EXHAUSTED, THRESHOLD_MISSED, describe_ending, outcome
+from rljob_operator.decide import accounting, autoscale, budget, edits, endings, export, kueue, storage, upstream
 from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase
 from rljob_operator.decide.edits import as_attempted, in_attempt
-from rljob_operator.decide.observed import Observed, Reason, Settings, to_seconds, to_time
+from rljob_operator.decide.observed import GENERATION, Observed, Reason, Settings, to_seconds, to_time
 from rljob_operator.decide.roles import KEEPER_KINDS
+
+SAVING = "Saving"
 
 
 def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
+    status = job.status.replace(
+        observed_generation=job.metadata.generation,
+        reader=_reader(settings),
+        generation_replicas=sum(pod.role == GENERATION and not pod.deleting for pod in observed.live_pods),
+    )
+    status = accounting.counted(job.replace(status=_with_progress(job, status, observed)), job.status, observed)
+    status = _in_next_phase(job.replace(status=status), observed, settings)
+    return accounting.if_worth_writing(job.status, status, observed.now)
+
+
+def as_running(job: RLJob) -> RLJob:
+    """With the settings of its attempt, and the replicas that it is to have now."""
+    return autoscale.scaled(as_attempted(job))
+
+
+def is_held(job: RLJob) -> bool:
+    """By suspend or suspendAtStep."""
+    return job.spec.suspend or (job.status.suspended_at_step or 0) >= (job.spec.suspend_at_step or math.inf)
+
+
+def _in_next_phase(job: RLJob, observed: Observed, settings: Settings) -> Status:
     now = observed.now
-    status = job.status.replace(observed_generation=job.metadata.generation, reader=_reader(settings))
-    status = _with_progress(job, status, observed)
+    status = job.status
     if status.finished:
-        return status
+        return export.reopened(job, observed, settings) or status
     if in_attempt(status) and not status.started_with:
         status = edits.pinned(job, status, adopted=True)
     job = job.replace(status=status)
     if not status.ending and (report := endings.result(job, observed)):
-        return _ended(job, report, observed, settings)
+        return _ended(job, str(report.reason), observed, settings)
     if (
         failure := storage.lost(job, observed)
         or endings.final_failure(job, observed)
         or upstream.failure(job, observed)
     ):
         return in_phase(status, "Failed", failure, now)
-    if job.spec.suspend:
+    if report := endings.suspension(job, observed):
+        status = status.replace(suspended_at_step=report.step, retry_time=status.retry_time or to_time(now))
+        job = job.replace(status=status)
+    if not status.ending and (_is_saving(status) or budget.seconds_left(as_running(job)) <= 0):
+        return _cut_short(job, observed, settings)
+    if job.spec.suspend if status.ending else is_held(job):
         status = status.replace(start_time=None, retry_time=status.retry_time or to_time(now))
         if observed.live_pods:
             return in_phase(status, "Suspended", Reason("Suspending", "The trainer is saving its work."), now)
@@ -40,7 +67,7 @@ def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
         return in_phase(job.status, "Failed", Reason("DeadlineExceeded", why), now)
     if status.ending:
         return export.next_status(job, observed)
-    job = job.replace(status=storage.with_storage(as_attempted(job), observed))
+    job = job.replace(status=storage.with_storage(as_running(job), observed))
     return _attempting(job, observed, settings) if in_attempt(job.status) else _waiting(job, observed, settings)
 
 
@@ -71,15 +98,31 @@ def _newest_report(job: RLJob, observed: Observed) -> Report | None:
     return observed.progress if pod and not job.status.finished and not job.status.ending else None
 
 
-def _ended(job: RLJob, report: Report, observed: Observed, settings: Settings) -> Status:
+def _ended(job: RLJob, ending: str, observed: Observed, settings: Settings) -> Status:
     """By the newest stop.required, which the trainer may not have seen."""
-    reason = THRESHOLD_REACHED if report.reason == THRESHOLD_REACHED else at_max_steps(job.spec)
-    why = Reason(reason, describe_ending(job.spec, report))
-    if reason == THRESHOLD_MISSED:
+    why = Reason(outcome(job.spec, ending), describe_ending(job.spec, ending, job.status))
+    if why.reason == THRESHOLD_MISSED:
         return in_phase(job.status, "Failed", why, observed.now)
     if job.spec.export:
         return export.begun(job, why, observed, settings)
     return in_phase(job.status, "Complete", why, observed.now)
+
+
+def _is_saving(status: Status) -> bool:
+    running = status.condition("Running")
+    return bool(running and running.reason == SAVING)
+
+
+def _cut_short(job: RLJob, observed: Observed, settings: Settings) -> Status:
+    """The budget has run out under a trainer that did not end by itself, or between two attempts."""
+    if observed.live_pods:
+        status = job.status.replace(retry_time=job.status.retry_time or to_time(observed.now))
+        saving = Reason(SAVING, "The budget is spent, and the trainer is saving its work.")
+        return in_phase(status, "Running", saving, observed.now)
+    if job.status.checkpoint:
+        return _ended(job, BUDGET_EXHAUSTED, observed, settings)
+    why = Reason(BUDGET_EXHAUSTED, "The budget was spent before any step was saved.")
+    return in_phase(job.status, "Failed", why, observed.now)
 
 
 def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
@@ -108,19 +151,34 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
             return pending(*awaited)
         status = upstream.located(job, observed)
     status = status.replace(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
+    status = status.replace(suspended_at_step=None, activity=None)
     return _attempting(job.replace(status=edits.pinned(job, status)), observed, settings)
 
 
 def _attempting(job: RLJob, observed: Observed, settings: Settings) -> Status:
-    attempt = as_attempted(job)
+    job = job.replace(status=_with_scaling(as_attempted(job), observed))
+    attempt = as_running(job)
     stall = _stall(attempt, observed)
     attempt = attempt.replace(status=_in_attempt_phase(attempt, observed, stall))
     failure = endings.attempt_failure(attempt, observed, settings)
     if not failure and edits.is_edited(job) and endings.is_waiting_in_vain(attempt, observed):
         failure = endings.AttemptFailure("The job was edited while it could not train.", counts=False)
+    if not failure and edits.outgrows_trainer(job):
+        failure = endings.AttemptFailure("The job was given a rule that needs the newer trainer.", counts=False)
     if not failure and stall and observed.now >= (endings.release_pods_at(attempt, observed, settings) or math.inf):
         failure = endings.release_pods(attempt, stall, settings)
     return _after_failure(job, failure, observed, settings) if failure else attempt.status
+
+
+def _with_scaling(job: RLJob, observed: Observed) -> Status:
+    status = job.status
+    limits = job.spec.generation.autoscale
+    if not limits:
+        return status.replace(autoscale=None)
+    admission = kueue.admission_of(job, observed)
+    admitted = admission.counts.get(GENERATION, limits.max_replicas) if admission else limits.max_replicas
+    ready = sum(pod.role == GENERATION and pod.ready and not pod.deleting for pod in observed.live_pods)
+    return status.replace(autoscale=autoscale.rescaled(job.spec, status.autoscale, status.activity, ready, admitted))
 
 
 def _stall(job: RLJob, observed: Observed) -> Reason | None:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
-from rljob_operator.decide import children, endings, export, kueue, names, storage
+from rljob_operator.decide import accounting, budget, children, endings, export, kueue, names, storage
+from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.conditions import in_phase
-from rljob_operator.decide.edits import as_attempted, in_attempt
-from rljob_operator.decide.lifecycle import deadline, next_status
+from rljob_operator.decide.edits import in_attempt
+from rljob_operator.decide.lifecycle import as_running, deadline, next_status
 from rljob_operator.decide.observed import EXPORT, Child, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
@@ -24,7 +25,7 @@ class Plan:
     status: Status
     wanted: Sequence[Json] = ()  # in the order in which to make them
     unwanted: Sequence[Child] = ()  # likewise: owners come before their pods
-    untold: Pod | None = None  # the leader, if its kubelet has not been told of the last edit
+    untold: Pod | None = None  # the leader, as it is to be, if its kubelet does not know of the newest ConfigMap
     ready_workload: str | None = None  # to be given the condition PodsReady
     expired: bool = False  # the RLJob itself is to go
     wake_at: float = math.inf  # when to look again even if nothing changes
@@ -33,7 +34,7 @@ class Plan:
 def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(job.status)  # the garbage collector has it
-    job = as_attempted(job.replace(status=next_status(job, observed, settings)))
+    job = as_running(job.replace(status=next_status(job, observed, settings)))
     status = job.status
     wanted = _wanted(job, observed, settings)
     unwanted = _unwanted(observed, _kept(job, observed, wanted))
@@ -42,9 +43,13 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
         if observed.is_awaited:
             expiry = max(expiry, observed.now + AWAITED_SECONDS)
-        return Plan(status, wanted, unwanted, expired=observed.now >= expiry, wake_at=expiry)
+        return Plan(
+            status, wanted, unwanted, expired=observed.now >= expiry, wake_at=min(expiry, accounting.refresh_at(status))
+        )
     times = [
         deadline(job),
+        accounting.refresh_at(status),
+        budget.runs_out_at(job),
         endings.release_pods_at(job, observed, settings),
         status.retry_time and to_seconds(status.retry_time),
         *(time for pod in observed.pods for time in (pod.patient_until, pod.unexplained_until)),
@@ -99,9 +104,11 @@ def _unwanted(observed: Observed, kept: set[tuple[str, str]]) -> list[Child]:
 def _untold(job: RLJob, observed: Observed) -> Pod | None:
     """A kubelet updates a mounted ConfigMap every minute or so, and at once when the pod itself changes."""
     leader = endings.leader(job, observed)
-    generation = job.metadata.generation
-    if in_attempt(job.status) and leader and leader.started and generation > 1 and leader.told != str(generation):
-        return leader
+    allowance = budget.allowance(job)
+    news = f"{job.metadata.generation}/{allowance.until}" if allowance else str(job.metadata.generation)
+    is_stale = leader and (job.metadata.generation > 1 or allowance) and leader.told != news
+    if in_attempt(job.status) and leader and leader.started and is_stale:
+        return replace(leader, told=news)
     return None
 
 
@@ -119,7 +126,7 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
     one_node = storage.on_one_node(job, observed)
     templates = {role: pod_template(job, role, settings, one_node=one_node) for role in counts}
     if kueue.queue_of(job):
-        wanted.append(kueue.workload(job, templates))
+        wanted.append(kueue.workload(at_its_largest(job), templates))
         admission = kueue.admission_of(job, observed)
         if not admission or not admission.admitted:
             return wanted

@@ -106,8 +106,7 @@ def _cycle(job: RLJob, others: Mapping[str, RLJob | None]) -> list[str]:
 
 
 def _is_at_rest(status: Status) -> bool:
-    suspended = status.condition("Suspended")
-    return status.finished or bool(suspended and suspended.status == "True")
+    return status.finished or status.holds("Suspended")
 
 
 def _best_model(status: Status) -> Location:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_trainer.algorithms.base import Data
 from rljob_trainer.environments.base import Environment
@@ -34,9 +35,10 @@ class Answering:
         self._validator = orchestrator.create(Validator, spec, data.sets, data.renderer, self.environment, self.teacher)
         self._context = context
 
-    def validate(self, step: int) -> Metrics:
+    def measure(self, step: int, split: Split) -> Metrics:
         orchestrator = self._context.orchestrator
         self.driver.publish(step)
         with self._context.stopwatch("validate"):
-            measured = orchestrator.submit(self._validator, Validator.validate, step, self._context.pod_context.output)
+            output = self._context.pod_context.output
+            measured = orchestrator.submit(self._validator, Validator.measure, step, split, output)
             return orchestrator.result(measured, self.driver.attend)

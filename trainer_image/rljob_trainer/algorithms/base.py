@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_trainer.data.datasets import Datasets, DataSummary
 from rljob_trainer.data.encoders import Encoder
@@ -52,8 +53,8 @@ class Algorithm(ABC, Generic[Settings]):
         """Trains the weights of `step` - 1 into those of `step`."""
 
     @abstractmethod
-    def validate(self, step: int) -> Metrics:
-        """Measures the present weights on each validation set."""
+    def measure(self, step: int, split: Split) -> Metrics:
+        """The present weights, on each validation set or on each test set."""
 
     def state(self) -> Json:
         """On the leader: what it must know to go on from the last finished step, beside weights and optimizer."""

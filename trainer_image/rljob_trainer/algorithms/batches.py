@@ -1,8 +1,12 @@
 """The ranks' end of data that is trained on as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from rljob_api.inputs import Split
+from rljob_api.status import Metrics
 from rljob_trainer.algorithms.base import Data
+from rljob_trainer.metrics.row_means import RowMeans
+from rljob_trainer.metrics.stats import Mean, Stats
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.rollout.offline import OfflineSource, ToExamples
 from rljob_trainer.runtime.context import Context
@@ -17,7 +21,8 @@ class Batches:
     def __init__(
         self, context: Context, data: Data, learner: Learner, to_examples: ToExamples, rows_per_step: int
     ) -> None:
-        self.validation_rows = {name: summary.rows for name, summary in data.summary.validation.items()}
+        self._summary = data.summary
+        self._stopwatch = context.stopwatch
         self._orchestrator = context.orchestrator
         self._learner = learner
         self._source = context.orchestrator.create(OfflineSource, data.sets, to_examples, rows_per_step)
@@ -26,14 +31,32 @@ class Batches:
         batch = self._orchestrator.submit(self._source, OfflineSource.batch, step, self._learner.packer)
         return self._orchestrator.scatter(batch)
 
-    def of_validation(self, name: str) -> Iterator[Shard]:
-        rows = range(self.validation_rows[name])
-        for start in rows[::VALIDATION_ROWS_AT_ONCE]:
-            part = rows[start : start + VALIDATION_ROWS_AT_ONCE]
-            batch = self._orchestrator.submit(
-                self._source, OfflineSource.validation_batch, name, part, self._learner.packer
-            )
-            yield self._orchestrator.scatter(batch)
+    def held_out(self, split: Split) -> dict[str, Iterator[Shard]]:
+        """By set. A shard is packed when it is asked for."""
+        return {name: self._shards(split, name, range(rows)) for name, rows in self._summary.rows(split).items()}
+
+    def measure(self, split: Split, rows_of: Callable[[Iterator[Shard]], Iterable[Stats]]) -> Metrics:
+        """`rows_of` gives the statistics of each of this rank's examples in one set."""
+        metrics = {}
+        with self._stopwatch("validate"):
+            for name, shards in self.held_out(split).items():
+                own = RowMeans()
+                for row in rows_of(shards):
+                    own.add(row)
+                metrics[name] = RowMeans.joined(self._learner.world.gather(own)).summary()
+        return metrics
 
     def steps_with_new_rows(self, max_steps: int) -> int:
         return self._orchestrator.call(self._source, OfflineSource.steps_with_new_rows, max_steps)
+
+    def _shards(self, split: Split, name: str, rows: range) -> Iterator[Shard]:
+        for start in rows[::VALIDATION_ROWS_AT_ONCE]:
+            part = rows[start : start + VALIDATION_ROWS_AT_ONCE]
+            packer = self._learner.packer
+            batch = self._orchestrator.submit(self._source, OfflineSource.held_out_batch, split, name, part, packer)
+            yield self._orchestrator.scatter(batch)
+
+
+def of_one_row(stats: Stats) -> Stats:
+    """With the loss, which training sums, as a mean."""
+    return stats | {"loss": Mean(stats.summary()["loss"], 1)}

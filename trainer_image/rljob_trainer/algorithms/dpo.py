@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import Dpo
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.algorithms.batches import Batches
-from rljob_trainer.algorithms.reference import Reference
+from rljob_trainer.algorithms.batches import Batches, of_one_row
+from rljob_trainer.algorithms.reference import Reference, reply_logprobs
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.marked_encoders import MarkedPairEncoder
 from rljob_trainer.metrics.stats import Stats, Total
@@ -48,35 +50,48 @@ class DpoAlgorithm(Algorithm[Dpo]):
         shard = self._batches.of_step(step)
         with self._context.stopwatch("train"):
             learner.meter.start()
-            stats = learner.accumulate(shard, self._loss_of([shard]))
+            stats = learner.accumulate(shard, self._loss_of(shard))
             train = learner.apply(stats | {"tokens": Total(shard.total_tokens)}, step, max_steps)
             return StepRecord(step, train, performance=learner.performance(train))
 
-    def validate(self, step: int) -> Metrics:
-        with self._context.stopwatch("validate"):
-            return {name: self._measure(name) for name in self._batches.validation_rows}
+    def measure(self, step: int, split: Split) -> Metrics:
+        return self._batches.measure(split, self._pairs)
 
     def _all_shards(self) -> Iterator[Shard]:
-        for name in self._batches.validation_rows:
-            yield from self._batches.of_validation(name)
-        yield from map(
-            self._batches.of_step, range(1, self._batches.steps_with_new_rows(self._context.spec.max_steps) + 1)
-        )
+        for split in ("validation", "test"):
+            yield from chain(*self._batches.held_out(split).values())
+        steps = self._batches.steps_with_new_rows(self._context.spec.max_steps)
+        yield from map(self._batches.of_step, range(1, steps + 1))
 
-    def _measure(self, name: str) -> dict[str, float]:
-        learner = self.models.learner
-        shards = list(self._batches.of_validation(name))
-        loss_of = self._loss_of(shards)
-        stats = sum((learner.passes.measure(learner.network, shard, loss_of) for shard in shards), Stats())
-        return {
-            metric: value for metric, value in self._context.world.merge(stats).summary().items() if metric != "pairs"
-        }
+    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Stats]:
+        """The SFT term is a mean over all chosen tokens of the set, so no loss is known before its last shard."""
+        pairs = []
+        chosen_tokens = 0
+        for shard in shards:
+            reference = self._reference.logprobs(shard)
+            present = reply_logprobs(self.models.learner, shard)
+            for example in shard.examples:
+                pairs.append([(present[side], reference[side], side.trained_tokens) for side in example])
+                chosen_tokens += example[0].trained_tokens
+        gather = self._context.world.gather
+        tokens_a_pair = sum(gather(chosen_tokens)) / sum(gather(len(pairs)))
+        for pair in pairs:
+            logprobs, of_reference, lengths = torch.tensor(pair).T[:, None]
+            _, stats = dpo_loss(
+                logprobs,
+                reference_logprobs=of_reference,
+                lengths=lengths,
+                total_pairs=1,
+                total_chosen_tokens=tokens_a_pair,
+                config=self._settings,
+            )
+            yield of_one_row(stats)
 
-    def _loss_of(self, shards: list[Shard]) -> LossFunction:
-        """Whose parts add up to the mean over all of `shards`."""
-        reference = {sample: value for shard in shards for sample, value in self._reference.logprobs(shard).items()}
-        chosen_tokens = sum(chosen.trained_tokens for shard in shards for chosen, _ in shard.examples)
-        totals = sum(shard.total_samples for shard in shards) // 2, sum(self._context.world.gather(chosen_tokens))
+    def _loss_of(self, shard: Shard) -> LossFunction:
+        """Whose parts add up to the mean over all ranks."""
+        reference = self._reference.logprobs(shard)
+        chosen_tokens = sum(chosen.trained_tokens for chosen, _ in shard.examples)
+        totals = shard.total_samples // 2, sum(self._context.world.gather(chosen_tokens))
         return partial(self._loss, reference, *totals)
 
     def _loss(

@@ -12,6 +12,7 @@ from torch import Tensor
 from rljob_api import Grpo, Loss, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import TEACHER_KL
 from rljob_trainer.algorithms.answering import Answering
@@ -85,13 +86,14 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         limit = error_limit(learner.network.dtype.itemsize, self._settings.temperature)
         report = orchestrator.call(self._source, RolloutSource.finish_step, version, train, limit)
         self._place = report.place
+        performance["generating_seconds"] = report.generating_seconds
         train |= {name: entry for name, entry in report.rollout.entries.items() if name == TEACHER_KL}
         return StepRecord(
             step, train, report.rollout, samples=report.samples, performance=performance, warnings=report.warnings
         )
 
-    def validate(self, step: int) -> Metrics:
-        return self._answering.validate(step)
+    def measure(self, step: int, split: Split) -> Metrics:
+        return self._answering.measure(step, split)
 
     def state(self) -> Json:
         """If the orchestrator is lost, the groups that it held are sampled anew after the restart."""

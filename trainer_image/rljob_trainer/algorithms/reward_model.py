@@ -1,14 +1,17 @@
 """A Bradley-Terry reward model."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import RewardModel
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.algorithms.batches import Batches
+from rljob_trainer.algorithms.batches import Batches, of_one_row
 from rljob_trainer.data.encoders import PairEncoder
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.metrics.stats import Stats, Total
@@ -43,19 +46,15 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
             train = learner.apply(accumulate(learner, shard), step, max_steps)
             return StepRecord(step, train, performance=learner.performance(train))
 
-    def validate(self, step: int) -> Metrics:
-        with self._context.stopwatch("validate"):
-            return {name: self._measure(name, pairs) for name, pairs in self._batches.validation_rows.items()}
+    def measure(self, step: int, split: Split) -> Metrics:
+        return self._batches.measure(split, self._pairs)
 
-    def _measure(self, name: str, pairs: int) -> dict[str, float]:
+    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Stats]:
         learner = self.models.learner
-        stats = Stats()
-        for shard in self._batches.of_validation(name):
+        for shard in shards:
             scores = learner.passes.evaluate(learner.network, shard)
-            in_order = [scores[sample].item() for pair in shard.examples for sample in pair]
-            stats += _loss(torch.tensor(in_order), pairs)[1]
-        metrics = self._context.world.merge(stats).summary()
-        return {metric: value for metric, value in metrics.items() if metric != "pairs"}
+            for pair in shard.examples:
+                yield of_one_row(_loss(torch.tensor([scores[sample].item() for sample in pair]), 1)[1])
 
 
 def accumulate(learner: Learner, shard: Shard) -> Stats:

@@ -1,9 +1,13 @@
 """Supervised fine-tuning."""
 
+from collections.abc import Iterator
+
+import torch
 from torch import Tensor
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import Sft
 from rljob_trainer.algorithms.answering import Answering
@@ -19,7 +23,7 @@ from rljob_trainer.model.setup import load_models
 from rljob_trainer.objectives import sft_loss
 from rljob_trainer.rollout.offline import marked_sequences
 from rljob_trainer.runtime.context import Context
-from rljob_trainer.types import StepRecord
+from rljob_trainer.types import Shard, StepRecord
 
 
 class SftAlgorithm(Algorithm[Sft]):
@@ -27,7 +31,7 @@ class SftAlgorithm(Algorithm[Sft]):
 
     @staticmethod
     def encoder(spec: Spec, settings: Sft, listing: Listing) -> ConversationEncoder:
-        is_answered = spec.generates and listing.validates
+        is_answered = spec.generates and listing.is_held_out
         prompts = PromptEncoder.of(spec, listing, settings.max_new_tokens) if is_answered else None
         return ConversationEncoder(listing.data, settings.max_tokens, prompts)
 
@@ -52,24 +56,23 @@ class SftAlgorithm(Algorithm[Sft]):
             train = learner.apply(stats | totals, step, max_steps)
             return StepRecord(step, train, performance=learner.performance(train))
 
-    def validate(self, step: int) -> Metrics:
+    def measure(self, step: int, split: Split) -> Metrics:
         """Its own passes come first, while an engine that shares the GPUs still sleeps."""
         if self._answering:
             self._answering.driver.rest(step)
-        with self._context.stopwatch("validate"):
-            measured = {name: self._measure(name) for name in self._batches.validation_rows}
-        answered = self._answering.validate(step) if self._answering else {}
+        measured = self._batches.measure(split, self._sequences)
+        answered = self._answering.measure(step, split) if self._answering else {}
         return {name: metrics | answered.get(name, {}) for name, metrics in measured.items()}
 
-    def _measure(self, name: str) -> dict[str, float]:
+    def _sequences(self, shards: Iterator[Shard]) -> Iterator[Stats]:
         learner = self.models.learner
-        stats = Stats()
-        tokens = 0
-        for shard in self._batches.of_validation(name):
-            stats += learner.passes.measure(learner.network, shard, lambda _, prediction: _loss(prediction, 1))
-            tokens += shard.total_tokens
-        sums = self._context.world.merge(stats).summary()
-        return {"loss": sums["loss"] / tokens, "token_accuracy": sums["token_accuracy"]}
+        for shard in shards:
+            by_sample = learner.passes.evaluate(
+                learner.network, shard, lambda prediction: torch.stack([prediction.values, prediction.are_likeliest], 1)
+            )
+            for tokens in by_sample.values():
+                logprob, right = tokens.sum(0, dtype=float)
+                yield Stats({"loss": Mean(-logprob, len(tokens)), "token_accuracy": Mean(right, len(tokens))})
 
 
 def _loss(prediction: Prediction, total_tokens: int) -> tuple[Tensor, Stats]:

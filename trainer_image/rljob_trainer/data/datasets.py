@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow.compute
 
 from rljob_api import InputError, Spec
+from rljob_api.inputs import Split
 from rljob_trainer.data.cache import CACHED_FILES, Dataset, SetSummary, load_dataset
 from rljob_trainer.data.columns import matching
 from rljob_trainer.data.encoders import Encoder
@@ -26,23 +27,21 @@ class DataSummary:
     sets: list[tuple[Listing, SetSummary]]
     warnings: list[str]  # rows that were skipped, cut or leaked
 
-    @property
-    def validation(self) -> dict[str, SetSummary]:
-        return {listing.name: summary for listing, summary in self.sets if listing.validates}
+    def rows(self, split: Split) -> dict[str, int]:
+        return {listing.name: summary.rows for listing, summary in self.sets if listing.split == split}
 
     def longest(self, spec: Spec, model_length: int) -> int:
         """Tokens in a sequence, with all that may be sampled after it."""
         if spec.environment:
             return spec.episode_tokens(model_length)
         lengths = (
-            summary.longest + (spec.validation_new_tokens if listing.validates else spec.step_shape.new_tokens)
+            summary.longest + (spec.validation_new_tokens if listing.is_held_out else spec.step_shape.new_tokens)
             for listing, summary in self.sets
         )
         return min(max(lengths), model_length)
 
-    def checksums(self, *, validation: bool) -> dict[str, int]:
-        """Of the validation sets, or else of the training sets."""
-        own = (checksums_of(listing, summary) for listing, summary in self.sets if listing.validates == validation)
+    def checksums(self, split: Split) -> dict[str, int]:
+        own = (checksums_of(listing, summary) for listing, summary in self.sets if listing.split == split)
         return {what: checksum for checksums in own for what, checksum in checksums.items()}
 
 
@@ -58,16 +57,18 @@ def unused_columns(summary: SetSummary, asked_for: Collection[str]) -> list[str]
 
 
 class Datasets:
-    """The training and validation sets, none of them empty."""
+    """The training, validation and test sets, none of them empty."""
 
     def __init__(self, spec: Spec, sets: Sequence[tuple[Listing, Encoder]], renderer: Renderer, folder: Path) -> None:
         self._spec = spec
         self._folder = folder
         self._loaded = [(listing, _load(listing, encoder, renderer, folder)) for listing, encoder in sets]
         self.by_title = {listing.title: dataset for listing, dataset in self._loaded}
-        self.training = [dataset for listing, dataset in self._loaded if not listing.validates]
-        self.validation = {listing.name: dataset for listing, dataset in self._loaded if listing.validates}
+        self.training = list(self.of("train").values())
         self._no_values = dict.fromkeys(name for _, dataset in self._loaded for name in dataset.summary.columns)
+
+    def of(self, split: Split) -> dict[str, Dataset]:
+        return {listing.name: dataset for listing, dataset in self._loaded if listing.split == split}
 
     def training_row(self, prompt_index: int) -> tuple[Dataset, int]:
         """The set and the row at a place in the endless stream of prompts."""
@@ -96,7 +97,7 @@ class Datasets:
 
     async def summary(self) -> DataSummary:
         warnings = [note for listing, dataset in self._loaded for note in _notes(listing, dataset)]
-        warnings += filter(None, map(self._leak_warning, self.validation.values()))
+        warnings += filter(None, (self._leak_warning(listing, dataset) for listing, dataset in self._loaded))
         return DataSummary([(listing, dataset.summary) for listing, dataset in self._loaded], warnings)
 
     async def remove_other_files(self) -> None:
@@ -106,14 +107,14 @@ class Datasets:
             if path.stem not in used:
                 path.unlink(missing_ok=True)
 
-    def _leak_warning(self, dataset: Dataset) -> str | None:
-        if not self.training:
+    def _leak_warning(self, listing: Listing, dataset: Dataset) -> str | None:
+        if not self.training or not listing.is_held_out:
             return None
         trained = pyarrow.chunked_array([chunk for each in self.training for chunk in each.table["tokens_hash"].chunks])
         if not (leaked := pyarrow.compute.sum(pyarrow.compute.is_in(dataset.table["tokens_hash"], trained)).as_py()):
             return None
         return (
-            f"validation set {dataset.name}: {leaked} of {len(dataset)} rows also occur in the training set,"
+            f"{listing.title}: {leaked} of {len(dataset)} rows also occur in the training set,"
             " so its metrics will overstate what was learned."
         )
 

@@ -54,7 +54,7 @@ class PromptEncoder:
     def of(cls, spec: Spec, listing: Listing, new_tokens: int) -> "PromptEncoder":
         """`new_tokens` is the algorithm's own maxNewTokens."""
         terms = spec.terms_for(listing.name).values()
-        own_limit = listing.validates and spec.validation.max_new_tokens
+        own_limit = listing.is_held_out and spec.validation.max_new_tokens
         return cls(
             listing.data,
             max_new_tokens=own_limit or new_tokens,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rljob_api import Spec
-from rljob_api.inputs import Data, Source
+from rljob_api.inputs import Data, Source, Split, ValidationSource
 
 TRAINING_DATA = "the training data"
 
@@ -12,12 +12,16 @@ TRAINING_DATA = "the training data"
 class Listing:
     """One set, as the manifest lists it."""
 
-    name: str  # a training set and a validation set may share one
+    name: str  # sets of different splits may share one
     title: str  # in messages
     described: str  # in a sentence. A run folder keeps the set's checksums under these words
     source: Source
     data: Data  # with this set's own system prompt and template
-    validates: bool
+    split: Split
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.split != "train"
 
 
 def listings(spec: Spec) -> list[Listing]:
@@ -27,8 +31,10 @@ def listings(spec: Spec) -> list[Listing]:
     for name, source in data.training.items() if spec.max_steps else ():
         title = "data.train" if data.train else f"training set {name}"
         described = TRAINING_DATA if data.train else f"the {title}"
-        found.append(Listing(name, title, described, source, data.for_source(source), validates=False))
-    for source in data.validation:
-        title = f"validation set {source.name}"
-        found.append(Listing(source.name, title, f"the {title}", source, data.for_source(source), validates=True))
+        found.append(Listing(name, title, described, source, data.for_source(source), "train"))
+    held_out: dict[Split, list[ValidationSource]] = {"validation": data.validation, "test": data.test}
+    for split, sources in held_out.items():
+        for source in sources:
+            title = f"{split} set {source.name}"
+            found.append(Listing(source.name, title, f"the {title}", source, data.for_source(source), split))
     return found

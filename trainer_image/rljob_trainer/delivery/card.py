@@ -36,7 +36,7 @@ def model_card(stages: list[Json], dtype: str) -> str:
             "",
             f"The best model of {spec.algorithm.title}, from step {stage['step']}.",
         ]
-        lines += _scores(stage["validation"])
+        lines += [*_scores("Validation", stage["validation"]), *_scores("Test", stage.get("test", {}))]
         recipe = {
             field: _shown(stage["spec"][field]) for field in (*IDENTITY, "stop", "maxSteps") if field in stage["spec"]
         }
@@ -44,11 +44,11 @@ def model_card(stages: list[Json], dtype: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _scores(validation: Json) -> Iterator[str]:
+def _scores(split: str, by_set: Json) -> Iterator[str]:
     """The API allows only plain words as the names of sets and terms."""
-    if validation:
-        yield from ("", "| Validation set | Metric | Value |", "| --- | --- | --- |")
-    for name, metrics in validation.items():
+    if by_set:
+        yield from ("", f"| {split} set | Metric | Value |", "| --- | --- | --- |")
+    for name, metrics in by_set.items():
         yield from (f"| {name} | {metric} | {value:.6g} |" for metric, value in metrics.items() if value is not None)
 
 

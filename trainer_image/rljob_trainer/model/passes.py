@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from operator import attrgetter
 from typing import TypeVar
 
 import numpy as np
@@ -32,20 +33,15 @@ class Passes:
         self._meter = meter
 
     @torch.no_grad()
-    def evaluate(self, network: Network, shard: Shard) -> dict[TrainingSample, NDArray[np.float32]]:
-        """For each sample of the shard, the network's values at its trained tokens."""
+    def evaluate(
+        self, network: Network, shard: Shard, read: Callable[[Prediction], Tensor] = attrgetter("values")
+    ) -> dict[TrainingSample, NDArray[np.float32]]:
+        """For each sample of the shard, what is `read` from the prediction at its trained tokens."""
         found: dict[TrainingSample, NDArray[np.float32]] = {}
-        for batch, values in self._run(network, shard, lambda batch: network(batch).values):
+        for batch, values in self._run(network, shard, lambda batch: read(network(batch))):
             parts = np.split(values.cpu().numpy(), np.cumsum(batch.lengths))
             found.update(zip(batch.samples, parts, strict=False))
         return found
-
-    @torch.no_grad()
-    def measure(self, network: Network, shard: Shard, loss_of: LossFunction) -> Stats:
-        """This rank's statistics of the losses, with no gradient."""
-        return sum(
-            (stats for _, stats in self._run(network, shard, lambda batch: loss_of(batch, network(batch))[1])), Stats()
-        )
 
     def backward(self, network: Network, shard: Shard, loss_of: LossFunction) -> Stats:
         """Leaves the gradient of the summed losses in the network, and returns this rank's statistics."""

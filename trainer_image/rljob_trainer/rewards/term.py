@@ -101,7 +101,7 @@ def make_function(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:
     if reward.regex:
         return RegexReward(reward.regex.pattern)
     if reward.python:
-        sources = [*spec.data.training.values(), *spec.data.validation]
+        sources = [*spec.data.training.values(), *spec.data.held_out]
         return PythonReward(reward.python, config_maps, {Path(source.uri) for source in sources if source.uri})
     if reward.model:
         return ModelReward(reward.model, spec)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from bisect import insort
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -52,6 +53,9 @@ class Dispatcher:
         self._drops_per_group = 0.0  # a running mean over recent steps
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
+        self._under_way = 0  # groups, with the spares
+        self._generating_seconds = 0.0
+        self._counted_at = time.monotonic()
 
     async def take(self, version: int) -> Selection:
         """The groups to train weights `version` on, which the engine must have been given."""
@@ -87,12 +91,26 @@ class Dispatcher:
         whole = [group for group in self._ready if not group.error]
         return BufferState(self._next_index, sorted([*self._again, *unfinished]), whole)
 
+    def generating_seconds(self) -> float:
+        """For which any group has been under way, since the last call."""
+        self._count(0)
+        seconds = self._generating_seconds
+        self._generating_seconds = 0
+        return seconds
+
     def close(self) -> None:
         self._failure = asyncio.CancelledError()
         for rollout in (*self._running, *self._spares):
             rollout.task.cancel()
 
+    def _count(self, started: int) -> None:
+        now = time.monotonic()
+        self._generating_seconds += now - self._counted_at if self._under_way else 0
+        self._counted_at = now
+        self._under_way += started
+
     def _on_done(self, task: asyncio.Task[Group]) -> None:
+        self._count(-1)
         if not task.cancelled():
             self._failure = self._failure or task.exception()
             self._advance()
@@ -151,5 +169,6 @@ class Dispatcher:
             prompt_index = self._next_index
             self._next_index += 1
         task = asyncio.create_task(self._roll_out(prompt_index, self._version))
+        self._count(1)
         task.add_done_callback(self._on_done)
         return _Rollout(prompt_index, self._version, task)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from rljob_api.inputs import Split
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.rollout.packing import Packer
@@ -35,8 +36,9 @@ class OfflineSource:
         places = range((step - 1) * self.rows_per_step, step * self.rows_per_step)
         return self._pack(map(self.data.training_row, places), packer)
 
-    async def validation_batch(self, name: str, rows: range, packer: Packer) -> list[Shard]:
-        return self._pack(((self.data.validation[name], row) for row in rows), packer)
+    async def held_out_batch(self, split: Split, name: str, rows: range, packer: Packer) -> list[Shard]:
+        dataset = self.data.of(split)[name]
+        return self._pack(((dataset, row) for row in rows), packer)
 
     async def steps_with_new_rows(self, max_steps: int) -> int:
         """Later steps only repeat the rows of these."""

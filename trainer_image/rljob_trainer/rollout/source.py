@@ -55,6 +55,7 @@ class StepReport:
     samples: list[Json]
     warnings: list[str]
     place: RolloutState  # without its groups: enough to resume from, should the orchestrator be lost
+    generating_seconds: float  # since the step before
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ class RolloutSource:
             agreement = agreement.after(train, error_limit)
         self._state = RolloutState(self._dispatcher.state(), signal, agreement)
         place = RolloutState(self._state.buffer.without_groups(), signal, agreement)
-        return StepReport(rollout, self._samples(), self._warnings(train + rollout, error_limit), place)
+        warnings = self._warnings(train + rollout, error_limit)
+        return StepReport(rollout, self._samples(), warnings, place, self._dispatcher.generating_seconds())
 
     async def saved_state(self) -> Json:
         return self._state.to_json()

@@ -7,18 +7,21 @@ from pathlib import Path
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.confidence import STDERR
+from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.environments.base import Environment, sampling_of
 from rljob_trainer.generation.teacher import Teacher
+from rljob_trainer.metrics.row_means import RowMeans
 from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rollout.distillation import divergence
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
 from rljob_trainer.rollout.groups import failure_of
 from rljob_trainer.rollout.validation import answer_line, row_stats
-from rljob_trainer.runs.answers import writing_answers
+from rljob_trainer.runs.answers import TEST_ANSWERS, answers_name, writing_answers
 from rljob_trainer.types import Prompt, Trajectory
 
 ROWS_AT_ONCE = 2048
@@ -34,10 +37,10 @@ class Validator:
     environment: Environment
     teacher: Teacher | None
 
-    async def validate(self, version: int, run: Path) -> Metrics:
-        """Measures each set, and keeps the answers in the folder `run`."""
-        with writing_answers(run, version) as keep:
-            return {name: await self._measure(dataset, version, keep) for name, dataset in self.data.validation.items()}
+    async def measure(self, version: int, split: Split, run: Path) -> Metrics:
+        """Each set of the split. The answers are kept in the folder `run`."""
+        with writing_answers(run, TEST_ANSWERS if split == "test" else answers_name(version)) as keep:
+            return {name: await self._measure(dataset, version, keep) for name, dataset in self.data.of(split).items()}
 
     @property
     def _training_temperature(self) -> float:
@@ -54,7 +57,7 @@ class Validator:
 
     async def _measure(self, dataset: Dataset, version: int, keep: Callable[[Json], object]) -> dict[str, float]:
         """`error_rate` is among the metrics only if some sample was left out."""
-        stats = Stats()
+        means = RowMeans()
         failed = 0.0
         error = None
         for start in range(0, len(dataset), ROWS_AT_ONCE):
@@ -62,7 +65,7 @@ class Validator:
             prompts = {row: self.data.prompt(dataset, row) for row in rows}
             answers = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
             for row, (trajectories, own_stats) in zip(rows, answers, strict=True):
-                stats += own_stats
+                means.add(own_stats)
                 failures = list(filter(None, map(failure_of, trajectories)))
                 failed += len(failures) / len(trajectories)
                 error = next(iter(failures), error)
@@ -70,7 +73,9 @@ class Validator:
                     keep(answer_line(prompts[row], row, trajectory, self.renderer))
         monitor = ErrorMonitor(self.spec.error_policy.max_rate)
         monitor.check_and_warn(Tally(len(dataset), failed), error, trained=version > 0)
-        return {metric: value for metric, value in stats.summary().items() if metric != "error_rate" or value}
+        metrics = means.summary()
+        left_out = () if metrics["error_rate"] else ("error_rate", "error_rate" + STDERR)
+        return {metric: value for metric, value in metrics.items() if metric not in left_out}
 
     async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Stats]:
         """A divergence is estimated from samples as they are drawn in training, so it may take one more."""

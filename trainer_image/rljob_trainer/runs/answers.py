@@ -1,4 +1,4 @@
-"""validations/step-N.jsonl: every answer of every validation."""
+"""validations/step-N.jsonl and test.jsonl: every answer of every validation, and of the test."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from rljob_api.base import Json
 from rljob_trainer.runs.disk import out_of_space, sync
 
 FOLDER = "validations"
+TEST_ANSWERS = "test.jsonl"
 
 
 def answers_name(step: int) -> str:
@@ -22,7 +23,7 @@ def answered_steps(run: Path) -> list[int]:
 
 
 @contextmanager
-def writing_answers(run: Path, step: int) -> Iterator[Callable[[Json], object]]:
+def writing_answers(run: Path, name: str) -> Iterator[Callable[[Json], object]]:
     """Yields a function that adds a line. The file appears when it is whole."""
     draft = run / FOLDER / ".answers.partial"
     try:
@@ -30,6 +31,6 @@ def writing_answers(run: Path, step: int) -> Iterator[Callable[[Json], object]]:
         with draft.open("w") as file:
             yield lambda line: file.write(json.dumps(line, default=str) + "\n")
         sync(draft)
-        draft.replace(run / answers_name(step))
+        draft.replace(run / name)
     except OSError as error:
         raise out_of_space(error, draft.parent) or error from None

@@ -1,7 +1,6 @@
 """Checkpoints: written in the background by all ranks, and committed by the leader's rename."""
 
 import math
-import re
 import shutil
 import warnings
 from collections.abc import Callable, Collection
@@ -22,7 +21,7 @@ from rljob_trainer.model.export import Export
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.disk import Damaged, out_of_space, sync
+from rljob_trainer.runs.disk import Damaged, checkpoint_name, out_of_space, saved_steps, sync
 from rljob_trainer.runs.integrity import verify
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runtime.world import World
@@ -58,15 +57,6 @@ class Resumption:
 
     state: SavedState | None  # None for a new run
     warnings: list[str]  # of newer checkpoints that were damaged
-
-
-def checkpoint_name(step: int) -> str:
-    return f"checkpoints/step-{step}"
-
-
-def saved_steps(run: Path) -> list[int]:
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
-    return sorted(int(name[1]) for name in names if name)
 
 
 class Checkpoints:

@@ -1,8 +1,9 @@
-"""Writes that survive a crash, and say so when the disk is full."""
+"""Places in a run folder, and writes that survive a crash and say so when the disk is full."""
 
 import errno
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,20 @@ _MORE_STORAGE = "The last checkpoint is whole. Give the job more storage, or low
 
 class Damaged(InputError):
     """A file of the run folder is missing, or does not hold what was written."""
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step}"
+
+
+def saved_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def copy_of(job: str, run: Path) -> Path:
+    """Where a run keeps the model that it has from another job."""
+    return run / "from-jobs" / job
 
 
 def write_json(path: Path, data: Json) -> None:

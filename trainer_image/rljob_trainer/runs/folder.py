@@ -23,7 +23,7 @@ from rljob_trainer.runs.disk import out_of_space, read_json, write_json
 _ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
 IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "optimizer", "validation", "seed")
 # And so may these, inside those fields. Data may move, since its checksums are compared, and so may a server.
-_NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct")
+_NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct", "test")
 _PLACEMENT = ("openEnv", "replicas", "template", "gpus", "args")  # of an environment or a teacher
 _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")  # whose keys are the user's own
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
@@ -61,7 +61,7 @@ class RunFolder:
         if earlier := self._earlier_job():
             self._refuse(other_data(earlier, data))
             known |= checksums_in(earlier)
-        checksums = data.checksums(validation=False) | data.checksums(validation=True) | known
+        checksums = data.checksums("train") | data.checksums("validation") | known
         job = {"name": name, "spec": _without_secrets(spec).to_json()}
         write_json(self._marker, job | {"checksum": checksums.get(TRAINING_DATA), "checksums": checksums})
         return checksums
@@ -98,9 +98,7 @@ def checksums_in(job: Json) -> dict[str, int]:
 def other_data(job: Json, data: DataSummary) -> list[str]:
     """In words, the training data whose checksums differ from those in a folder's job.json."""
     known = checksums_in(job)
-    return [
-        what for what, checksum in data.checksums(validation=False).items() if known.get(what, checksum) != checksum
-    ]
+    return [what for what, checksum in data.checksums("train").items() if known.get(what, checksum) != checksum]
 
 
 def _unwritable(path: Path, error: OSError) -> InputError:

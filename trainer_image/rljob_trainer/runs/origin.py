@@ -7,8 +7,7 @@ from pathlib import Path
 from rljob_api import InputError, Spec
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.runs import answers
-from rljob_trainer.runs.checkpoints import checkpoint_name, saved_steps
-from rljob_trainer.runs.disk import link_or_copy, read_json, sync
+from rljob_trainer.runs.disk import checkpoint_name, link_or_copy, read_json, saved_steps, sync
 from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings
 from rljob_trainer.runs.retention import best_first
 from rljob_trainer.runs.saved_state import SavedState

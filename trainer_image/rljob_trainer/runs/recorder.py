@@ -7,6 +7,9 @@ from dataclasses import replace
 
 from rljob_api.base import Json
 from rljob_api.errors import Diverged, Interrupted, JobError
+from rljob_api.spending import Activity
+from rljob_api.status import Metrics
+from rljob_trainer.metrics.sinks.console import in_a_line
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.runs.checkpoints import CheckpointFailed, Checkpoints
@@ -60,7 +63,9 @@ class Recorder:
     def emit(self, record: StepRecord) -> None:
         run_state = self.run_state
         timing = self._context.stopwatch.lap()
-        record = replace(record, timing=record.timing or timing)
+        if not record.timing:  # else it is an earlier attempt's
+            record = replace(record, timing=timing)
+            run_state.activity = run_state.activity.plus(_activity_of(record))
         for warning in record.warnings:
             if warning not in self._emitted.warnings:
                 log.warning(warning)
@@ -71,6 +76,11 @@ class Recorder:
         if record.step or record.validation:
             for sink in self._sinks:
                 sink.emit(record)
+
+    def emit_test(self, metrics: Metrics) -> None:
+        self.run_state.test = metrics
+        for name, own in metrics.items():
+            log.info("step %d, test set %s: %s", self._emitted.step, name, in_a_line(own))
 
     def save(self, *, last: bool) -> None:
         """Of the record that was emitted. The `last` save is on disk when this returns."""
@@ -99,3 +109,14 @@ class Recorder:
             if self._emitted.step != record.step:
                 self.emit(record)
             self.save(last=True)
+
+
+def _activity_of(record: StepRecord) -> Activity:
+    return Activity(
+        steps=int(record.step > 0),
+        tokens=record.train.summary().get("tokens", 0),
+        seconds=record.timing["total"],
+        validating_seconds=record.timing.get("validate", 0),
+        waiting_seconds=record.timing.get("generate", 0),
+        generating_seconds=record.performance.get("generating_seconds", 0),
+    )

@@ -4,33 +4,35 @@ import json
 import shutil
 from pathlib import Path
 
-from rljob_api import pod
+from rljob_api import Spec, pod
 from rljob_api.base import Json
 from rljob_api.errors import InputError
-from rljob_trainer.runs.disk import link_or_copy, read_json, sync, write_json
+from rljob_trainer.runs.disk import checkpoint_name, copy_of, link_or_copy, read_json, saved_steps, sync, write_json
+from rljob_trainer.runs.retention import best_first
+from rljob_trainer.runs.saved_state import SavedState
 
-FOLDER = "from-jobs"
 _STAGES = "stages.json"
 
 
-def copy_of(job: str, run: Path) -> Path:
-    return run / FOLDER / job
-
-
 def best_model(run: Path) -> tuple[Path, int]:
-    """The folder and the step, of a run that has ended."""
-    if not (run / "result.json").exists():
-        raise InputError(f"{run} has no result.json, so it is not the folder of a run that has ended.")
-    result = read_json(run / "result.json")
-    best = result.get("best") or result
-    folder = run / str(best["checkpoint"]) / "model"
+    """The folder and the step. A run that the budget has cut short has no result.json, but its checkpoints say it."""
+    if (run / "result.json").exists():
+        result = read_json(run / "result.json")
+        step = (result.get("best") or result)["step"]
+    elif saved := saved_steps(run):
+        spec = Spec.model_validate(read_json(run / pod.JOB_RECORD)["spec"])
+        validations = SavedState.read(run / checkpoint_name(saved[-1])).validations
+        step = next(iter(best_first(spec, saved, validations)), saved[-1])
+    else:
+        raise InputError(f"{run} has no checkpoint, so it is not the folder of a run that has trained.")
+    folder = run / checkpoint_name(step) / "model"
     if not folder.is_dir():
         raise InputError(f"The best model of that run is gone: there is no {folder}.")
-    return folder, best["step"]
+    return folder, step
 
 
 def stages_of(run: Path) -> list[Json]:
-    """From the first to this one, each with its name, spec, best step, and that step's validation."""
+    """From the first to this one, each with its name, spec, best step, and that step's validation and test."""
     job = read_json(run / pod.JOB_RECORD)
     _, step = best_model(run)
     validation: Json = {}
@@ -39,7 +41,9 @@ def stages_of(run: Path) -> list[Json]:
             validation = next((line["validation"] for line in map(json.loads, journal) if line["step"] == step), {})
     before = job["spec"]["model"].get("fromJob")
     earlier = read_json(copy_of(before, run) / _STAGES)["stages"] if before else []
-    return [*earlier, {"name": job["name"], "spec": job["spec"], "step": step, "validation": validation}]
+    result = read_json(run / "result.json") if (run / "result.json").exists() else {}
+    test = {"test": result["test"]} if "test" in result and result["step"] == step else {}
+    return [*earlier, {"name": job["name"], "spec": job["spec"], "step": step, "validation": validation} | test]
 
 
 def take_over(job: str, other_run: Path, run: Path, *, has_trained: bool) -> None:

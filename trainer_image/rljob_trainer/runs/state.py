@@ -2,14 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from rljob_api import Report, Spec
 from rljob_api.base import Json
+from rljob_api.confidence import ROWS
+from rljob_api.spending import Activity
 from rljob_api.status import Best, MemoryPlan, Metrics, Validated
-from rljob_api.stop_rule import decided_by, goal_of
-from rljob_trainer.runs.checkpoints import checkpoint_name
+from rljob_api.stop_rule import ENDINGS, decided_by, goal_of, outcome, why_unprovable
+from rljob_trainer.runs.disk import checkpoint_name
 from rljob_trainer.runs.retention import best_first, kept
 from rljob_trainer.runs.saved_state import Change
 from rljob_trainer.types import StepRecord
@@ -25,6 +27,8 @@ class RunState:
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
+    test: Metrics = field(default_factory=dict)
+    activity: Activity = Activity()
     yardstick: dict[str, int | str] = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)
     # The status may still show the report before the last, if the operator has not written the last yet.
@@ -37,20 +41,28 @@ class RunState:
         report = Report(
             step=self.record.step if self.record else None,
             checkpoint=checkpoint_name(saved[-1]) if saved else None,
-            warnings=self.report_warnings()[:10] or None,
+            test=finite(self.test) or None,
+            activity=self.activity.replace(**{name: round(value, 3) for name, value in self.activity}),
             plan=self.plan,
             decided_by=decided_by(self.spec) or None,
         )
         if validations:
             step, metrics = max(validations.items())
-            report = report.replace(validation=Validated(step=step, metrics=finite(metrics), value=goal.value(metrics)))
+            latest = Validated(step=step, metrics=finite(metrics), value=goal.value(metrics), bound=goal.bound(metrics))
+            report = report.replace(validation=latest)
         for step in best_first(self.spec, saved, validations)[:1]:
             value = validations[step][goal.dataset][goal.metric]
             report = report.replace(best=Best(step=step, value=value, checkpoint=checkpoint_name(step)))
-        return report
+        warnings = [*(self.record.warnings if self.record else []), *self._doubts(report), *self.warnings]
+        return report.replace(warnings=list(dict.fromkeys(warnings))[:10] or None)
 
-    def report_warnings(self) -> list[str]:
-        return [*(self.record.warnings if self.record else []), *self.warnings]
+    def _doubts(self, report: Report) -> Iterator[str]:
+        """A job that has trained does not fail for an edit of its stop rule."""
+        rows = report.validation and report.validation.metrics.get(self.spec.watched_set, {}).get(ROWS)
+        if rows and (unprovable := why_unprovable(self.spec, int(rows))):
+            yield unprovable
+        if report.test and report.best and report.best.step != report.step:
+            yield f"The test is of step {report.step}, the last. The best model is that of step {report.best.step}."
 
     def serve(self) -> Report:
         self._served.append(self.report())
@@ -63,11 +75,12 @@ class RunState:
         """What result.json holds."""
         report = self.report()
         validation = finite(self.record.validation) if self.record else {}
-        if_any = {key: value for key, value in report.to_json().items() if key in ("best", "warnings", "decidedBy")}
+        optional = ("test", "best", "warnings", "decidedBy")
+        if_any = {key: value for key, value in report.to_json().items() if key in optional}
         if self.changes:
             if_any["changes"] = [{"step": change.step, "changed": change.what} for change in self.changes]
         return {
-            "reason": reason,
+            "reason": outcome(self.spec, reason) if reason in ENDINGS else reason,
             "step": report.step,
             "checkpoint": report.checkpoint,
             "validation": validation,

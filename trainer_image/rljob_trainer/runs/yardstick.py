@@ -26,7 +26,7 @@ def yardstick_of(spec: Spec, data: DataSummary, code: Mapping[str, str], environ
     parts = {
         what: Part(checksum, [listing.name])
         for listing, summary in data.sets
-        if listing.validates
+        if listing.split == "validation"
         for what, checksum in checksums_of(listing, summary).items()
     }
     for name, digest in code.items():

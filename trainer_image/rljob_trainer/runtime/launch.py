@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from rljob_api import InputError, Report, pod
-from rljob_api.stop_rule import ENDINGS
+from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP
 from rljob_trainer.runtime.outcome import leave_report, read_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
 from rljob_trainer.runtime.processes import allow_many_connections, die_with_parent
@@ -34,7 +34,7 @@ def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> Report:
 
 def exit_status(report: Report) -> int:
     """Of a trainer that left this report. What a missed threshold means is for whoever started it to say."""
-    if report.reason in ENDINGS:
+    if report.reason in (*ENDINGS, SUSPENDED_AT_STEP):
         return 0
     return InputError.exit_status if report.reason == InputError.reason else 1
 

@@ -13,7 +13,8 @@ from rljob_api import RLJob, Spec, pod
 from rljob_api.inputs import Source
 from rljob_api.manifest import parse_job
 from rljob_api.rewards import Reward
-from rljob_trainer.runs.stages import copy_of
+from rljob_api.spending import Allowance
+from rljob_trainer.runs.disk import copy_of
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class PodContext:
     def job(self) -> RLJob:
         """Read anew each time: the file changes when the job is edited."""
         return parse_job(json.loads(Path(self[pod.JOB_FILE]).read_text()))
+
+    def allowance(self) -> Allowance | None:
+        """Read anew each time, like the job."""
+        try:
+            return Allowance.model_validate_json(Path(self[pod.JOB_FILE]).with_name(pod.ALLOWANCE).read_bytes())
+        except FileNotFoundError:
+            return None
 
     @contextmanager
     def copy_of_code(self, names: Iterable[str]) -> Iterator[Path]:

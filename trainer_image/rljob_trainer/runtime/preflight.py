@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rljob_api import Spec
 from rljob_api.rewards import named
+from rljob_api.stop_rule import why_unprovable
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
 from rljob_trainer.delivery.destinations import obstacles
 from rljob_trainer.environments.trial import Tried, try_environment
@@ -52,9 +53,10 @@ async def preflight(
             unused.setdefault(tuple(columns), []).append(listing.title)
     warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
     code = {name: term.code for name, term in loaded.items() if term.code}
-    return Preflight(
-        data, code, trials, environment, [*findings(spec, trials), *environment.findings, *map(Finding, warnings)]
-    )
+    found = [*findings(spec, trials), *environment.findings, *map(Finding, warnings)]
+    if unprovable := why_unprovable(spec, data.rows("validation").get(spec.watched_set, 0)):
+        found.insert(0, Finding(unprovable, is_fault=True, is_final=tries))
+    return Preflight(data, code, trials, environment, found)
 
 
 def describe_deciding(spec: Spec) -> list[str]:

@@ -19,8 +19,7 @@ from rljob_trainer.loop import train
 from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.rendering.pretrained import download
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.checkpoints import saved_steps
-from rljob_trainer.runs.disk import out_of_space, write_json
+from rljob_trainer.runs.disk import out_of_space, saved_steps, write_json
 from rljob_trainer.runs.stages import take_over
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runtime.context import Context
@@ -65,7 +64,7 @@ class Rank:
         started = start(context, self._job, self._run_state)
         self._catch_signals()  # until now there was nothing to save
         context.stopwatch.lap()
-        reason = train(context, started.algorithm, started.recorder, started.record)
+        reason = train(context, started.algorithm, started.recorder, started.budget, started.record)
         result = self._pod_context.output / "result.json"
         context.world.on_leader(lambda: write_json(result, self._run_state.result(reason)))
         return reason

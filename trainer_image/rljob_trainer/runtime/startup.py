@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +19,16 @@ from rljob_trainer.metrics.sinks.prometheus import Endpoint
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
-from rljob_trainer.runs.checkpoints import Checkpoints, saved_steps
-from rljob_trainer.runs.disk import DATA_CACHE
+from rljob_trainer.runs.answers import TEST_ANSWERS
+from rljob_trainer.runs.checkpoints import Checkpoints
+from rljob_trainer.runs.disk import DATA_CACHE, saved_steps
 from rljob_trainer.runs.folder import RunFolder
 from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runs.yardstick import Yardstick, measured_anew, yardstick_of
+from rljob_trainer.runtime.budget import Budget
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.preflight import describe_deciding, preflight
 from rljob_trainer.types import StepRecord
@@ -39,6 +42,7 @@ class Started:
 
     algorithm: Algorithm[Any]
     recorder: Recorder
+    budget: Budget
     record: StepRecord  # of the step that is resumed, or of step 0
 
 
@@ -55,6 +59,7 @@ class Checked:
 def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     """On every rank. It fills in `run_state` as it goes, so that a failure's report says what was known by then."""
     spec = context.spec
+    started = time.time()
     checked = _check_and_claim(context, job)
     checkpoints = _open_checkpoints(context)
 
@@ -87,7 +92,10 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
 
     context.begin_stage("opening the logs and trackers")
     sinks = _open_sinks(context, job.metadata.name, run_state, step)
-    return Started(algorithm, Recorder(context, run_state, sinks, checkpoints, learner, algorithm.state), state.record)
+    recorder = Recorder(context, run_state, sinks, checkpoints, learner, algorithm.state)
+    checkpoint_bytes = algorithm.models.plan.checkpoint_bytes
+    budget = Budget(context.pod_context.allowance, started, checkpoint_bytes, checked.data.summary)
+    return Started(algorithm, recorder, budget, state.record)
 
 
 def _open_checkpoints(context: Context) -> Checkpoints:
@@ -163,7 +171,8 @@ def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> 
     settings = context.spec.logging
     sinks: list[Sink] = []
     if world.is_leader:
-        (output / "result.json").unlink(missing_ok=True)
+        for outdated in ("result.json", TEST_ANSWERS):
+            (output / outdated).unlink(missing_ok=True)
         sinks += [Journal(output, step), Console(name, step, context.spec.max_steps)]
         if settings.tensorboard:
             sinks.append(trackers.tensorboard(output, step))

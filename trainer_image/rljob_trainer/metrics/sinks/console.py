@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from rljob_api.confidence import ROWS, STDERR
 from rljob_trainer.types import StepRecord
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,12 @@ class Console:
         elif brief:
             log.info("step %d: %s (%.1f s)", record.step, brief, record.timing["total"])
         for name, metrics in record.validation.items():
-            log.info("step %d, %s: %s", record.step, name, ", ".join(f"{k} {v:.4g}" for k, v in metrics.items()))
+            log.info("step %d, %s: %s", record.step, name, in_a_line(metrics))
 
     def close(self) -> None:
         self._exits.close()
+
+
+def in_a_line(metrics: dict[str, float]) -> str:
+    shown = (name for name in metrics if name != ROWS and not name.endswith(STDERR))
+    return ", ".join(f"{name} {metrics[name]:.4g}" for name in shown)

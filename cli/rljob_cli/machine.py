@@ -1,0 +1,140 @@
+"""One attempt of a job on this machine: its trainer, and the vLLM servers beside it."""
+
+import json
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob_api import InputError, Report, RLJob, Spec, pod
+from rljob_api.errors import JobError
+from rljob_cli.local import as_in_manifest, relative_to
+from rljob_cli.spending import counting
+from rljob_trainer.generation.process import ServerProcess
+from rljob_trainer.generation.server import TEACHER_ARGUMENT
+from rljob_trainer.runtime.launch import launch
+from rljob_trainer.runtime.pod_context import PodContext
+from rljob_trainer.runtime.processes import LOOPBACK_ONLY, free_port
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """It runs one attempt of a job at a time."""
+
+    base: Path  # where the manifest's relative paths start
+    output: Path  # the folder that has those of a chain's jobs
+    scratch: Path  # has maps/, with the ConfigMaps, and models/, with those of the jobs that have ended
+    metrics_port: int | None
+
+    def run(self, job: RLJob, folder: Path) -> Report:
+        spec = relative_to(job.spec, self.base)
+        spec = spec.with_vllm_replicas(spec.generation.replicas)
+        spec = spec.replace(generation=spec.generation.replace(autoscale=None))
+        if spec.vllm_replicas and spec.trainer.gpus:
+            spec = on_gpus(spec, _gpu_count())
+        file = Path(tempfile.mkdtemp(dir=self.scratch), "attempt.json")
+        with counting(spec, folder, file.with_name(pod.ALLOWANCE)):
+            report = _run_one(job.replace(spec=spec), folder, file, self)
+        return report.replace(message=report.message and as_in_manifest(report.message, self.scratch / "maps"))
+
+
+def on_gpus(spec: Spec, available: int) -> Spec:
+    """Colocates vLLM where there are GPUs for the trainer, and too few for its own servers beside them."""
+    training = spec.trainer.replicas * spec.trainer.gpus
+    generation = spec.generation
+    without_generation = training + (spec.teacher.gpus * spec.teacher_replicas if spec.teacher else 0)
+    wanted = without_generation + generation.replicas * generation.gpus
+    if not without_generation <= available < wanted:
+        return spec
+    if spec.trainer.gpus % generation.gpus:
+        raise InputError(f"The trainer and vLLM need {wanted} GPUs, and {available} are here. Lower generation.gpus.")
+    log.warning("The trainer and vLLM would need %d GPUs, and %d are here. They take turns instead.", wanted, available)
+    return spec.replace(generation=generation.replace(colocate=True, weight_transfer="volume"))
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _run_one(job: RLJob, folder: Path, file: Path, machine: Machine) -> Report:
+    spec = job.spec
+    file.write_text(json.dumps(job.to_json()))
+    variables = {
+        **LOOPBACK_ONLY,
+        **os.environ,
+        pod.JOB_FILE: str(file),
+        pod.REPORT_FILE: str(file.with_suffix(".report")),
+        pod.OUTPUT: str(folder),
+        pod.CONFIG_MAPS: str(machine.scratch / "maps"),
+        pod.REWARD_MODELS: str(machine.scratch / "models"),
+        pod.POLICY_RUNS: str(machine.output),
+        pod.CHECKED: str(folder / pod.JOB_RECORD),
+        pod.TOKEN: secrets.token_urlsafe(32),
+        pod.ADDRESS: "127.0.0.1",
+        pod.LEADER: f"127.0.0.1:{free_port()}",
+    }
+    if spec.resumed_job:
+        variables[pod.RESUME_FROM] = str(machine.output / spec.resumed_job)
+    crashed: list[str] = []
+    with ExitStack() as exits:
+        servers = (exits.enter_context(_vllm(spec, at, variables, crashed)) for at in range(spec.vllm_replicas))
+        variables[pod.GENERATION] = ",".join(servers)
+        teachers = (exits.enter_context(_teacher(spec, at, variables, crashed)) for at in range(spec.teacher_replicas))
+        variables[pod.TEACHER] = ",".join(teachers)
+        if machine.metrics_port:
+            variables[pod.PORT] = str(machine.metrics_port)
+        try:
+            report = launch(PodContext(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
+        except KeyboardInterrupt:
+            if not crashed:
+                raise
+    if crashed:
+        raise JobError(crashed[0])
+    return report
+
+
+def _vllm(spec: Spec, index: int, variables: dict[str, str], crashed: list[str]) -> AbstractContextManager[str]:
+    """Starts one server, on the GPUs after the trainer's and the earlier servers'."""
+    first = spec.trainer.replicas * spec.trainer.gpus + index * spec.generation.gpus
+    return _watched(
+        ServerProcess(f"generation-{index}", variables, range(first, first + spec.generation.gpus)), crashed
+    )
+
+
+def _teacher(spec: Spec, index: int, variables: dict[str, str], crashed: list[str]) -> AbstractContextManager[str]:
+    """On the GPUs after those of all of `_vllm`'s."""
+    assert spec.teacher
+    gpus = spec.teacher.gpus
+    first = spec.trainer.replicas * spec.trainer.gpus + spec.vllm_replicas * spec.generation.gpus + index * gpus
+    return _watched(
+        ServerProcess(f"teacher-{index}", variables, range(first, first + gpus), [TEACHER_ARGUMENT]), crashed
+    )
+
+
+@contextmanager
+def _watched(server: ServerProcess, crashed: list[str]) -> Iterator[str]:
+    """Its address. If it ends by itself, `crashed` gets the cause."""
+    leaving = threading.Event()
+
+    def watch() -> None:
+        server.process.wait()
+        if not leaving.is_set() and not crashed:
+            crashed.append(str(server.failure()))
+            os.kill(os.getpid(), signal.SIGINT)  # the trainer saves and stops, rather than wait for it
+
+    threading.Thread(target=watch, daemon=True).start()
+    with closing(server):
+        try:
+            yield server.address
+        finally:
+            leaving.set()

@@ -1,0 +1,53 @@
+"""The GPU-seconds of `rljob run`, which are kept in the run folder as the operator keeps them in the status."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rljob_api import Spec
+from rljob_api.spending import Allowance
+from rljob_trainer.runs.disk import read_json, write_json
+
+log = logging.getLogger(__name__)
+RECORD = "spending.json"
+RECORD_SECONDS = 10  # the most that a crash leaves uncounted
+
+
+def spent_in(run: Path) -> int:
+    return int(read_json(run / RECORD)["gpuSeconds"]) if (run / RECORD).exists() else 0
+
+
+@contextmanager
+def counting(spec: Spec, run: Path, allowance_file: Path) -> Iterator[None]:
+    """Around one attempt, whose trainer is told how long the budget lasts."""
+    if not spec.gpus:
+        if spec.budget:
+            log.warning("This job uses no GPU, so it spends nothing of its budget.")
+        yield
+        return
+    before = spent_in(run)
+    start = time.time()
+    if spec.budget:
+        until = start + (spec.budget.gpu_seconds - before) / spec.gpus
+        allowance_file.write_text(json.dumps(Allowance(until=int(until)).to_json()))
+    has_ended = threading.Event()
+
+    def record() -> None:
+        while True:
+            is_last = has_ended.wait(RECORD_SECONDS)
+            with suppress(OSError):  # the trainer explains a folder that cannot be written
+                write_json(run / RECORD, {"gpuSeconds": before + round(spec.gpus * (time.time() - start))})
+            if is_last:
+                return
+
+    recorder = threading.Thread(target=record, daemon=True)
+    recorder.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        recorder.join()

@@ -1,0 +1,114 @@
+"""From a sweep's parameters to the RLJobs of its trials."""
+
+import copy
+import json
+import math
+import random
+
+from pydantic import ValidationError
+
+from rljob_api.base import Json
+from rljob_api.errors import InputError
+from rljob_api.job import API_VERSION, Metadata, RLJob, Spec
+from rljob_api.manifest import explain, without_nulls
+from rljob_api.paths import set_path
+from rljob_api.stop_rule import goal_of
+from rljob_api.sweep import MAX_TRIALS, RLSweep, SweepSpec, Trial
+
+MAX_PARAMETERS_KIB = 512  # of all trials together, since the status holds them
+MAX_PATH = 200
+# Trials must be judged alike, and the sweep itself sets the others.
+_COMMON = ("stop", "data.validation", "export", "budget", "suspend", "suspendAtStep", "ttlSecondsAfterFinished")
+
+
+def trials_of(sweep: RLSweep) -> list[Trial]:
+    """It raises an InputError unless each of them is a valid job."""
+    spec = sweep.spec
+    combinations = combinations_of(spec)
+    for parameters in combinations:
+        _check(spec.template, parameters)
+    for path, values in spec.parameters.items():
+        for value in values:
+            if all(parameters[path] != value for parameters in combinations):
+                _check(spec.template, {path: value}, is_whole=False)
+    return [
+        Trial(name=f"{sweep.metadata.name}-{folder_of(number)}", parameters=parameters)
+        for number, parameters in enumerate(combinations)
+    ]
+
+
+def folder_of(number: int) -> str:
+    return f"trial-{number}"
+
+
+def combinations_of(spec: SweepSpec) -> list[Json]:
+    """By paths in alphabetical order, as the API server keeps them. The last path varies fastest."""
+    parameters = dict(sorted(spec.parameters.items()))
+    count = math.prod(map(len, parameters.values()))
+    if count > MAX_TRIALS and not spec.max_trials:
+        raise InputError(f"parameters has {count} combinations, and {MAX_TRIALS} trials are the most. Set maxTrials.")
+
+    def combination(number: int) -> Json:
+        chosen = {}
+        for path, values in reversed(parameters.items()):
+            number, place = divmod(number, len(values))
+            chosen[path] = values[place]
+        return dict(reversed(chosen.items()))
+
+    drawn = random.Random(spec.template.seed).sample(range(count), min(count, spec.max_trials or count))
+    combinations = list(map(combination, sorted(drawn)))
+    if sum(len(json.dumps(each, default=str)) for each in combinations) > MAX_PARAMETERS_KIB * 1024:
+        raise InputError(f"parameters: the values of all trials may have {MAX_PARAMETERS_KIB} KiB together, as JSON.")
+    return combinations
+
+
+def job_of(sweep: RLSweep, trial: Trial) -> RLJob:
+    """Without export and stop.required, which are about the sweep as a whole."""
+    spec = _with_values(sweep.spec.template, trial.parameters)
+    return RLJob(
+        api_version=API_VERSION,
+        kind="RLJob",
+        metadata=Metadata(name=trial.name, namespace=sweep.metadata.namespace),
+        spec=spec.replace(export=None, stop=spec.stop and spec.stop.replace(required=False)),
+    )
+
+
+def in_words(parameters: Json) -> str:
+    return ", ".join(f"{path:.80}={json.dumps(value, default=str):.60}" for path, value in parameters.items())
+
+
+def _with_values(template: Spec, parameters: Json) -> Spec:
+    fields = template.to_json()
+    for path, value in parameters.items():
+        try:
+            set_path(fields, path.removeprefix("spec."), copy.deepcopy(value))
+        except LookupError:
+            raise InputError(f"parameters: the template has no place {path}.") from None
+    return Spec.model_validate(without_nulls(fields), by_name=False)
+
+
+def _check(template: Spec, parameters: Json, *, is_whole: bool = True) -> None:
+    """Of a part of a combination, the rules that span several fields need not hold."""
+    if max(map(len, parameters)) > MAX_PATH:
+        raise InputError(f"parameters: a path may have at most {MAX_PATH} characters.")
+    try:
+        spec = _with_values(template, parameters)
+    except ValidationError as error:
+        if is_whole or any(fault["type"] != "value_error" for fault in error.errors()):
+            raise InputError(f"parameters: with {in_words(parameters)}: {explain(error, Spec)}") from None
+        return
+    except (RecursionError, ValueError):
+        raise InputError(f"parameters: with {in_words(parameters)}, the job is too deep or too large.") from None
+    for path in _COMMON:
+        if _at(spec, path) != _at(template, path):
+            raise InputError(f"parameters: with {in_words(parameters)}: {path} must be the same for all trials.")
+    if goal_of(spec) != goal_of(template):
+        raise InputError(f"parameters: with {in_words(parameters)}, a trial has another metric. Set stop.metric.")
+
+
+def _at(spec: Spec, path: str) -> object:
+    node = spec.to_json()
+    *parents, last = path.split(".")
+    for key in parents:
+        node = node[key]
+    return node.get(last)

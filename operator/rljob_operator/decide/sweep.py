@@ -1,0 +1,193 @@
+"""What a sweep's status and its trials' RLJobs should be, as a function of those RLJobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rljob_api import InputError, RLJob, RLSweep, race
+from rljob_api.base import Json
+from rljob_api.job import API_VERSION
+from rljob_api.spending import SECONDS_AN_HOUR, Budget
+from rljob_api.stop_rule import ENDINGS
+from rljob_api.sweep import SweepStatus, Trial
+from rljob_api.trials import combinations_of, job_of, trials_of
+from rljob_operator.decide.conditions import in_phase
+from rljob_operator.decide.export import EXPORT_FAILED
+from rljob_operator.decide.kueue import QUEUE_LABEL
+from rljob_operator.decide.lifecycle import is_held
+from rljob_operator.decide.observed import SWEEP, Reason
+
+MAX_TRIAL_MESSAGE = 500
+Jobs = Mapping[str, RLJob]  # those that the sweep owns, by name
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    """What should be true of a sweep. Carrying it out twice does no harm."""
+
+    status: SweepStatus
+    edits: Mapping[str, Json] = field(default_factory=dict)  # merge patches of trials' specs, in the order to make them
+    created: Sequence[Json] = ()
+
+
+def decide_sweep(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None = None) -> SweepPlan:
+    """`refusal` is the API server's answer to the last write."""
+    spec = sweep.spec
+    status = sweep.status
+    if sweep.metadata.deletion_timestamp or status.finished:
+        return SweepPlan(status)
+    if not status.trials:
+        try:
+            status = race.begun(spec, trials_of(sweep)).replace(conditions=status.conditions)
+        except InputError as error:
+            return SweepPlan(in_phase(status, "Failed", Reason(error.reason, str(error)), now))
+    seen = [_as_seen(trial, jobs.get(trial.name)) for trial in status.trials or []]
+    status = race.advanced(spec, status.replace(trials=seen, observed_generation=sweep.metadata.generation))
+    sweep = sweep.replace(status=status)
+    orders = _orders(sweep, jobs)
+    edits = {name: edit for name, order in orders.items() if name in jobs and (edit := _edit(jobs[name], order))}
+    created = [_body(sweep, trial, orders[trial.name]) for trial in seen if trial.name in orders.keys() - jobs.keys()]
+    return SweepPlan(_in_its_phase(sweep, jobs, now, refusal), edits, created)
+
+
+def _as_seen(trial: Trial, job: RLJob | None) -> Trial:
+    if not job:
+        if trial.state in ("Waiting", "Dropped", "Failed"):
+            return trial
+        return trial.replace(state="Failed", reason="Deleted", message="Its RLJob was deleted.")
+    status = job.status
+    trial = race.with_progress(trial, status).replace(
+        paused_at=status.suspended_at_step or trial.paused_at,
+        gpu_seconds=status.gpu_seconds or 0,
+        idle_share=status.idle_share or 0,
+    )
+    if end := status.finished and status.condition(str(status.phase)):
+        trial = trial.replace(reason=end.reason, message=end.message[:MAX_TRIAL_MESSAGE])
+    if trial.state == "Dropped":
+        return trial
+    if not _is_at_rest(job):
+        return trial.replace(state="Running")
+    return trial.replace(state={"Complete": "Ended", "Failed": "Failed"}.get(str(status.phase), "Paused"))
+
+
+def _is_at_rest(job: RLJob) -> bool:
+    """It holds no GPU, and will take none unless it is edited."""
+    account = job.status.gpu_account
+    return not (account and account.gpus) and (job.status.finished or (is_held(job) and job.status.holds("Suspended")))
+
+
+def _orders(sweep: RLSweep, jobs: Jobs) -> dict[str, Json]:
+    """For each trial that exists or is to, the fields of its spec that the sweep sets. Suspensions come first."""
+    spec = sweep.spec
+    status = sweep.status
+    waiting = race.to_run(spec, status)
+    leaving = sum(trial.state == "Running" and trial not in waiting for trial in status.trials or [])
+    chosen = {trial.name: trial for trial in waiting[: max(spec.parallelism - leaving, 0)]}
+    unfinished = [name for name, job in jobs.items() if not job.status.finished]
+    orders: dict[str, Json] = {name: {"suspend": True} for name in unfinished if name not in chosen}
+    keeps_shares = _adds_up(sweep, jobs, chosen)
+    for name, trial in chosen.items():
+        budget = jobs[name].spec.budget if keeps_shares else race.budget_of(spec, status, trial, len(chosen))
+        orders[name] = {
+            "suspend": False,
+            "suspendAtStep": status.compared_at_step,
+            "budget": budget and budget.to_json(),
+        }
+    if winner := _winner(sweep, jobs):
+        orders[winner.metadata.name] = _last_orders(sweep, winner)
+    return orders
+
+
+def _adds_up(sweep: RLSweep, jobs: Jobs, chosen: Mapping[str, Trial]) -> bool:
+    """Whether the chosen trials' budgets, and what the others have spent, make the sweep's budget."""
+    shares = [job.spec.budget for name, job in jobs.items() if name in chosen and job.spec.budget]
+    if not sweep.spec.budget or len(shares) < len(chosen):
+        return False
+    others = sum(trial.gpu_seconds for trial in sweep.status.trials or [] if trial.name not in chosen)
+    return abs(others + sum(share.gpu_seconds for share in shares) - sweep.spec.budget.gpu_seconds) < 0.5
+
+
+def _winner(sweep: RLSweep, jobs: Jobs) -> RLJob | None:
+    status = sweep.status
+    return jobs.get(status.best.trial) if status.best and status.ending and status.ending.reason in ENDINGS else None
+
+
+def _last_orders(sweep: RLSweep, winner: RLJob) -> Json:
+    """One that was paused when the budget ran out is given none, and so ends as it is, with no pod."""
+    export = sweep.spec.template.export
+    orders: Json = {"export": export.to_json()} if export and not winner.spec.export else {}
+    if not winner.status.finished and not winner.status.ending:
+        spent = Budget(gpu_hours=(winner.status.gpu_seconds or 0.5) / SECONDS_AN_HOUR)
+        orders |= {"budget": spent.to_json(), "suspend": False}  # a suspended job would not export
+    return orders
+
+
+def _edit(job: RLJob, order: Json) -> Json:
+    present = job.spec.to_json()
+    return {name: value for name, value in order.items() if present.get(name) != value}
+
+
+def _body(sweep: RLSweep, trial: Trial, order: Json) -> Json:
+    metadata = sweep.metadata
+    owner = {"apiVersion": API_VERSION, "kind": sweep.kind, "name": metadata.name, "uid": metadata.uid}
+    queue = {label: value for label, value in metadata.labels.items() if label == QUEUE_LABEL}
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "RLJob",
+        "metadata": {
+            "name": trial.name,
+            "namespace": metadata.namespace,
+            "labels": {SWEEP: metadata.name} | queue,
+            "ownerReferences": [owner | {"controller": True}],
+        },
+        "spec": job_of(sweep, trial).spec.to_json() | {name: value for name, value in order.items() if value},
+    }
+
+
+def _in_its_phase(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None) -> SweepStatus:
+    status = sweep.status
+    running = [trial.name for trial in status.trials or [] if trial.state == "Running"]
+    if status.ending:
+        return _concluded(sweep, jobs, now, Reason(status.ending.reason, status.ending.message))
+    if sweep.spec.suspend:
+        why = Reason("Suspending", "Trials are saving their work.") if running else None
+        return in_phase(status, "Suspended", why or Reason("Suspended", "No trial holds a pod."), now)
+    step = status.compared_at_step
+    goal = f"step {step}, where they are compared" if step else "their end"
+    racing = Reason("Racing", f"Trials are training to {goal}.{_ignored_edit(sweep)}")
+    stalls = (
+        Reason(cause.reason, f"{name}: {cause.message}")
+        for name in running
+        if (cause := jobs[name].status.condition("Stalled")) and cause.status == "True"
+    )
+    return in_phase(status, "Running", racing, now, refusal or next(stalls, None))
+
+
+def _ignored_edit(sweep: RLSweep) -> str:
+    """The API server cannot refuse one."""
+    try:
+        is_same = combinations_of(sweep.spec) == [trial.parameters for trial in sweep.status.trials or []]
+    except InputError:
+        is_same = False
+    return "" if is_same else " The edit of parameters has no effect: create another RLSweep."
+
+
+def _concluded(sweep: RLSweep, jobs: Jobs, now: float, why: Reason) -> SweepStatus:
+    """Only once every trial is at rest, so that the costs are final."""
+    status = sweep.status
+    winner = _winner(sweep, jobs)
+    exports = sweep.spec.template.export and why.reason in ENDINGS and status.best
+    if not all(_is_at_rest(job) for job in jobs.values() if job is not winner):
+        return in_phase(status, "Running", Reason("Ending", f"{why.message} The others are saving their work."), now)
+    if winner and (not _is_at_rest(winner) or not winner.status.finished or (exports and _has_yet_to_export(winner))):
+        return in_phase(status, "Running", Reason("Exporting" if exports else "Ending", why.message), now)
+    if exports and not (winner and winner.status.exported_to):
+        failure = winner and winner.status.condition("Failed")
+        cause = failure.message if failure else "Its RLJob was deleted."
+        return in_phase(status, "Failed", Reason(EXPORT_FAILED, f"{why.message} {cause}"), now)
+    if winner and winner.status.exported_to:
+        why = Reason(why.reason, f"{why.message} The model is in {winner.status.exported_to}.")
+    return in_phase(status, "Complete" if why.reason in ENDINGS and status.best else "Failed", why, now)
+
+
+def _has_yet_to_export(job: RLJob) -> bool:
+    return job.status.phase == "Complete" and not job.status.exported_to

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rljob_api import InputError, RLSweep, race
+from rljob_api.manifest import parse, read_manifest, to_yaml
+from rljob_api.trials import job_of, trials_of
+from tests.api.refusals import ACCURACY, job
+from tools.tiny import sweep_of
+
+
+def sweep(parameters, template=None, **fields):
+    return parse(RLSweep, sweep_of(job(**{"stop": ACCURACY, "maxSteps": 100} | (template or {})), parameters, **fields))
+
+
+def test_trials_are_the_grid_and_a_path_may_lead_into_a_list_or_to_nothing():
+    grid = sweep({"spec.rewards[0].weight": [1, 2], "model.lora": [None, {"rank": 4}]}, {"export": {"uri": "out"}})
+    specs = [job_of(grid, trial).spec for trial in trials_of(grid)]
+    assert [(spec.model.lora and spec.model.lora.rank, spec.rewards[0].weight) for spec in specs] == [
+        (None, 1),
+        (None, 2),
+        (4, 1),
+        (4, 2),
+    ]
+    assert {spec.export for spec in specs} == {None}
+
+
+def test_max_trials_draws_from_a_grid_of_any_size_whatever_the_order_of_its_paths():
+    paths = ["seed", "backoffLimit", "logging.samples", "optimizer.warmupSteps", "checkpoint.keepBest"]
+    drawn = [trials_of(sweep(dict.fromkeys(order, list(range(64))), maxTrials=9)) for order in (paths, paths[::-1])]
+    assert drawn[0] == drawn[1]
+    assert len({json.dumps(trial.parameters) for trial in drawn[0]}) == 9
+
+
+@pytest.mark.parametrize(
+    ("parameters", "fields", "words"),
+    [
+        ({"optimizer.learningRat": [0.1]}, {}, "did you mean learningRate"),
+        ({"optimizer.learningRate": [0.1, -1]}, {}, "learningRate=-1: optimizer.learningRate: Input should be"),
+        ({"optimizer.learningRate": [0.1, "fast"]}, {}, "valid number"),
+        ({"seed": [*range(60), -1]}, {"maxTrials": 1}, "seed=-1"),
+        ({"rewards[3].weight": [1]}, {}, "no place rewards"),
+        ({"seed.x": [1]}, {}, "no place seed.x"),
+        ({"": [1]}, {}, "unknown field"),
+        ({"a." * 3000: [1]}, {}, "at most 200"),
+        ({"generation.colocate": [False, True]}, {}, "needs the vllm engine"),
+        ({"stop.threshold": [0.5, 0.1]}, {}, "stop must be the same"),
+        ({"data.validation[0].limit": [3]}, {}, "data.validation must be the same"),
+        ({"seed": list(range(64)), "maxSteps": [5, 6, 7]}, {}, "192 combinations"),
+        ({"data.systemPrompt": ["a" * 60000], "seed": list(range(10))}, {}, "512 KiB"),
+    ],
+)
+def test_a_wrong_path_or_value_is_refused_with_its_cause(parameters, fields, words):
+    with pytest.raises(InputError, match=words):
+        trials_of(sweep(parameters, **fields))
+
+
+def test_a_setting_goes_to_the_sweep_or_to_its_template(tmp_path):
+    (tmp_path / "a.yaml").write_text(to_yaml(job("first"), sweep_of(job(), {"seed": [1]})))
+    manifest = read_manifest(tmp_path / "a.yaml", ["spec.maxSteps=7", "spec.parallelism=3"])
+    (read,) = manifest.sweeps
+    assert (manifest.jobs[0].spec.max_steps, read.spec.template.max_steps, read.spec.parallelism) == (7, 7, 3)
+
+
+def run_race(rates, fails_at=None, direction="AtLeast", threshold=1, **halving):
+    """A trial's accuracy is its rate times its step. It returns the last status."""
+    stop = ACCURACY | {"threshold": threshold, "direction": direction}
+    racing = sweep({"seed": list(range(len(rates)))}, {"stop": stop}, halving=halving or None)
+    status = race.advanced(racing.spec, race.begun(racing.spec, trials_of(racing)))
+    while not status.ending:
+        trial = race.to_run(racing.spec, status)[0]
+        number = trial.parameters["seed"]
+        goal = min(status.compared_at_step or 100, 100)
+        assert goal > trial.step, "it is never started in vain"
+        for step in range(trial.step + 1, goal + 1):
+            value = rates[number] * step
+            trial = trial.replace(step=step, paused_at=step, value=value, best_value=value, state="Paused")
+            if step == (fails_at or {}).get(number):
+                trial = trial.replace(state="Failed", reason="Diverged", message="Too fast.")
+            elif direction == "AtLeast" and value >= threshold:
+                trial = trial.replace(state="Ended", reason="ThresholdReached")
+            elif step == 100:
+                trial = trial.replace(state="Ended", reason="MaxStepsReached")
+            if trial.is_over:
+                break
+        status = race.advanced(racing.spec, race.with_trials(status, [trial]))
+    return status
+
+
+def steps(status):
+    return [trial.step for trial in status.trials]
+
+
+def test_trials_are_halved_at_growing_steps_and_the_first_to_reach_the_threshold_ends_all():
+    status = run_race([0.001, 0.02, 0.004, 0.01, 0.002, 0.003], firstStep=2)
+    assert steps(status) == [2, 50, 4, 8, 2, 2]
+    assert (status.ending.reason, status.best.trial, status.best.parameters) == (
+        "ThresholdReached",
+        "tiny-trial-1",
+        {"seed": 1},
+    )
+    assert steps(run_race([0.001, 0.5, 0.004], firstStep=2)) == [2, 2, 0]
+
+
+def test_less_may_be_better_and_without_halving_all_run_to_their_end():
+    assert steps(run_race([0.002, 0.001], direction="AtMost", threshold=0, firstStep=5)) == [5, 100]
+    status = run_race([0.001, 0.003, 0.002])
+    assert (steps(status), status.ending.reason, status.best.value) == ([100] * 3, "MaxStepsReached", 0.3)
+
+
+def test_the_runner_up_goes_on_when_the_leader_fails_and_a_sweep_fails_only_with_all_its_trials():
+    status = run_race([0.001, 0.02, 0.004, 0.01], {1: 20}, firstStep=2)
+    assert (steps(status), status.best.trial) == ([2, 20, 2, 100], "tiny-trial-3")
+    status = run_race([0.001, 0.002], {0: 9, 1: 9}, firstStep=2)
+    assert (status.ending.reason, status.best) == ("TrialsFailed", None)
+    assert "Too fast." in status.ending.message
+
+
+@given(
+    st.lists(st.floats(0, 0.009), min_size=1, max_size=20, unique=True),
+    st.integers(1, 99),
+    st.floats(0.01, 0.99),
+)
+def test_any_halving_ends_and_keeps_the_best_of_curves_that_never_cross(rates, first_step, keep):
+    assert run_race(rates, firstStep=first_step, keep=keep).best.value == max(rates) * 100

@@ -10,6 +10,7 @@ import pytest
 from rljob_operator.decide.observed import to_seconds
 from tests.cluster.dashboards import check_dashboards
 from tests.cluster.space import condition, idle_job
+from tests.helpers import code_map, python_reward
 from tools.cluster.cluster import CommandFailed
 from tools.cluster.process import wait_until
 from tools.programs import program
@@ -113,3 +114,20 @@ def test_a_sweep_with_a_wrong_path_starts_no_trial_and_only_some_of_its_fields_c
     space.kubectl("patch", "rlsweep", "tiny", "--type=merge", '-p={"spec": {"parallelism": 2, "suspend": true}}')
     with pytest.raises(CommandFailed, match="template cannot be edited"):
         space.kubectl("patch", "rlsweep", "tiny", "--type=merge", '-p={"spec": {"template": {"seed": 2}}}')
+
+
+@pytest.mark.long
+def test_a_vllm_replica_is_added_for_a_trainer_that_waits_and_removed_when_it_does_not_help(local, space, model):
+    """It waits for a slow reward."""
+    slow = code_map("import asyncio\nasync def slow(completions):\n    await asyncio.sleep(4)\n    return [0] * 16\n")
+    settings = {"grpo": {"maxStaleness": 1}, "validation": {"everySteps": 10**6}, "maxSteps": 10**6}
+    generation = {"engine": "vllm", "autoscale": {"maxReplicas": 2}}
+    rewards = [{"exactMatch": {}}, python_reward("slow")]
+    space.apply(slow, policy_job(model, generation=generation, rewards=rewards, **settings))
+    space.until(lambda job: job["status"]["generationReplicas"] == 2, seconds=400)
+    step = space.until(lambda job: job["status"]["generationReplicas"] == 1, seconds=400)["status"]["step"]
+    space.edit(maxSteps=step + 4)
+    job = space.until_reason("MaxStepsReached")
+    rollouts = [line["rollout"] for line in space.lines(job)[1:]]
+    assert (job["status"]["attempts"], {(each["groups"], each["error_rate"]) for each in rollouts}) == (1, {(8, 0)})
+    assert max(len(each["tokens_by_worker"]) for each in rollouts) == 2

@@ -22,7 +22,6 @@ from tools.programs import install
 from tools.tiny import policy_job
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS_A_STEP = 4
 STEPS_OF_OTHER_SPLITS = 4
 
 
@@ -35,9 +34,9 @@ def rows_of(kind: str, file: str, count: int) -> list[Json]:
     return [{"prompt": row.prompt_text, "chosen": row.answer, "rejected": other.answer} for row, other in following]
 
 
-def compare(kind: str, file: str, steps: int, splits: list[int], dtype: str) -> Json:
+def compare(kind: str, file: str, steps: int, splits: list[int], dtype: str, rows_a_step: int) -> Json:
     """TRL runs all steps at the split that is fastest over a few."""
-    rows = rows_of(kind, file, steps * ROWS_A_STEP)
+    rows = rows_of(kind, file, steps * rows_a_step)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.json").write_text(json.dumps(rows))
         document = policy_job(
@@ -50,7 +49,7 @@ def compare(kind: str, file: str, steps: int, splits: list[int], dtype: str) -> 
             optimizer={"learningRate": 1e-5 if kind == "sft" else 1e-6},
             maxSteps=steps,
             trainer={"gpus": int(torch.cuda.is_available())},
-            **{kind: {"samplesPerStep" if kind == "sft" else "pairsPerStep": ROWS_A_STEP}},
+            **{kind: {"samplesPerStep" if kind == "sft" else "pairsPerStep": rows_a_step}},
         )
         spec = parse_job(document).spec
         ours = run_rljob(parse_job(document))
@@ -60,7 +59,7 @@ def compare(kind: str, file: str, steps: int, splits: list[int], dtype: str) -> 
         row["prompt"] = renderer.render([{"role": "user", "content": row["prompt"]}], "a row", for_reply=True)
     settings = {"precompute_ref_log_probs": True} if kind == "dpo" else {}
     short = spec.replace(max_steps=STEPS_OF_OTHER_SPLITS)
-    first_rows = {"train": rows[: STEPS_OF_OTHER_SPLITS * ROWS_A_STEP]}
+    first_rows = {"train": rows[: STEPS_OF_OTHER_SPLITS * rows_a_step]}
     split = min(splits, key=lambda split: run_trl_on(short, Peer(split, settings), first_rows).step_seconds)
     theirs = run_trl_on(spec, Peer(split, settings), {"train": rows})
     gaps = [abs(a["train"]["loss"] - b["train"]["loss"]) for a, b in zip(ours.lines, theirs.lines, strict=True)]
@@ -83,10 +82,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--splits", type=int, nargs="+", default=[1, 2, 4], help="TRL's micro-batch sizes")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--rows-a-step", type=int, default=4)
     options = parser.parse_args()
     install(["trl"])
     for kind in options.kinds:
-        print(json.dumps(compare(kind, options.rows, options.steps, options.splits, options.dtype)), flush=True)
+        result = compare(kind, options.rows, options.steps, options.splits, options.dtype, options.rows_a_step)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

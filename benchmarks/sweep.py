@@ -21,11 +21,12 @@ def main() -> int:
     parser.add_argument("manifest", type=Path, metavar="MANIFEST")
     parser.add_argument("--first-step", type=int, default=2)
     parser.add_argument("--keep", type=float, default=0.34)
+    parser.add_argument("--rates", type=float, nargs=6, default=RATES)
     options = parser.parse_args()
     (job,) = read_manifest(options.manifest).jobs
     job = job.replace(spec=relative_to(job.spec, options.manifest.resolve().parent))
     halving = {"firstStep": options.first_step, "keep": options.keep}
-    sweep = sweep_of(job.to_json(), {"optimizer.learningRate": RATES}, halving=halving)
+    sweep = sweep_of(job.to_json(), {"optimizer.learningRate": options.rates}, halving=halving)
     maps = [document for document in read_documents(options.manifest) if document["kind"] == "ConfigMap"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sweep.yaml").write_text(to_yaml(sweep, *maps))
@@ -34,7 +35,7 @@ def main() -> int:
             status = rljob(["run", f"{folder}/sweep.yaml", "--output", f"{folder}/out"])
         result = json.loads(Path(folder, "out/result.json").read_text())
     steps = {trial["name"]: trial["step"] for trial in result["trials"]}
-    all_six = len(RATES) * steps[result["best"]["trial"]]
+    all_six = len(steps) * steps[result["best"]["trial"]]
     report = {"reason": result["reason"], "best": result["best"], "steps": list(steps.values()), "all_six": all_six}
     print(json.dumps(report | {"share": round(sum(steps.values()) / all_six, 2), "s": round(time.monotonic() - start)}))
     return status

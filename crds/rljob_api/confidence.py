@@ -28,7 +28,7 @@ def rows_to_prove(share: float, confidence: float) -> int:
 def _reach(value: float, stderr: float, rows: int, z: float) -> float:
     """From the value to its bound: Wilson's where each row is 0 or 1, and else Student's."""
     # Only rows of 0 and 1 have so much variance for their mean.
-    if 0 <= value <= 1 and math.isclose(stderr**2 * (rows - 1), value * (1 - value), abs_tol=1e-12):
+    if 0 <= value <= 1 and math.isclose(stderr * stderr * (rows - 1), value * (1 - value), abs_tol=1e-12):
         spread = z * math.sqrt(value * (1 - value) / rows + (z / rows) ** 2 / 4)
         return (value + z**2 / (2 * rows) + spread) / (1 + z**2 / rows) - value
     return _student(z, rows - 1) * stderr

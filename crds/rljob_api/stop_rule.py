@@ -18,6 +18,7 @@ BUDGET_EXHAUSTED = "BudgetExhausted"
 ENDINGS = (THRESHOLD_REACHED, MAX_STEPS_REACHED, NO_IMPROVEMENT, BUDGET_EXHAUSTED)  # of a run that has done its work
 SUSPENDED_AT_STEP = "SuspendedAtStep"
 THRESHOLD_MISSED = ThresholdMissed.reason  # what stop.required makes of all endings but the first
+MAX_ROWS = 2**40  # a report may say any number, and arithmetic on it must not overflow
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Goal:
         own = metrics.get(self.dataset, {})
         value = self.value(metrics)
         stderr = own.get(self.metric + STDERR, math.nan)
-        rows = int(own.get(ROWS, 0))
+        rows = int(min(own.get(ROWS, 0), MAX_ROWS))
         if not self.confidence or value is None or not math.isfinite(stderr) or rows < 2:
             return None
         limit = most_provable(rows, self.confidence) if self.metric in SHARES else math.inf

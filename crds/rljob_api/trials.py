@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import random
+from itertools import accumulate
 
 from pydantic import ValidationError
 
@@ -57,7 +58,8 @@ def combinations_of(spec: SweepSpec) -> list[Json]:
 
     drawn = random.Random(spec.template.seed).sample(range(count), min(count, spec.max_trials or count))
     combinations = list(map(combination, sorted(drawn)))
-    if sum(len(json.dumps(each, default=str)) for each in combinations) > MAX_PARAMETERS_KIB * 1024:
+    sizes = accumulate(len(json.dumps(each, default=str)) for each in combinations)
+    if any(size > MAX_PARAMETERS_KIB * 1024 for size in sizes):
         raise InputError(f"parameters: the values of all trials may have {MAX_PARAMETERS_KIB} KiB together, as JSON.")
     return combinations
 

@@ -101,3 +101,9 @@ def test_standard_errors_never_push_a_metric_out_of_a_termination_message():
     text = Report(step=1, validation=Validated(step=1, metrics=metrics)).to_termination_message()
     assert len(text) <= TERMINATION_MESSAGE_BYTES
     assert Report.model_validate_json(text).validation.metrics == dict.fromkeys(metrics, plain)
+
+
+@given(*[st.floats(allow_nan=False, allow_infinity=False)] * 3)
+def test_whatever_a_pod_reports_has_a_bound_or_none(value, stderr, rows):
+    metrics = {"held-out": {"accuracy": value, "accuracy_stderr": stderr, "rows": rows}}
+    assert (goal_of(spec(threshold=0.5, confidence=0.95)).bound(metrics) is None) == (rows < 2)

@@ -134,6 +134,18 @@ def test_a_refused_write_is_tried_again_and_a_broken_job_holds_up_no_other(statu
     }
 
 
+def test_jobs_are_served_where_nobody_has_applied_the_crd_of_sweeps():
+    class Older(FlakyApi):
+        def pages(self, kind, namespace, **query):
+            if kind == "RLSweep":
+                raise ApiError(404, "the server could not find the requested resource")
+            return super().pages(kind, namespace)
+
+    api = Older(409)
+    with Manager(api, Settings(image="a")):
+        assert wait_until(lambda: api.statuses.get("other"), "a status", 60)["phase"] == "Suspended"
+
+
 def test_healthz_fails_while_a_worker_hangs_and_names_it(monkeypatch):
     api = FlakyApi(503)
     released = threading.Event()

@@ -45,11 +45,13 @@ METRICS = st.dictionaries(
     st.sampled_from(["train", "rollout"]) | TEXT, st.dictionaries(TEXT, NUMBERS, max_size=3), max_size=2
 )
 REPORTS = objects(
-    reason=st.sampled_from(["ThresholdReached", "ThresholdMissed", "InvalidInput", "Interrupted"]) | TEXT,
+    reason=st.sampled_from(["ThresholdReached", "SuspendedAtStep", "InvalidInput", "Interrupted"]) | TEXT,
     step=NUMBERS,
     message=TEXT,
     checkpoint=TEXT,
     metrics=METRICS,
+    test=METRICS,
+    activity=objects(steps=NUMBERS, seconds=NUMBERS, waitingSeconds=NUMBERS),
     warnings=st.lists(TEXT, max_size=12),
     best=st.fixed_dictionaries({"step": NUMBERS, "value": NUMBERS, "checkpoint": TEXT}),
     validation=st.fixed_dictionaries({"step": NUMBERS, "metrics": METRICS}, optional={"value": NUMBERS}),

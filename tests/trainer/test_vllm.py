@@ -16,7 +16,7 @@ import requests
 from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
 
 from rljob_api import InputError, pod
-from rljob_cli import run as command
+from rljob_cli import machine
 from rljob_trainer.generation import driver, fleet, loaders
 from rljob_trainer.generation.engine import Request
 from rljob_trainer.generation.plugin.rljob_vllm.guard import Guard
@@ -64,8 +64,8 @@ def servers(model, tmp_path_factory):
 @pytest.fixture
 def borrow(servers, monkeypatch):
     def use(*names):
-        monkeypatch.setattr(command.secrets, "token_urlsafe", lambda _: TOKEN)
-        monkeypatch.setattr(command, "_vllm", lambda spec, at, *_: nullcontext(servers[names[at]].address))
+        monkeypatch.setattr(machine.secrets, "token_urlsafe", lambda _: TOKEN)
+        monkeypatch.setattr(machine, "_vllm", lambda spec, at, *_: nullcontext(servers[names[at]].address))
 
     return use
 
@@ -339,6 +339,25 @@ def test_sft_validates_with_vllm(runner, model, borrow):
     stop = {"metric": "accuracy", "threshold": 0.7}
     settings = {"generation": VLLM, "rewards": [{"exactMatch": {}}], "validation": {"everySteps": 10, "atStart": False}}
     assert runner(sft_job(model, stop=stop, maxSteps=100, **settings)).result["reason"] == "ThresholdReached"
+
+
+@pytest.mark.long
+def test_sft_wakes_a_colocated_vllm_only_to_validate_and_to_test(runner, model, monkeypatch):
+    post, routes = Replica.post, []
+
+    async def spy(self, route, body=None, **query):
+        routes.append(route)
+        return await post(self, route, body, **query)
+
+    monkeypatch.setattr(Replica, "post", spy)
+    monkeypatch.setattr(orchestrator, "start_host", lambda *_: ThreadHost("orchestrator"))
+    settings = {"generation": VLLM | {"colocate": True}, "rewards": [{"exactMatch": {}}]}
+    document = sft_job(model, validation={"everySteps": 30}, maxSteps=60, **settings)
+    document["spec"]["data"]["test"] = document["spec"]["data"]["validation"]
+    run = runner(document)
+    assert run.result["test"] == run.result["validation"]
+    assert run.result["test"]["held-out"]["accuracy"] > 0.7 > run.lines[0]["validation"]["held-out"]["accuracy"]
+    assert routes.count("/sleep") == 4
 
 
 ULIMIT = (

@@ -79,9 +79,7 @@ def _orders(sweep: RLSweep, jobs: Jobs) -> dict[str, Json]:
     """For each trial that exists or is to, the fields of its spec that the sweep sets. Suspensions come first."""
     spec = sweep.spec
     status = sweep.status
-    waiting = race.to_run(spec, status)
-    leaving = sum(trial.state == "Running" and trial not in waiting for trial in status.trials or [])
-    chosen = {trial.name: trial for trial in waiting[: max(spec.parallelism - leaving, 0)]}
+    chosen = {trial.name: trial for trial in race.to_run(spec, status)[: spec.parallelism]}
     unfinished = [name for name, job in jobs.items() if not job.status.finished]
     orders: dict[str, Json] = {name: {"suspend": True} for name in unfinished if name not in chosen}
     keeps_shares = _adds_up(sweep, jobs, chosen)

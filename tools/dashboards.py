@@ -79,7 +79,7 @@ def _choice(label: str, series: str) -> Any:
 def _job() -> str:
     by_set = "dataset, metric"
     threshold = _last("rljob_stop_threshold", "dataset, metric")
-    watched = f"{_last('rljob_validation', by_set)} and {threshold}"
+    watched = f"{_last('rljob_validation', by_set)} and ({threshold} or {_last('rljob_stop_value', by_set)})"
     mismatch = _last("rljob_train_token_mult_prob_error")
     validation = 'max by (dataset, metric) (rljob_validation{{namespace="$namespace", rljob="$rljob", metric{}}})'
     quality = validation.format('!~"mean_tokens|rows|.+_stderr"')

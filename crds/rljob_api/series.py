@@ -29,11 +29,12 @@ def gauges(spec: Spec, step: int | None, last: Metrics, validation: Metrics) -> 
     for dataset, values in validation.items():
         for metric, value in values.items():
             yield "rljob_validation", {"dataset": dataset, "metric": metric}, value
-    if spec.stop and spec.stop.threshold is not None:
-        goal = goal_of(spec)
-        yield "rljob_stop_threshold", {"dataset": goal.dataset, "metric": goal.metric}, spec.stop.threshold
-        if (bound := goal.bound(validation)) is not None:
-            yield "rljob_stop_bound", {"dataset": goal.dataset, "metric": goal.metric}, bound
+    goal = goal_of(spec)
+    threshold = spec.stop.threshold if spec.stop else None
+    of_goal = {"value": goal.value(validation), "threshold": threshold, "bound": goal.bound(validation)}
+    for name, number in of_goal.items():
+        if number is not None:
+            yield f"rljob_stop_{name}", {"dataset": goal.dataset, "metric": goal.metric}, number
 
 
 def families(samples: Iterable[Gauge], kind: str = "gauge") -> list[Any]:

@@ -119,7 +119,9 @@ def test_a_sweep_with_a_wrong_path_starts_no_trial_and_only_some_of_its_fields_c
 @pytest.mark.long
 def test_a_vllm_replica_is_added_for_a_trainer_that_waits_and_removed_when_it_does_not_help(local, space, model):
     """It waits for a slow reward."""
-    slow = code_map("import asyncio\nasync def slow(completions):\n    await asyncio.sleep(4)\n    return [0] * 16\n")
+    slow = code_map(
+        "import asyncio\nasync def slow(completions):\n    await asyncio.sleep(4)\n    return [0] * len(completions)\n"
+    )
     settings = {"grpo": {"maxStaleness": 1}, "validation": {"everySteps": 10**6}, "maxSteps": 10**6}
     generation = {"engine": "vllm", "autoscale": {"maxReplicas": 2}}
     rewards = [{"exactMatch": {}}, python_reward("slow")]

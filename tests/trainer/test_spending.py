@@ -91,7 +91,7 @@ def test_a_step_is_begun_only_if_it_and_all_after_it_can_be_paid_for(monkeypatch
     clock = [0]
     monkeypatch.setattr(time, "time", lambda: clock[0])
     monkeypatch.setattr(DataSummary, "rows", lambda _, split: {"set": 100 if split == "validation" else 300})
-    budget = Budget(lambda: Allowance(until=1000), 0, 2_000_000_000, DataSummary([], []))
+    budget = Budget(lambda: Allowance(until=1000), 0, lambda: 10, DataSummary([], []))
     for work, seconds in (("step", 500), ("step", 30), ("validation", 10), ("step", 40), ("step", 20)):
         with budget.timing(work):
             clock[0] += seconds

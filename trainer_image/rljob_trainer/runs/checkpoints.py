@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
@@ -70,6 +71,7 @@ class Checkpoints:
         self._memory_limit = memory_limit
         self._newest = -1
         self._writing: Future[None] | None = None
+        self.write_seconds: float | None = None  # of the last checkpoint, from its start to its commit
 
     def steps(self) -> list[int]:
         return saved_steps(self._run)
@@ -115,6 +117,7 @@ class Checkpoints:
             self._world.on_leader(lambda: state.write(self._path(step)))
             return
         self._newest = step
+        start = time.monotonic()
         tensors = learner.state()
         copied = not last and self._has_room_for(tensors, learner)
         if copied:
@@ -126,7 +129,12 @@ class Checkpoints:
         export.write_description(weights, self._renderer, draft / "model")
         if weights.adapter_config:
             export.write_adapter(weights, draft / "adapter")
-        self._writing = export.finish(self._run, then=lambda: self._commit(state, tensors, keep))
+
+        def commit() -> None:
+            self._commit(state, tensors, keep)
+            self.write_seconds = time.monotonic() - start
+
+        self._writing = export.finish(self._run, then=commit)
         if not copied:
             self.wait()
 

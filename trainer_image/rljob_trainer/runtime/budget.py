@@ -12,7 +12,7 @@ from rljob_trainer.data.datasets import DataSummary
 
 Work = Literal["step", "validation"]
 CAUTION = 1.25  # on every estimate
-SAVED_BYTES_A_SECOND = 200e6  # of a slow volume
+SAVED_BYTES_A_SECOND = 200e6  # of a slow volume, until a save has been timed
 REMEMBERED = 3  # times of each kind of work. The first step, which compiles, is soon forgotten
 
 
@@ -20,11 +20,15 @@ class Budget:
     """Each rank has one, and the leader's counts."""
 
     def __init__(
-        self, allowance: Callable[[], Allowance | None], started: float, checkpoint_bytes: int, data: DataSummary
+        self,
+        allowance: Callable[[], Allowance | None],
+        started: float,
+        save_seconds: Callable[[], float],
+        data: DataSummary,
     ) -> None:
         self._allowance = allowance
         self._started = started
-        self._save_seconds = checkpoint_bytes / SAVED_BYTES_A_SECOND
+        self._save_seconds = save_seconds
         self._validation_rows = sum(data.rows("validation").values())
         self._test_rows = sum(data.rows("test").values())
         self._seconds: dict[Work, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED))
@@ -40,7 +44,7 @@ class Budget:
         step = max(self._seconds["step"], default=0)
         validation = max(self._seconds["validation"], default=step if self._validation_rows else 0)
         test = validation * self._test_rows / self._validation_rows if self._validation_rows else 0
-        needed = validates_first * validation + step + validation + self._save_seconds + test
+        needed = validates_first * validation + step + validation + self._save_seconds() + test
         return time.time() + CAUTION * needed >= self._ends_at()
 
     def _ends_at(self) -> float:

@@ -28,7 +28,7 @@ from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runs.yardstick import Yardstick, measured_anew, yardstick_of
-from rljob_trainer.runtime.budget import Budget
+from rljob_trainer.runtime.budget import SAVED_BYTES_A_SECOND, Budget
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.preflight import describe_deciding, preflight
 from rljob_trainer.types import StepRecord
@@ -93,8 +93,9 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     context.begin_stage("opening the logs and trackers")
     sinks = _open_sinks(context, job.metadata.name, run_state, step)
     recorder = Recorder(context, run_state, sinks, checkpoints, learner, algorithm.state)
-    checkpoint_bytes = algorithm.models.plan.checkpoint_bytes
-    budget = Budget(context.pod_context.allowance, started, checkpoint_bytes, checked.data.summary)
+    slow_save = algorithm.models.plan.checkpoint_bytes / SAVED_BYTES_A_SECOND
+    allowance = context.pod_context.allowance
+    budget = Budget(allowance, started, lambda: checkpoints.write_seconds or slow_save, checked.data.summary)
     return Started(algorithm, recorder, budget, state.record)
 
 

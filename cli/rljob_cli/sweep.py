@@ -1,6 +1,5 @@
 """An RLSweep on this machine: one trial at a time, by the operator's own rules."""
 
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -61,7 +60,7 @@ def _resumed(sweep: RLSweep, folder: Path) -> SweepStatus:
         return race.begun(sweep.spec, trials)
     earlier = SweepStatus.model_validate(read_json(folder / STANDINGS))
     before = earlier.trials or []
-    if json.dumps([trial.parameters for trial in before]) != json.dumps([trial.parameters for trial in trials]):
+    if [trial.parameters for trial in before] != [trial.to_json()["parameters"] for trial in trials]:
         raise InputError(f"{folder} holds a sweep with other parameters. Use another folder.")
     again = [trial.replace(state="Paused", reason=None, message=None) for trial in before if trial.is_over]
     return race.with_trials(earlier, again).replace(ending=None)

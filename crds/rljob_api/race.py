@@ -97,6 +97,7 @@ def _halved(spec: SweepSpec, status: SweepStatus) -> SweepStatus:
     if not all(_has_arrived(trial, status) for trial in racing):
         return status
     kept = min(max(round(len(racing) * spec.halving.keep), 1), len(racing) - 1)
+    step = max(trial.paused_at for trial in racing)  # with resumeFrom, they may have begun past it
     later = min(max(round(step / spec.halving.keep), step + 1), MAX_STEP)
     status = with_trials(status, [trial.replace(state="Dropped") for trial in racing[kept:]])
     return status.replace(compared_at_step=later if kept > 1 else None)

@@ -125,3 +125,10 @@ def test_the_runner_up_goes_on_when_the_leader_fails_and_a_sweep_fails_only_with
 )
 def test_any_halving_ends_and_keeps_the_best_of_curves_that_never_cross(rates, first_step, keep):
     assert run_race(rates, firstStep=first_step, keep=keep).best.value == max(rates) * 100
+
+
+def test_trials_that_begin_past_the_first_comparison_train_before_the_next():
+    racing = sweep({"seed": [1, 2, 3, 4]}, halving={"firstStep": 2})
+    paused = [trial.replace(state="Paused", paused_at=30, value=0.5) for trial in trials_of(racing)]
+    status = race.advanced(racing.spec, race.begun(racing.spec, paused))
+    assert (status.compared_at_step, len(race.to_run(racing.spec, status))) == (60, 2)

@@ -103,7 +103,7 @@ def test_a_template_that_the_api_server_refuses_fails_the_job(space):
 def test_children_are_put_right_and_nothing_restarts(space):
     space.apply(idle_job())
     space.until_pods(2)
-    pods, before = uids(space), space.until_reason("Starting")
+    pods, before = uids(space), space.until(lambda job: job["status"]["generationReplicas"] == 1)
     assert "unchanged" in space.apply(idle_job())
     space.kubectl("delete", "service/tiny-generation", "networkpolicy/tiny-rljob")
     space.kubectl("patch", "configmap/tiny-rljob", "-p", '{"data": {"job.json": "{}"}}')
@@ -112,7 +112,7 @@ def test_children_are_put_right_and_nothing_restarts(space):
     wait_until(lambda: len(space.get("service,networkpolicy", "-lrljob.dev/uid")["items"]) == 3, "the children")
     wait_until(lambda: "spec" in space.get("configmap/tiny-rljob")["data"]["job.json"], "the ConfigMap")
     wait_until(lambda: space.get("statefulset/tiny-generation")["spec"]["replicas"] == 1, "the replicas")
-    assert space.get("rlj", "tiny")["metadata"]["resourceVersion"] == before["metadata"]["resourceVersion"]
+    assert space.until(lambda job: job["status"]["generationReplicas"] == 1)["status"] == before["status"]
     space.edit(generation={"replicas": 2})
     space.until_pods(3)
     assert pods.items() <= uids(space).items()

@@ -157,6 +157,13 @@ def test_a_deleted_trial_keeps_its_cost_and_is_not_made_again():
     assert (len(cluster.jobs), status.gpu_seconds) == (2, cluster.held)
 
 
+def test_a_dropped_trial_that_was_deleted_cannot_take_the_place_of_the_last():
+    cluster = Cluster([0.001, 0.02], halving={"firstStep": 2})
+    assert [trial.state for trial in cluster.run(80).trials] == ["Dropped", "Running"]
+    cluster.jobs.clear()
+    assert (outcome(cluster.run()), cluster.jobs) == (("Failed", "TrialsFailed"), {})
+
+
 def test_a_suspended_sweep_holds_nothing_and_goes_on_where_it_was():
     cluster = Cluster(halving={"firstStep": 2}, parallelism=2)
     cluster.run(15)

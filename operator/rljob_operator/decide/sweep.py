@@ -45,7 +45,8 @@ def decide_sweep(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None 
     sweep = sweep.replace(status=status)
     orders = _orders(sweep, jobs)
     edits = {name: edit for name, order in orders.items() if name in jobs and (edit := _edit(jobs[name], order))}
-    created = [_body(sweep, trial, orders[trial.name]) for trial in seen if trial.name in orders.keys() - jobs.keys()]
+    new = (trial for trial in seen if trial.state == "Waiting" and trial.name in orders)
+    created = [_body(sweep, trial, orders[trial.name]) for trial in new]
     return SweepPlan(_in_its_phase(sweep, jobs, now, refusal), edits, created)
 
 

@@ -46,6 +46,7 @@ class RowMeans:
                 squares = _sum((totals - means[name] * counts) ** 2)
                 errors[name + STDERR] = math.sqrt(squares * rows / (rows - 1)) / _sum(counts)
         counted = (len(values) // 2 for name, values in self._parts.items() if name in SHARES)
+        # A reward may be named stderr, and its own metric then keeps the name.
         return means | errors | {ROWS: min(counted, default=self._rows)} | means
 
 

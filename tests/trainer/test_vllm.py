@@ -1,4 +1,7 @@
-"""Against real vLLM servers. They take long to start, so most jobs borrow those of this module."""
+"""Against real vLLM servers. They take long to start, so most jobs borrow those of this module.
+
+vLLM's sampling is not seeded, so a test may assert only what holds for all but one draw in a million.
+"""
 
 import asyncio
 import json
@@ -313,8 +316,10 @@ def test_vllm_ends_a_completion_with_the_token_of_a_stop_string(runner, model, b
 
 @pytest.mark.slow
 def test_vllm_and_the_trainer_agree_over_many_turns(runner, model, borrow):
+    """At this length about half of the 32 episodes have a turn that is cut off, so both kinds are among them."""
     borrow("full")
-    settings = {"generation": VLLM, "grpo": SAMPLING, "optimizer": {"learningRate": 0.0005}, "maxSteps": 3}
+    grpo = SAMPLING | {"maxNewTokens": 24}
+    settings = {"generation": VLLM, "grpo": grpo, "optimizer": {"learningRate": 0.0005}, "maxSteps": 3}
     run = runner(COLOURS, game_job(model, **settings))
     assert run.status == 0, run.err
     assert_engine_agrees(run.lines)

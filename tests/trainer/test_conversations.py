@@ -159,6 +159,14 @@ def test_a_row_that_cannot_be_learned_is_named(row, words):
         learned(row)
 
 
+def test_a_turn_with_a_misspelt_role_is_warned_of():
+    notes = Counter()
+    messages = chat("1?", "One.", "2?", "Two.", _1={"role": "asistant"})
+    assert learned({"messages": messages}, "smollm2", notes=notes) == [["Two.<|im_end|>"]]
+    (note,) = notes
+    assert note.startswith("rows have a turn that is not learned, since its role is none of system,")
+
+
 def test_rows_are_cut_or_skipped_at_the_limit_and_counted():
     notes = Counter()
     short = ConversationEncoder(Data(), 48, None)

@@ -16,6 +16,8 @@ from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.types import Marked, Messages, Preference
 
 _LOSES_TEXT = "rows have a turn whose start the chat template leaves out. If that is thinking, set model.chatTemplate"
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_ODD_ROLE = f"rows have a turn that is not learned, since its role is none of {', '.join(_USUAL_ROLES)}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class ConversationEncoder:
         ):
             if each.tools and not renderer.takes_tools:
                 raise cells.error("the row has tools, which this chat template leaves out. Set model.chatTemplate.")
+            if any(message["role"] not in _USUAL_ROLES for message in each.messages):
+                notes[_ODD_ROLE] += 1
             if not marked:
                 why = f"having no assistant's token within {limit}" if each.trained else "since they mark no turn"
                 notes[f"rows were skipped, {why}"] += 1

@@ -48,10 +48,9 @@ class Machine:
 
 def on_gpus(spec: Spec, available: int) -> Spec:
     """Colocates vLLM where there are GPUs for the trainer, and too few for its own servers beside them."""
-    training = spec.trainer.replicas * spec.trainer.gpus
     generation = spec.generation
-    without_generation = training + (spec.teacher.gpus * spec.teacher_replicas if spec.teacher else 0)
-    wanted = without_generation + generation.replicas * generation.gpus
+    wanted = spec.gpus
+    without_generation = wanted - spec.vllm_replicas * generation.gpus
     if not without_generation <= available < wanted:
         return spec
     if spec.trainer.gpus % generation.gpus:

@@ -51,12 +51,13 @@ def run(arguments: Namespace) -> None:
 
 def _run_all(manifest: Manifest, arguments: Namespace) -> None:
     """Sweeps come last, since they may start from a job, and no job from them."""
-    jobs = _in_order(manifest)
+    whole = with_trials(manifest)
+    jobs = _in_order(whole, {job.metadata.name for job in manifest.jobs})
     output = arguments.output.resolve()
     is_alone = len(jobs) + len(manifest.sweeps) == 1
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
         machine = Machine(arguments.file.resolve().parent, output, Path(temporary), arguments.metrics_port)
-        write_config_maps(with_trials(manifest), machine.scratch / "maps")
+        write_config_maps(whole, machine.scratch / "maps")
         (machine.scratch / "models").mkdir()
         for job in jobs:
             folder = output if is_alone else output / job.metadata.name
@@ -95,9 +96,8 @@ def _last_words(spec: Spec, report: Report, folder: Path) -> str:
     return describe_ending(spec, str(report.reason), report)
 
 
-def _in_order(manifest: Manifest) -> list[RLJob]:
-    names = {job.metadata.name for job in manifest.jobs}
-    whole = with_trials(manifest)
+def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
+    """The jobs of those `names`, which the file has itself. The others are trials, and are only checked."""
     for job in whole.jobs:
         name = job.metadata.name
         for other in {*job.spec.upstream_jobs, *job.spec.policy_jobs} - names:

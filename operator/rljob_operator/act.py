@@ -12,7 +12,8 @@ from rljob_operator.api import MANAGER, Api, ApiError, Refused
 from rljob_operator.cache import Cache
 from rljob_operator.decide import Plan, kueue
 from rljob_operator.decide.conditions import changes
-from rljob_operator.decide.observed import TOLD, Child, Observed, Pod, Reason, to_time
+from rljob_operator.decide.observed import TOLD, Child, Observed, Reason, to_time
+from rljob_operator.decide.plan import News
 from rljob_operator.decide.templates import TOKEN_KEY
 from rljob_operator.events import Events
 from rljob_operator.observe import classify, read_child
@@ -56,8 +57,8 @@ class Actor:
                     ledger.applied.pop((child.kind, child.name), None)
             for body in plan.wanted:
                 self._ensure(job, body, observed.child(body["kind"], body["metadata"]["name"]), ledger)
-            if plan.untold:
-                self._tell_kubelet(job, plan.untold)
+            if plan.news:
+                self._tell_kubelet(job, plan.news)
             if plan.ready_workload:
                 self._tell_kueue(job, plan.ready_workload, observed.now)
         finally:
@@ -144,9 +145,9 @@ class Actor:
             if answer["kind"] == "Pod":
                 self._cache.put("Pod", answer)
 
-    def _tell_kubelet(self, job: Metadata, pod: Pod) -> None:
-        patch = {"metadata": {"annotations": {TOLD: pod.told}}}
-        self._cache.put("Pod", self._api.call("PATCH", "Pod", job.namespace, pod.name, patch, "merge-patch+json"))
+    def _tell_kubelet(self, job: Metadata, news: News) -> None:
+        patch = {"metadata": {"annotations": {TOLD: news.told}}}
+        self._cache.put("Pod", self._api.call("PATCH", "Pod", job.namespace, news.pod, patch, "merge-patch+json"))
 
     def _tell_kueue(self, job: Metadata, workload: str, now: float) -> None:
         condition = {"type": "PodsReady", "status": "True", "reason": "Started", "message": "The job is training."}

@@ -11,13 +11,14 @@ from rljob_api import Report, RLJob, RLSweep, Status
 from rljob_api.base import Json
 from rljob_api.job import Metadata
 from rljob_operator.act import Actor, Ledger
-from rljob_operator.api import Api, Refused
+from rljob_operator.api import Api
 from rljob_operator.cache import Address, Cache
 from rljob_operator.decide import Plan, decide, endings, give_up, kueue, names, upstream
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.observed import Child, Claim, Observed, Pod, Reason, Settings
 from rljob_operator.kinds import Unreadable, as_parent
+from rljob_operator.memory import Memories, Memory
 from rljob_operator.pod_warnings import PodWarnings, suspects
 from rljob_operator.progress import ProgressReader
 
@@ -33,17 +34,12 @@ class Polled:
 
 
 @dataclass
-class Memory:
-    """What is known of a job beside the cluster's objects. Losing it costs a few reads and writes, and no more.
+class JobMemory(Memory):
+    """Only polls write `polled` and `polling`, and only the job's worker writes the rest."""
 
-    Only polls write `polled` and `polling`, and only the job's worker writes the rest.
-    """
-
-    uid: str
     ledger: Ledger = field(default_factory=Ledger)
     polled: Polled = Polled()
     polling: Future[None] | None = None
-    refusal: Reason | None = None
     flavors: dict[str, Json] = field(default_factory=dict)
 
 
@@ -59,7 +55,7 @@ class JobReconciler:
         self._actor = Actor(api, cache)
         self._progress = ProgressReader()
         self._warnings = PodWarnings(api, cache.touch)
-        self._memories: dict[Address, Memory] = {}
+        self._memories = Memories(cache, JobMemory)
 
     def is_urgent(self, cause: object) -> bool:
         """A trainer that has just ended leaves GPUs idle, so it goes ahead of jobs that are only starting."""
@@ -68,30 +64,22 @@ class JobReconciler:
     def reconcile(self, address: Address) -> float:
         job = self._cache.get(address, RLJob)
         if not job:
-            self._memories.pop(address, None)
+            self._memories.forget(address)
             if unreadable := self._cache.get(address, Unreadable):
                 self._set_aside(unreadable)
             return math.inf
-        memory = self._memories.get(address)
-        if not memory or memory.uid != job.metadata.uid:
-            memory = self._memories[address] = Memory(job.metadata.uid)
+        memory = self._memories.of(address, job.metadata.uid)
         self._cache.follow(address, [_claim_of(job)])
         observed = self._with_flavors(job, self._observe(job, memory), memory)
         plan = decide(job, observed, self._settings)
-        try:
+        with self._memories.noting_refusal(address):
             self._actor.carry_out(job.metadata, job.status, plan, observed, memory.ledger)
-        except Refused as refused:
-            memory.refusal = refused.problem
-            raise
-        if memory.refusal:  # the status still names it
-            memory.refusal = None
-            self._cache.touch(address)
         return plan.wake_at
 
     def poll(self) -> None:
         """Starts to read what no watch tells. It waits for no answer."""
         suspects_by_job = {}
-        for address, memory in list(self._memories.items()):
+        for address, memory in self._memories.items():
             job = self._cache.get(address, RLJob)
             if not job or not in_attempt(job.status):
                 continue
@@ -122,7 +110,7 @@ class JobReconciler:
             return
         self._actor.carry_out(metadata, job.status, plan, observed, Ledger())
 
-    def _note(self, address: Address, memory: Memory, attempt: int, progress: Report | None) -> None:
+    def _note(self, address: Address, memory: JobMemory, attempt: int, progress: Report | None) -> None:
         if (polled := Polled(attempt, progress)) != memory.polled:
             memory.polled = polled
             self._cache.touch(address)
@@ -135,7 +123,7 @@ class JobReconciler:
             children=[member for member in members if isinstance(member, Child)],
         )
 
-    def _observe(self, job: RLJob, memory: Memory) -> Observed:
+    def _observe(self, job: RLJob, memory: JobMemory) -> Observed:
         observed = replace(
             self._members(job.metadata),
             claim=self._cache.get(_claim_of(job), Claim),
@@ -170,7 +158,7 @@ class JobReconciler:
             name in sweep.spec.template.awaited_jobs and not sweep.status.finished for sweep in sweeps
         )
 
-    def _with_flavors(self, job: RLJob, observed: Observed, memory: Memory) -> Observed:
+    def _with_flavors(self, job: RLJob, observed: Observed, memory: JobMemory) -> Observed:
         admission = kueue.admission_of(job, observed)
         wanted = {name for of_role in admission.flavors.values() for name in of_role} if admission else set()
         for name in wanted - memory.flavors.keys():

@@ -15,16 +15,15 @@ from rljob_operator.decide.observed import Reason
 from rljob_operator.decide.sweep import SweepPlan, decide_sweep
 from rljob_operator.events import Events
 from rljob_operator.kinds import Unreadable
+from rljob_operator.memory import Memories, Memory
 from rljob_operator.observe import classify
 
 
 @dataclass
-class Memory:
-    """What is known of a sweep beside the cluster's objects."""
+class SweepMemory(Memory):
+    """With the events that have been recorded."""
 
-    uid: str
     events: Events = field(default_factory=lambda: Events("RLSweep"))
-    refusal: Reason | None = None
 
 
 class SweepReconciler:
@@ -35,7 +34,7 @@ class SweepReconciler:
     def __init__(self, api: Api, cache: Cache) -> None:
         self._api = api
         self._cache = cache
-        self._memories: dict[Address, Memory] = {}
+        self._memories = Memories(cache, SweepMemory)
 
     def is_urgent(self, cause: object) -> bool:
         """A trial that has ended may end all the others."""
@@ -44,13 +43,11 @@ class SweepReconciler:
     def reconcile(self, address: Address) -> float:
         sweep = self._cache.get(address, RLSweep)
         if not sweep:
-            self._memories.pop(address, None)
+            self._memories.forget(address)
             if unreadable := self._cache.get(address, Unreadable):
                 self._set_aside(unreadable)
             return math.inf
-        memory = self._memories.get(address)
-        if not memory or memory.uid != sweep.metadata.uid:
-            memory = self._memories[address] = Memory(sweep.metadata.uid)
+        memory = self._memories.of(address, sweep.metadata.uid)
         jobs = {job.metadata.name: job for job in self._cache.members(Parent(address, memory.uid), RLJob)}
         now = time.time()
         plan = decide_sweep(sweep, jobs, now, memory.refusal)
@@ -58,14 +55,8 @@ class SweepReconciler:
             write_status(self._api, self._cache, self.kind, sweep.metadata, plan.status)
         for kind, event in phase_changes(sweep.status, plan.status):
             memory.events.record(self._api, sweep.metadata, kind, event, now)
-        try:
+        with self._memories.noting_refusal(address):
             self._carry_out(sweep.metadata, plan, jobs)
-        except Refused as refused:
-            memory.refusal = refused.problem
-            raise
-        if memory.refusal:  # the status still names it
-            memory.refusal = None
-            self._cache.touch(address)
         return math.inf
 
     def _set_aside(self, sweep: Unreadable) -> None:

@@ -104,8 +104,8 @@ def test_the_trainer_is_told_one_time_for_as_long_as_the_pods_are_the_same():
     assert allowance(plan) == {"seconds": 3600 - 72}
     for now in (NOW + 5, NOW + 999.5):
         current, plan = on_its_claim(current, now, **RUNNING)
-        assert (allowance(plan), plan.untold.told) == ({"until": NOW + 3528}, f"0/{NOW + 3528}")
-    assert not on_its_claim(current, NOW + 1000, pods=[plan.untold, SERVER])[1].untold
+        assert (allowance(plan), plan.news.told) == ({"until": NOW + 3528}, f"0/{NOW + 3528}")
+    assert not on_its_claim(current, NOW + 1000, pods=[replace(TRAINER, told=plan.news.told), SERVER])[1].news
     raised = current.replace(spec=job(budget={"gpuHours": 6}).spec)
     assert allowance(on_its_claim(raised, NOW + 1000, **RUNNING)[1]) == {"until": NOW + 7200 - 144}
 

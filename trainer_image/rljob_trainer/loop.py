@@ -51,7 +51,6 @@ def _orders(context: Context, budget: Budget, record: StepRecord) -> tuple[Spec,
     edited = context.pod_context.job().spec
     spec = context.spec.replace(
         stop=edited.stop,
-        budget=edited.budget,
         suspend_at_step=edited.suspend_at_step,
         max_steps=context.spec.max_steps and edited.max_steps,
     )

@@ -2,7 +2,7 @@
 
 import json
 
-from rljob_api import RLJob, pod
+from rljob_api import RLJob, RLSweep, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
@@ -18,12 +18,13 @@ DEFAULT_SIZE = "200Gi"
 
 def owned(job: RLJob, api_version: str, kind: str, name: str, **body: object) -> Json:
     metadata = {"name": name, "namespace": job.metadata.namespace, "labels": names.labels(job)}
-    return {"apiVersion": api_version, "kind": kind, "metadata": metadata | _ownership(job), **body}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata | ownership(job), **body}
 
 
-def _ownership(job: RLJob) -> Json:
-    owner = {"apiVersion": API_VERSION, "kind": "RLJob", "name": job.metadata.name, "uid": job.metadata.uid}
-    return {"ownerReferences": [owner | {"controller": True}]}
+def ownership(owner: RLJob | RLSweep) -> Json:
+    """The part of a child's metadata that has it deleted with its owner."""
+    reference = {"apiVersion": API_VERSION, "kind": owner.kind, "name": owner.metadata.name, "uid": owner.metadata.uid}
+    return {"ownerReferences": [reference | {"controller": True}]}
 
 
 def access_mode(job: RLJob) -> str:
@@ -41,8 +42,9 @@ def claim(job: RLJob) -> Json:
     if storage.storage_class_name:
         spec["storageClassName"] = storage.storage_class_name
     metadata = {"name": names.claim(job), "namespace": job.metadata.namespace, "labels": {JOB: job.metadata.name}}
-    ownership = _ownership(job) if storage.delete_with_job else {}
-    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata | ownership, "spec": spec}
+    if storage.delete_with_job:
+        metadata |= ownership(job)
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
 
 
 def token(job: RLJob) -> Json:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
@@ -11,11 +11,19 @@ from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.lifecycle import as_running, deadline, next_status
-from rljob_operator.decide.observed import EXPORT, Child, Observed, Pod, Reason, Settings, to_seconds
+from rljob_operator.decide.observed import EXPORT, Child, Observed, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
 
 AWAITED_SECONDS = 10  # between looks at a job that has expired, and that a later stage still needs
+
+
+@dataclass(frozen=True)
+class News:
+    """For a pod whose kubelet does not know of the newest ConfigMap: the value that its annotation TOLD is to have."""
+
+    pod: str
+    told: str
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Plan:
     status: Status
     wanted: Sequence[Json] = ()  # in the order in which to make them
     unwanted: Sequence[Child] = ()  # likewise: owners come before their pods
-    untold: Pod | None = None  # the leader, as it is to be, if its kubelet does not know of the newest ConfigMap
+    news: News | None = None
     ready_workload: str | None = None  # to be given the condition PodsReady
     expired: bool = False  # the RLJob itself is to go
     wake_at: float = math.inf  # when to look again even if nothing changes
@@ -58,7 +66,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
         status,
         wanted,
         unwanted,
-        untold=_untold(job, observed),
+        news=_news(job, observed),
         ready_workload=names.workload(job) if kueue.has_become_ready(job, observed) else None,
         wake_at=min((time for time in times if time and time > observed.now), default=math.inf),
     )
@@ -101,14 +109,14 @@ def _unwanted(observed: Observed, kept: set[tuple[str, str]]) -> list[Child]:
     ]
 
 
-def _untold(job: RLJob, observed: Observed) -> Pod | None:
+def _news(job: RLJob, observed: Observed) -> News | None:
     """A kubelet updates a mounted ConfigMap every minute or so, and at once when the pod itself changes."""
     leader = endings.leader(job, observed)
     allowance = budget.allowance(job)
-    news = f"{job.metadata.generation}/{allowance.until}" if allowance else str(job.metadata.generation)
-    is_stale = leader and (job.metadata.generation > 1 or allowance) and leader.told != news
+    told = f"{job.metadata.generation}/{allowance.until}" if allowance else str(job.metadata.generation)
+    is_stale = leader and (job.metadata.generation > 1 or allowance) and leader.told != told
     if in_attempt(job.status) and leader and leader.started and is_stale:
-        return replace(leader, told=news)
+        return News(leader.name, told)
     return None
 
 

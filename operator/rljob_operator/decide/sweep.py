@@ -10,6 +10,7 @@ from rljob_api.spending import SECONDS_AN_HOUR, Budget
 from rljob_api.stop_rule import ENDINGS
 from rljob_api.sweep import SweepStatus, Trial
 from rljob_api.trials import combinations_of, job_of, trials_of
+from rljob_operator.decide.children import ownership
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.export import EXPORT_FAILED
 from rljob_operator.decide.kueue import QUEUE_LABEL
@@ -127,7 +128,6 @@ def _edit(job: RLJob, order: Json) -> Json:
 
 def _body(sweep: RLSweep, trial: Trial, order: Json) -> Json:
     metadata = sweep.metadata
-    owner = {"apiVersion": API_VERSION, "kind": sweep.kind, "name": metadata.name, "uid": metadata.uid}
     queue = {label: value for label, value in metadata.labels.items() if label == QUEUE_LABEL}
     return {
         "apiVersion": API_VERSION,
@@ -136,7 +136,7 @@ def _body(sweep: RLSweep, trial: Trial, order: Json) -> Json:
             "name": trial.name,
             "namespace": metadata.namespace,
             "labels": {SWEEP: metadata.name} | queue,
-            "ownerReferences": [owner | {"controller": True}],
+            **ownership(sweep),
         },
         "spec": job_of(sweep, trial).spec.to_json() | {name: value for name, value in order.items() if value},
     }

@@ -255,6 +255,12 @@ def test_content_parts_are_read(tmp_path, content):
     assert row.prompt_text == "Hi there"
 
 
+@pytest.mark.parametrize("role", ["User", "HUMAN", " human ", "user\n"])
+def test_a_role_is_read_in_any_letter_case_and_without_its_spaces(tmp_path, role):
+    row = row_of(tmp_path, {"messages": [{"role": role, "content": "Hi"}], "answer": "a"})
+    assert row.prompt[-1] == user("Hi")
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

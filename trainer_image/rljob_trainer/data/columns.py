@@ -142,7 +142,8 @@ class Cells:
             if not isinstance(role, str) or not isinstance(content, str):
                 raise self.error(f'column "{column}" must be text, or messages that each have a role and text content.')
             others = {k: v for k, v in fields.items() if k not in ("from", "value") and v is not None}
-            messages.append(others | {"role": _ROLES.get(role.lower(), role.lower()), "content": self._whole(content)})
+            role = role.strip().lower()
+            messages.append(others | {"role": _ROLES.get(role, role), "content": self._whole(content)})
         if not messages:
             raise self.error(f'column "{column}" has no messages.')
         return messages

@@ -14,7 +14,7 @@ from tests.cluster.space import (
 from tests.helpers import OFTEN_EARNED, assert_engine_agrees, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
-from tools.tiny import policy_job
+from tools.tiny import after, policy_job, sft_job
 
 MODEL = "/models/tiny"
 # numpy's AVX2 argsort crashes under QEMU 7.2's emulation, and only there.
@@ -74,6 +74,15 @@ def test_two_trainer_pods_meet_by_dns_and_survive_an_eviction_and_a_suspension_a
     status = space.until_reason("ThresholdReached")["status"]
     print(f"From the edit to Complete: {time.monotonic() - edited:.0f} s")
     assert (status["attempts"], len(fetched_lines(space, tmp_path / "run"))) == (3, status["step"] + 1)
+
+
+def test_a_stage_starts_from_the_claim_of_the_one_before_and_a_pod_exports_its_model(space, tmp_path):
+    first = sft_job(MODEL, trainer=with_model("trainer"), maxSteps=2)
+    space.apply(first, job(model=after("tiny-sft"), maxSteps=2, export={"uri": "delivered"}, backoffLimit=0))
+    done = space.until_reason("MaxStepsReached", seconds=400)
+    assert "delivered" in condition(done, "Complete")["message"]
+    assert (done["status"]["attempts"], space.until_pods(0)) == (1, {})
+    assert len(fetched_lines(space, tmp_path / "run")) == 3
 
 
 def test_an_out_of_memory_kill_is_named(space):

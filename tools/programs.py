@@ -6,7 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,6 +39,7 @@ GROUPS = {
     "checks": ["actionlint", "minio", "promtool", "chromium", "openenv-python"],
     "node": ["kubelet", "kube-proxy", "coredns", "qemu-system-x86_64", "mmdebstrap", "buildah", "mke2fs"],
     "vllm": ["vllm"],
+    "cuda": ["cuda-python"],
     "trl": ["trl"],
 }
 TORCH = "torch==2.13.0"
@@ -67,6 +70,14 @@ def _link(target: Path) -> None:
     (TOOLS / "bin").mkdir(parents=True, exist_ok=True)
     (TOOLS / "bin" / target.name).unlink(missing_ok=True)
     (TOOLS / "bin" / target.name).symlink_to(target)
+
+
+def _link_python(name: str, interpreter: Path) -> None:
+    """Writes a script that runs the interpreter, because a link to an interpreter would not find its environment."""
+    script = TOOLS / "bin" / name
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(interpreter))} "$@"\n')
+    script.chmod(0o755)
 
 
 async def _from_conda(packages: set[str]) -> None:
@@ -104,10 +115,21 @@ def _openenv() -> None:
     _run(*install, "fastapi", "fastmcp>=3,<4", "uvicorn", "websockets", "requests")
     _run(*install, "--no-deps", OPENENV)
     _run(*install, "--no-deps", "--upgrade", "--target", folder / "templates", TRL)
-    script = folder / "bin" / "openenv-python"  # a link to the interpreter would not find its environment
-    script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(folder / "bin" / "python"))} "$@"\n')
-    script.chmod(0o755)
-    _link(script)
+    _link_python("openenv-python", folder / "bin" / "python")
+
+
+def _cuda() -> None:
+    """A Python with torch's CUDA build, for the null GPU. All its other packages are those of this environment."""
+    if any(distributions(name="triton")):  # only the CUDA build of torch brings Triton along
+        _link_python("cuda-python", Path(sys.executable))
+        return
+    folder = TOOLS / "cuda"
+    _run(sys.executable, "-m", "venv", "--without-pip", folder)
+    packages = next(folder.glob("lib/python*/site-packages"))
+    (packages / "project.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    exactly = TORCH.replace("==", "===")  # with ==, pip would be content with 2.13.0+cpu
+    _run(folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", exactly)
+    _link_python("cuda-python", folder / "bin" / "python")
 
 
 def _from_debian(name: str) -> None:
@@ -139,6 +161,8 @@ def install(groups: list[str]) -> None:
             _vllm()
         elif name == "openenv-python":
             _openenv()
+        elif name == "cuda-python":
+            _cuda()
         elif name == "trl":
             _link(_environment("trl", TRL, "math-verify") / "bin" / "trl")
         elif name not in CONDA:

@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 from transformers.distributed.sharding_utils import DtensorShardOperation
 
 from rljob_api import Loss
@@ -21,7 +20,9 @@ from rljob_trainer.model.export import Export
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.loading import load_network
+from rljob_trainer.model.master_weight import MasterWeight
 from rljob_trainer.model.parallelize import Layout
+from rljob_trainer.model.shards import whole
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rollout.groups import pack_update
@@ -32,6 +33,7 @@ from rljob_trainer.selftest.train_step import accumulate
 from rljob_trainer.types import StepRecord, TrainingSample
 
 READ_SHARD = DtensorShardOperation.shard_tensor
+BFLOAT16 = {"dtype": "bfloat16"}
 CASES = {
     "token": ({}, slice(None)),
     "sequence": ({"normalize": "sequence"}, slice(None)),
@@ -106,10 +108,19 @@ def plain_logprobs(model, prompt, ids, temperature=1.0):
 
 
 def gradient_of(learner):
-    gradients = (parameter.grad for parameter in learner.trained.values())
-    return torch.cat(
-        [(each.full_tensor() if isinstance(each, DTensor) else each).flatten() for each in gradients]
-    ).cpu()
+    return torch.cat([whole(parameter.grad).flatten() for parameter in learner.trained.values()]).cpu()
+
+
+def state_of(learner):
+    """The tensors of a checkpoint."""
+    state = learner.optimizer.state()
+    return {name: value.read() if isinstance(value, MasterWeight) else value for name, value in state.items()}
+
+
+def save(learner, model, run, last=False):
+    checkpoints = Checkpoints(run, learner.world, Renderer(Pretrained(name=str(model))))
+    checkpoints.save(SavedState(StepRecord(1), {}, None), learner, keep=list, last=last)
+    checkpoints.wait()
 
 
 def assert_same_gradient(ours, theirs, tolerance=1e-5):
@@ -172,9 +183,15 @@ def updates_of_a_rank(folder, mixture, output, world, shards):
         gradient, metrics, learner = one_update(mixture, world, 64, "token", layout)
     assert reads.call_count, "no rank may read all the experts"
     results["experts"] = mixture, "token", gradient, metrics
-    checkpoints = Checkpoints(output, world, Renderer(Pretrained(name=str(mixture))))
-    checkpoints.save(SavedState(StepRecord(1), {}, None), learner, keep=list, last=False)
-    checkpoints.wait()
+    save(learner, mixture, output)
+
+    learner = learner_for(folder, world, 64, layout=layout, source=BFLOAT16)
+    stats = accumulate(learner, samples(60), Loss())
+    gradient = gradient_of(learner)
+    assert gradient.dtype == torch.float32
+    learner.apply(stats, 1, 1)
+    save(learner, folder, output / "bfloat16")
+    world.on_leader(lambda: torch.save(gradient, output / "bfloat16/gradient"))
 
     export = Export(world, world.publish_group, backlog=1)
     export.write_model(Weights(learner_for(mixture, world, layout=layout).network), output, at_least=world.size)

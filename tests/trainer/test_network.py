@@ -23,6 +23,7 @@ from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.train_step import accumulate
 from rljob_trainer.types import TrainingSample, spread
 from tests.trainer.gradients import (
+    BFLOAT16,
     CASES,
     FAILURES,
     answer,
@@ -35,6 +36,7 @@ from tests.trainer.gradients import (
     pairs,
     plain_logprobs,
     samples,
+    state_of,
 )
 from tools.programs import ROOT
 from tools.tiny import SHAPES
@@ -201,7 +203,16 @@ def test_several_ranks_equal_one_even_if_one_runs_out_of_memory(model, model_of,
 
     resumed, alone = learner_for(mixture), one_update(mixture, World(), 4096, "token")[2]
     Checkpoints(tmp_path, World(), None).load(1, resumed)
-    torch.testing.assert_close(resumed.state(), alone.state(), rtol=1e-3, atol=1e-4 if gpus else 1e-6)
+    torch.testing.assert_close(state_of(resumed), state_of(alone), rtol=1e-3, atol=1e-4 if gpus else 1e-6)
+
+    # One rank that loads the ranks' float32 weights rounds them to the very bits that those ranks trained with.
+    in_bfloat16 = learner_for(model, source=BFLOAT16)
+    Checkpoints(tmp_path / "bfloat16", World(), None).load(1, in_bfloat16)
+    saved = load_file(tmp_path / "bfloat16/checkpoints/step-1/model/model.safetensors")
+    torch.testing.assert_close(saved, in_bfloat16.trained, rtol=0, atol=0)
+    one_rank = learner_for(model, budget=64, source=BFLOAT16)
+    accumulate(one_rank, samples(60), Loss())
+    assert_same_gradient(torch.load(tmp_path / "bfloat16/gradient"), gradient_of(one_rank), 0.02)
 
     # What the ranks loaded in shards, and wrote in shards, is what the model's own file holds.
     files = list(tmp_path.glob("*.safetensors"))
@@ -238,15 +249,6 @@ def test_tokens_are_drawn_in_proportion_within_the_nucleus(model):
     drawn = torch.tensor([each.ids[0] for each in answers]).bincount(minlength=24) / 20000
     assert torch.equal(drawn > 0, expected > 0)
     torch.testing.assert_close(drawn, expected, atol=0.015, rtol=0)
-
-
-def test_a_small_learning_rate_moves_weights_under_bfloat16(model):
-    learner = learner_for(model, source={"dtype": "bfloat16"})
-    weight = learner.trained["model.layers.0.mlp.up_proj.weight"]
-    before = weight.detach().clone()
-    learner.apply(accumulate(learner, samples(20), Loss()), 1, 1)
-    assert learner.network.takes_trees
-    assert (weight != before).float().mean() > 0.99
 
 
 def test_a_prompt_has_one_bos_and_every_end_of_turn_stops(model):

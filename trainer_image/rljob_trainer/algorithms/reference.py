@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import Interrupted, JobError
 from rljob_trainer.model import lora
 from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.shards import local
 from rljob_trainer.runs.disk import DATA_CACHE, out_of_space
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.types import Shard, TrainingSample
@@ -86,10 +86,7 @@ def _checksum(learner: Learner) -> str:
     """Of the starting weights and the precision. If rounding changes it, the values are only computed again."""
     network = learner.network
     weights = (weight for name, weight in network.model.named_parameters() if "lora_" not in name)
-    own = sum(
-        float((each.to_local() if isinstance(each, DTensor) else each).detach().sum(dtype=torch.float64))
-        for each in weights
-    )
+    own = sum(float(local(weight).sum(dtype=torch.float64)) for weight in weights)
     return hashlib.sha256(f"{sum(learner.world.gather(own)):.12g} {network.dtype}".encode()).hexdigest()[:16]
 
 

@@ -108,7 +108,7 @@ class EmbeddedEngine:
             network.model.load_state_dict(weights, strict=False)  # a tied weight comes once
         stops = replace(self._stops, strings=[*self._stops.strings, *requests[0].stop_strings])
         passes = (decode if network.takes_trees else decode_plainly)(network, requests, stops)
-        with network.precision(keep_casts=True), uncompiled():
+        with network.precision(), uncompiled():
             for finished in passes:
                 if self._closed or self._stopping.is_set():
                     return

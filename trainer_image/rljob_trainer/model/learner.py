@@ -2,27 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint.state_dict import (
-    OptimizerStateType,
-    StateDictOptions,
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
-from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import Diverged
 from rljob_api.training import Optimizer
 from rljob_trainer.metrics.stats import Mean, Stats, Total
 from rljob_trainer.model.meter import Meter
 from rljob_trainer.model.network import Network, Prediction
+from rljob_trainer.model.optimizer import AdamW
 from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.passes import LossFunction, Passes
+from rljob_trainer.model.shards import local, whole
 from rljob_trainer.model.size import ModelSize
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.runtime.world import World
@@ -30,7 +23,6 @@ from rljob_trainer.types import MicroBatch, Shard
 
 log = logging.getLogger(__name__)
 MAX_SKIPS_IN_A_ROW = 3
-Moments = dict[str, dict[str, Tensor]]  # the optimizer's tensors, by the name of their weight
 
 
 def learning_rate(config: Optimizer, step: int, max_steps: int) -> float:
@@ -52,14 +44,8 @@ class Learner:
         self.world = world
         self.meter = Meter(ModelSize.of(network.model), network.dtype, world)
         self.passes = Passes(world, micro_batch_tokens, self.meter)
-        self.trained = {
-            name: parameter for name, parameter in network.model.named_parameters() if parameter.requires_grad
-        }
-        groups = [
-            {"params": [p for p in self.trained.values() if (p.dim() > 1) == matrices], "weight_decay": decay}
-            for matrices, decay in ((True, config.weight_decay), (False, 0.0))
-        ]
-        self.optimizer = torch.optim.AdamW(groups, fused=True)
+        self.trained = {name: master.parameter for name, master in network.masters.items()}
+        self.optimizer = AdamW(network.masters, config.weight_decay)
         self.updates = 0  # that have changed the weights, in this attempt
         self._layout = layout
         self._config = config
@@ -78,11 +64,11 @@ class Learner:
             loss, stats = loss_of(batch, prediction)
             return loss * shards, stats  # FSDP takes the mean over its ranks
 
+        self.optimizer.allocate()
         stats = self.passes.backward(self.network, shard, undo_average)
         if replicas := self._layout.replicas:
             for gradient in self._gradients():
-                own = gradient.to_local() if isinstance(gradient, DTensor) else gradient
-                dist.all_reduce(own, group=replicas.get_group())
+                dist.all_reduce(local(gradient), group=replicas.get_group())
         return self.world.merge(stats)
 
     def performance(self, train: Stats) -> dict[str, float]:
@@ -94,20 +80,18 @@ class Learner:
         rate = learning_rate(self._config, step, max_steps)
         loss = stats.summary()["loss"]
         norm = torch.nn.utils.get_total_norm(self._gradients())
-        size = float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        size = float(whole(norm))
         finite = math.isfinite(size) and math.isfinite(loss)
         if finite:
             self.updates += 1
             if 0 < self._config.max_grad_norm < size:
                 torch.nn.utils.clip_grads_with_norm_(self.trained.values(), self._config.max_grad_norm, norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            self.optimizer.step(rate)
+        self.network.zero_grad()
         self._skips_in_a_row = 0 if finite else self._skips_in_a_row + 1
         if not finite:
             log.warning("Step %d: the loss is %g and the gradient's norm %g. The update is skipped.", step, loss, size)
-        never_stepped = step >= max_steps and not self.optimizer.state
+        never_stepped = step >= max_steps and not self.optimizer.has_stepped
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW or never_stepped:
             raise Diverged(
                 f"{self._skips_in_a_row} updates in a row were not finite; at step {step} the loss was {loss:g} and the"
@@ -119,27 +103,6 @@ class Learner:
             "learning_rate": Mean(rate, 1),
             "skipped_updates": Total(int(not finite)),
         }
-
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint holds: the trained weights, and the optimizer's state for each."""
-        # Asked for the state of an optimizer that has none, torch would make it by taking a step.
-        moments = get_optimizer_state_dict(self.network.model, self.optimizer)["state"] if self.optimizer.state else {}
-        return self._by_name(cast(Moments, moments))
-
-    def load_state(self, stored: Collection[str], read_into: Callable[[dict[str, Tensor]], None]) -> None:
-        """From a checkpoint with the names `stored`. A weight that has never had a gradient has no state there."""
-        state = get_optimizer_state_dict(self.network.model, self.optimizer)
-        moments = {name: own for name, own in cast(Moments, state["state"]).items() if f"step/{name}" in stored}
-        read_into(self._by_name(moments))
-        if moments:
-            loaded = cast(OptimizerStateType, state | {"state": moments})
-            set_optimizer_state_dict(self.network.model, self.optimizer, loaded, options=StateDictOptions(strict=False))
-        else:
-            self.optimizer.state.clear()
-
-    def _by_name(self, moments: Moments) -> dict[str, Tensor]:
-        weights = {f"weight/{name}": parameter.detach() for name, parameter in self.trained.items()}
-        return weights | {f"{key}/{name}": value for name, own in moments.items() for key, value in own.items()}
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained.values() if parameter.grad is not None]

@@ -16,9 +16,12 @@ from rljob_api.inputs import Pretrained
 from rljob_trainer.model import lora
 from rljob_trainer.model.hardware import compute_dtype
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.master_weight import MasterWeight
 from rljob_trainer.model.merging import with_weights
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
+from rljob_trainer.model.rounding import in_precision
+from rljob_trainer.model.shards import first_row, local, shard_of, sharded
 from rljob_trainer.model.shortcuts import choose_shortcuts, distribution_of
 from rljob_trainer.rendering.pretrained import load_config, loading
 from rljob_trainer.runtime.world import World
@@ -38,7 +41,7 @@ def load_network(
     """A policy if it has `sampling`, else a reward model. No sequence will be longer than `longest`.
 
     transformers maps the files into memory without reading them. The model is then sharded on the meta device,
-    and each rank copies its rows out of the map. Trained weights are float32, and frozen ones as the arithmetic.
+    and each rank copies its rows out of the map. Every parameter is in the precision of the arithmetic.
     """
     reward_model = sampling is None
     world.on_leader(lambda: with_weights(source))  # once, for all ranks that share its cache
@@ -50,9 +53,10 @@ def load_network(
     _prepare(model, source, reward_model=reward_model, trained=trained)
     distribution = sampling and distribution_of(model, sampling)
     network = Network(model, compute_dtype(source.dtype, world.device), world.device, distribution)
-    stored = {name: parameter.detach() for name, parameter in network.named_parameters()}
+    stored = {name: parameter.detach() for name, parameter in model.named_parameters()}
     empty_parameters(network)
     parallelize(network, layout, compile=compile, recompute=recompute)
+    allocate_parameters(network)
     _fill_parameters(network, stored)
     choose_shortcuts(network, world, longest)
     return network
@@ -75,10 +79,8 @@ def model_outline(source: Pretrained, *, reward_model: bool, trained: bool) -> A
 
 def empty_parameters(network: Network) -> None:
     """Puts each parameter on the meta device, in the precision that it is to have, and each buffer on the real one."""
-    empty = {}
-    for name, parameter in network.named_parameters():
-        dtype = torch.float32 if parameter.requires_grad else network.dtype
-        empty[name] = torch.empty(parameter.shape, dtype=dtype, device="meta")
+    parameters = network.named_parameters()
+    empty = {name: torch.empty(each.shape, dtype=network.dtype, device="meta") for name, each in parameters}
     replace_parameters(network, empty)
     for module in network.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -105,22 +107,29 @@ def _prepare(model: Any, source: Pretrained, *, reward_model: bool, trained: boo
     model.eval()  # for good: under dropout the trainer would not score what the engine sampled
 
 
+def allocate_parameters(network: Network) -> None:
+    """Gives each parameter memory on the device, and each trained one its master weight."""
+    allocated = {
+        name: sharded(torch.empty_like(local(empty), device=network.device), empty)
+        for name, empty in network.named_parameters()
+    }
+    replace_parameters(network, allocated)
+    trained = ((name, parameter) for name, parameter in network.model.named_parameters() if parameter.requires_grad)
+    network.masters = {name: MasterWeight.of(name, parameter) for name, parameter in trained}
+
+
 def _fill_parameters(network: Network, stored: dict[str, Tensor]) -> None:
-    filled = {}
-    for name, empty in network.named_parameters():
-        tensor = stored.pop(name)
-        if not isinstance(empty, DTensor):
-            filled[name] = tensor.to(network.device, empty.dtype, copy=True)
-            continue
-        mesh = empty.device_mesh
-        if isinstance(tensor, DTensor):
-            rows = tensor.to_local()
+    """A frozen copy of a model is rounded as the trained one is, so a KL term starts at 0.
+
+    The base of an adapter is rounded to nearest instead, because vLLM loads that from the model's files in this way.
+    """
+    is_base = bool(lora.adapted_layers(network.model))
+    for name, parameter in network.model.named_parameters():
+        shard = shard_of(stored.pop(name), parameter).to(network.device)
+        if master := network.masters.get(name):
+            master.write(shard)
         else:
-            size = -(-len(tensor) // mesh.size())
-            rows = tensor[mesh.get_local_rank() * size :][:size]
-        rows = rows.to(network.device, empty.dtype, copy=True)
-        filled[name] = DTensor.from_local(rows, mesh, empty.placements, shape=empty.shape, stride=empty.stride())
-    replace_parameters(network, filled)
+            local(parameter).copy_(shard if is_base else in_precision(name, shard, network.dtype, first_row(parameter)))
 
 
 def _experts_by_shard(mesh: DeviceMesh) -> RemovableHandle:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rljob_api import InputError
 from rljob_api.inputs import Lora, Pretrained
+from rljob_trainer.model.shards import whole
 
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
@@ -63,6 +64,13 @@ def adapted_layers(model: nn.Module) -> dict[str, "LoraLayer"]:
     from peft.tuners.lora import LoraLayer
 
     return {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+
+
+def delta_of(layer: "LoraLayer") -> Tensor:
+    """Returns what the adapter adds to the layer's weight, whole and in float32. Every rank must make this call."""
+    down, up = (whole(matrices[ADAPTER].weight).float() for matrices in (layer.lora_A, layer.lora_B))
+    delta: Tensor = (up * layer.scaling[ADAPTER]) @ down
+    return delta.T.contiguous() if layer.fan_in_fan_out else delta
 
 
 def adapter_state(model: nn.Module) -> dict[str, Tensor]:

@@ -3,11 +3,13 @@
 import shutil
 import warnings
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
+from rljob_trainer.model.rounding import in_precision
 from rljob_trainer.rendering import store
 from rljob_trainer.rendering.pretrained import Files, load_config, loading
 from rljob_trainer.runs.disk import out_of_space, sync
@@ -42,7 +44,7 @@ def _merge(files: Files, dtype: str, folder: Path) -> None:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Found missing adapter keys")  # or it would be the base, in silence
-                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").merge_and_unload()
+                model = _without_adapter(PeftModel.from_pretrained(model, str(adapter), torch_device="cpu"))
         except (RuntimeError, AttributeError, UserWarning) as error:
             cause = " ".join(str(error).split())
             raise InputError(f"The adapter {adapter} cannot be merged into {files.model}: {cause:.400}") from None
@@ -57,3 +59,20 @@ def _merge(files: Files, dtype: str, folder: Path) -> None:
         path.chmod(draft.stat().st_mode & 0o666)  # safetensors makes it private, and vLLM may be another user
         sync(path)
     draft.rename(folder)
+
+
+def _without_adapter(adapted: Any) -> Any:
+    """Returns the plain model with the adapter added in. By itself peft would round each sum to nearest."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name, layer in adapted.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer()
+            stored_as = {key: weight.dtype for key, weight in base.named_parameters()}
+            base.float()
+            layer.merge()
+            for key, weight in base.named_parameters():
+                weight.data = in_precision(f"{name}.{key}", weight.data, stored_as[key])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return adapted.merge_and_unload()

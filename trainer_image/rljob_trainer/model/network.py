@@ -14,6 +14,7 @@ from rljob_trainer.model import attention
 from rljob_trainer.model.collectives import Collectives
 from rljob_trainer.model.hardware import upload
 from rljob_trainer.model.head import Distribution, token_logprobs
+from rljob_trainer.model.master_weight import MasterWeight
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import MicroBatch
 
@@ -62,6 +63,7 @@ class Network(nn.Module):
         self.distribution = distribution
         self.config = model.config.get_text_config()
         self.layers = decoder_layers(model)
+        self.masters: dict[str, MasterWeight] = {}  # of the trained parameters, by their names in `model`
         self.execution = Execution()
         self.collectives = Collectives()
         self.takes_trees = False
@@ -71,10 +73,9 @@ class Network(nn.Module):
     def packer(self, budget: int, ranks: int = 1) -> Packer:
         return Packer(budget, self.takes_trees, attention.block_size(self.device), ranks)
 
-    def precision(self, *, keep_casts: bool = False) -> torch.autocast:
-        """Kept casts of the weights serve decoding, which uses each many times."""
-        enabled = self.dtype == torch.bfloat16
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=keep_casts)
+    def precision(self) -> torch.autocast:
+        """The weights are in this precision already. Autocast is for the float32 tensors that a model makes itself."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return upload(array, self.device)

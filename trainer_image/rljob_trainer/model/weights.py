@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
 from rljob_trainer.model import lora
 from rljob_trainer.model.network import Network
+from rljob_trainer.model.rounding import in_precision
+from rljob_trainer.model.shards import whole
 
 BUCKET_BYTES = 2**30
 
@@ -76,16 +77,15 @@ class Weights:
     def read_adapter(self) -> dict[str, Tensor]:
         """As peft stores one, for the model's own files. vLLM skips in silence what it finds no module for."""
         return {
-            f"base_model.model.{self._stored_name(name)}": _whole(tensor, self.dtype)
+            f"base_model.model.{self._stored_name(name)}": whole(tensor)
             for name, tensor in lora.adapter_state(self.model).items()
         }
 
     def _merged(self, name: str) -> Tensor:
-        tensor = self._state[name]
-        whole = _whole(tensor, self.dtype if isinstance(tensor, nn.Parameter) else tensor.dtype)
+        weight = whole(self._state[name])
         if name not in self._adapted:
-            return whole
-        return (whole + _whole(self._adapted[name].get_delta_weight(lora.ADAPTER), torch.float32)).to(self.dtype)
+            return weight
+        return in_precision(name, lora.delta_of(self._adapted[name]).add_(weight), self.dtype)
 
     def _part_of(self, name: str) -> str:
         """Stored tensors may be made of several of a layer's, so a layer stays in one bucket."""
@@ -108,8 +108,3 @@ def _plain_state(model: nn.Module) -> dict[str, Tensor]:
         else:
             state[name] = tensor
     return state
-
-
-def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    cast = tensor.detach().to(dtype)
-    return cast.full_tensor() if isinstance(cast, DTensor) else cast

@@ -9,17 +9,21 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import DTensor
 
 from rljob_api.errors import JobError
 from rljob_trainer.model.export import Export
 from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.master_weight import MasterWeight
+from rljob_trainer.model.optimizer import STATE_BYTES, State
+from rljob_trainer.model.shards import local, sharded
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import Damaged, checkpoint_name, out_of_space, saved_steps, sync
@@ -42,6 +46,33 @@ class _Writer(dcp.FileSystemWriter):
             return super().write_data(plan, planner)
         except Exception as error:
             raise out_of_space(error, Path(self.path)) or error from None
+
+
+class _Snapshot(dcp.DefaultSavePlanner):
+    """The optimizer's state as it is to be written. A master weight is put together only when its turn comes.
+
+    That happens in host memory, so a save takes none of the GPU's from a colocated vLLM that is awake.
+    """
+
+    def __init__(self, state: State, *, copied: bool) -> None:
+        """Unless the state is `copied` to host memory, it must not change until it has been written."""
+        super().__init__()
+        self.tensors: dict[str, Tensor] = {}  # what torch plans the files by
+        self._masters: dict[str, MasterWeight] = {}
+        for name, value in state.items():
+            if isinstance(value, MasterWeight):
+                self._masters[name] = value.on_host() if copied else value
+                shard = local(value.parameter)
+                self.tensors[name] = sharded(shard.new_empty((), dtype=torch.float32).expand_as(shard), value.parameter)
+            else:
+                self.tensors[name] = value.to("cpu", copy=True) if copied else value
+        self._master_names = set(self._masters)
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        if index.fqn not in self._master_names:
+            return super().lookup_object(index)
+        master = self._masters.pop(index.fqn)  # the writer keeps the float32 tensor, so a copy's halves must go
+        return (master.on_host() if master.parameter.is_cuda else master).read()
 
 
 def _first_failure(error: BaseException) -> BaseException:
@@ -99,9 +130,10 @@ class Checkpoints:
             dcp.load(tensors, storage_reader=reader, process_group=self._world.control)
 
         try:
-            learner.load_state(reader.read_metadata().state_dict_metadata, read_into)
+            learner.optimizer.load_state(reader.read_metadata().state_dict_metadata, read_into)
         except dcp.CheckpointException as error:
             raise JobError(f"{self._path(step)} cannot be read: {_first_failure(error)}") from None
+        torch.cuda.empty_cache()  # the weights have passed through the device in float32
         self._newest = step
 
     def save(
@@ -118,10 +150,8 @@ class Checkpoints:
             return
         self._newest = step
         start = time.monotonic()
-        tensors = learner.state()
-        copied = not last and self._has_room_for(tensors, learner)
-        if copied:
-            tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        copied = not last and self._has_room_for(learner)
+        snapshot = _Snapshot(learner.optimizer.state(), copied=copied)
         weights = Weights(learner.network)
         draft = self._draft(step)
         export = Export(self._world, self._world.checkpoint_group, backlog=None if copied else 1, durable=True)
@@ -131,7 +161,7 @@ class Checkpoints:
             export.write_adapter(weights, draft / "adapter")
 
         def commit() -> None:
-            self._commit(state, tensors, keep)
+            self._commit(state, snapshot, keep, from_gpu=self._world.device.type == "cuda" and not copied)
             self.write_seconds = time.monotonic() - start
 
         self._writing = export.finish(self._run, then=commit)
@@ -177,10 +207,10 @@ class Checkpoints:
             shutil.rmtree(self._draft(self._newest), ignore_errors=True)  # a full disk needs its space back
             raise CheckpointFailed(str(error)) from error
 
-    def _has_room_for(self, tensors: dict[str, Tensor], learner: Learner) -> bool:
+    def _has_room_for(self, learner: Learner) -> bool:
         """Whether the copies of all of a pod's ranks fit in half of its free memory, in every pod."""
         world = self._world
-        own = sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in tensors.values())
+        own = STATE_BYTES * sum(local(parameter).numel() for parameter in learner.trained.values())
         weights = sum(parameter.numel() for parameter in learner.network.parameters())
         own += weights * learner.network.dtype.itemsize // world.size
         used = world.ranks_per_pod * psutil.Process().memory_info().rss
@@ -188,18 +218,19 @@ class Checkpoints:
         return all(world.gather(world.ranks_per_pod * own <= free / 2))
 
     def _commit(
-        self, state: SavedState, tensors: dict[str, Tensor], keep: Callable[[list[int]], Collection[int]]
+        self, state: SavedState, snapshot: _Snapshot, keep: Callable[[list[int]], Collection[int]], *, from_gpu: bool
     ) -> None:
         """On the export's thread, once the model's files are written."""
         final = self._path(state.record.step)
         draft = self._draft(state.record.step)
-        on_gpu = any(tensor.is_cuda for tensor in tensors.values())
         if self._world.device.type == "cuda":
             torch.cuda.set_device(self._world.device)  # a new thread is on GPU 0, and would make a context there
         # The writer holds all tensors of a file in host memory until that file is done.
-        writer = _Writer(draft / "trainer", single_file_per_rank=not on_gpu, per_thread_copy_ahead=0)
+        writer = _Writer(draft / "trainer", single_file_per_rank=not from_gpu, per_thread_copy_ahead=0)
         try:
-            dcp.save(tensors, storage_writer=writer, process_group=self._world.checkpoint_group)
+            dcp.save(
+                snapshot.tensors, storage_writer=writer, planner=snapshot, process_group=self._world.checkpoint_group
+            )
             if self._world.is_leader:
                 state.write(draft)
                 for path in draft.rglob("*"):

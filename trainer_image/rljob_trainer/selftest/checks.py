@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from rljob_api import Loss, Spec
@@ -22,6 +20,7 @@ from rljob_trainer.model.export import Export
 from rljob_trainer.model.hardware import device_memory, synchronize
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.plan import GIB
+from rljob_trainer.model.shards import whole
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.runtime.world import World, join
 from rljob_trainer.selftest.synthetic import save_model
@@ -128,16 +127,12 @@ def _gradient_error(learner: Learner, spec: Spec, samples: list[TrainingSample])
         ids = torch.tensor(sample.token_ids, dtype=torch.long, device=device)
         logprobs = plain(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         (-logprobs @ torch.tensor(sample.advantages[1:], device=device) / tokens).backward()
-    pairs = [(_whole(learner.trained[name].grad), theirs.grad) for name, theirs in plain.named_parameters()]
+    found = {name: whole(each.grad) for name, each in learner.trained.items() if each.grad is not None}
+    pairs = [(found[name], theirs.grad) for name, theirs in plain.named_parameters()]
     distance = torch.stack([(ours - theirs).norm() for ours, theirs in pairs]).norm()
     error = float(distance / torch.stack([theirs.norm() for _, theirs in pairs]).norm())
     _require(error < TOLERANCE[learner.network.dtype], f"the gradient is off by {error:.3g} of its length")
     return error
-
-
-def _whole(tensor: Tensor | None) -> Tensor:
-    assert tensor is not None
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -42,11 +42,16 @@ def save_model(shape: str, folder: Path, device: torch.device) -> Path:
         torch.manual_seed(0)
         with device:
             AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).save_pretrained(folder)
-        letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-        tokenizer = Qwen2Tokenizer(vocab={letter: at for at, letter in enumerate(letters)}, merges=[])
-        tokenizer.chat_template = "{% for message in messages %}{{ message.content }};{% endfor %}"
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(folder)
     return folder
+
+
+def save_tokenizer(folder: Path) -> None:
+    """Writes a tokenizer of single bytes."""
+    letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    tokenizer = Qwen2Tokenizer(vocab={letter: at for at, letter in enumerate(letters)}, merges=[])
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }};{% endfor %}"
+    tokenizer.save_pretrained(folder)
 
 
 def rollouts(seed: int, *, groups: int, prompt: int, completion: int, vocabulary: int) -> list[TrainingSample]:

@@ -1,0 +1,15 @@
+"""Runs Python on the null GPU, as in: python -m tools.null_gpu h100 -m rljob_cli run job.yaml --output run"""
+
+import argparse
+import os
+
+from tools.null_gpu import launch
+from tools.null_gpu.cards import CARDS
+
+parser = argparse.ArgumentParser(prog="python -m tools.null_gpu", description=__doc__)
+parser.add_argument("--gpus", type=int, default=1, choices=range(1, 9), help="how many such cards the machine has")
+parser.add_argument("card", choices=CARDS)
+parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for Python")
+options = parser.parse_args()
+variables = {**os.environ, **launch.variables(CARDS[options.card], options.gpus)}
+os.execve(launch.python(), [launch.python(), *options.arguments], variables)

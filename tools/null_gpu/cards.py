@@ -1,0 +1,28 @@
+"""The cards that the null GPU can stand for."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a card's driver reports of it."""
+
+    major: int  # of the compute capability
+    minor: int
+    memory_mib: int
+    shared_bytes: int  # the most shared memory that one kernel may ask for
+    multiprocessors: int
+
+
+CARDS = {
+    "t4": Card(7, 5, 14914, 65536, 40),
+    "a10": Card(8, 6, 22590, 101376, 72),
+    "l4": Card(8, 9, 22563, 101376, 58),
+    "l40s": Card(8, 9, 45458, 101376, 142),
+    "a100-40": Card(8, 0, 40442, 166912, 108),
+    "a100": Card(8, 0, 81153, 166912, 108),
+    "h100": Card(9, 0, 81079, 232448, 132),
+    "h200": Card(9, 0, 143156, 232448, 132),
+    "b200": Card(10, 0, 182632, 232448, 148),
+    "rtx5090": Card(12, 0, 32100, 101376, 170),
+}

@@ -1,36 +1,39 @@
-"""The plan's peak memory against a count of every tensor, for real shapes. It needs no GPU, and next to no memory.
+"""The plan's peak memory against what torch's allocator counts, for real shapes and with uncompiled layers.
 
-The tensors are fake: they have sizes and no values. Layers are not compiled, and the allocator's slack is left out.
+Run it on the null GPU: python -m tools.null_gpu b200 -m benchmarks.memory
 """
 
 import argparse
+import gc
 import json
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed._tools.mem_tracker import MemTracker
-from torch.distributed.tensor import DTensor
-from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from rljob_api import Loss
 from rljob_api.inputs import Lora, Pretrained
-from rljob_trainer.model import attention, head
-from rljob_trainer.model.loading import empty_parameters, model_outline, replace_parameters
+from rljob_api.training import Optimizer
+from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.learner import Learner
+from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.memory import Footprint
-from rljob_trainer.model.network import Network
-from rljob_trainer.model.parallelize import Layout, parallelize
+from rljob_trainer.model.parallelize import Layout
 from rljob_trainer.model.plan import GIB
 from rljob_trainer.model.size import ModelSize
 from rljob_trainer.runtime.world import World
 from rljob_trainer.selftest.synthetic import config_of
+from rljob_trainer.selftest.train_step import accumulate
 from rljob_trainer.types import TrainingSample
+from tools.null_gpu.hollow import hollow_model
 from tools.sizing import CONFIGS
+
+SEQUENCE_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -59,63 +62,32 @@ CASES = [
 ]
 
 
-class Tracker(MemTracker):
-    """Without its figures for each module, whose cost grows with the square of the layers."""
-
-    def _ignore(self, *_: Any, **__: Any) -> None:
-        pass
-
-    _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = _ignore
-
-
-def fused_attention(module: Any, query: Any, key: Any, value: Any, scale: float | None) -> Any:
-    """It keeps what FlexAttention keeps, and has a backward pass on a CPU."""
-    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-
-
 def planned_and_counted(config: Any, case: Case) -> tuple[int, int]:
-    """Bytes, in the second micro-batch of a step that is not the first."""
+    """Returns bytes, for an update of two full micro-batches. With shards, this process is the first of those ranks."""
+    world = World(device=torch.device("cuda", 0))
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     with ExitStack() as exits:
-        folder = exits.enter_context(tempfile.TemporaryDirectory())
-        config.save_pretrained(folder)
-        model = model_outline(
-            Pretrained(name=folder, lora=Lora() if case.lora else None), reward_model=False, trained=True
-        )
-        size = ModelSize.of(model)
+        folder = hollow_model(config, Path(exits.enter_context(tempfile.TemporaryDirectory())))
         if case.shards > 1:
             dist.init_process_group("fake", rank=0, world_size=case.shards, store=FakeStore())
             exits.callback(dist.destroy_process_group)
-        layout = Layout.of(World(size=case.shards), case.shards)
-        exits.enter_context(patch.dict(head.CHUNK_VALUES, cpu=head.CHUNK_VALUES["cuda"]))
-        exits.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        counted = _count(_fake_network(model, layout, case), case.tokens)
-    planned = Footprint(size, 2, case.shards, top_p=case.top_p).peak_bytes(case.tokens, recompute=case.recompute)
-    return planned, counted + 8 * size.trained // case.shards  # and AdamW's two moments
-
-
-def _fake_network(model: Any, layout: Layout, case: Case) -> Network:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-    model.set_attn_implementation(attention.IMPLEMENTATION)
-    network = Network(model, torch.bfloat16, torch.device("cpu"), head.Distribution(top_p=case.top_p))
-    network.takes_trees = True
-    empty_parameters(network)
-    replace_parameters(network, {name: torch.empty(p.shape, dtype=p.dtype) for name, p in network.named_parameters()})
-    parallelize(network, layout, compile=False, recompute=case.recompute)
-    return network
-
-
-def _count(network: Network, tokens: int) -> int:
-    examples = [[TrainingSample.of_completion([at], [5] * 512, [0.0] * 512, 1.0)] for at in range(tokens // 512)]
-    batch = network.packer(tokens).lay_out(examples)
-    network(batch, fused_attention).values.sum().backward()
-    tracker = Tracker()
-    held = [tensor for p in network.parameters() for tensor in (p, p.grad) if tensor is not None]
-    tracker.track_external(*(tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in held))
-    with tracker:
-        network(batch, fused_attention).values.sum().backward()
-    return int(tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"])
+        layout = Layout.of(World(size=case.shards, device=world.device), case.shards)
+        source = Pretrained(name=str(folder), lora=Lora() if case.lora else None)
+        sampling = Distribution(top_p=case.top_p)
+        network = load_network(
+            source, world, layout, sampling=sampling, trained=True, longest=SEQUENCE_TOKENS, recompute=case.recompute
+        )
+        learner = Learner(network, world, layout, Optimizer(), case.tokens)
+        prompts = range(2 * case.tokens // SEQUENCE_TOKENS)
+        samples = [
+            TrainingSample.of_completion([at], [5] * SEQUENCE_TOKENS, [0.0] * SEQUENCE_TOKENS, 1) for at in prompts
+        ]
+        torch.cuda.reset_peak_memory_stats()
+        learner.apply(accumulate(learner, samples, Loss()), 1, 2)
+    assert (learner.passes.micro_batch_tokens, network.execution.recompute) == (case.tokens, case.recompute)
+    footprint = Footprint(ModelSize.of(network.model), 2, case.shards, top_p=case.top_p)
+    return footprint.peak_bytes(case.tokens, recompute=case.recompute), torch.cuda.max_memory_allocated() - before
 
 
 def main() -> None:

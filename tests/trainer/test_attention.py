@@ -1,3 +1,4 @@
+import threading
 from functools import partial
 
 import numpy as np
@@ -63,6 +64,29 @@ def test_one_compilation_of_flex_attention_serves_every_width():
         dense = scaled_dot_product_attention(*inputs, visible(ends), enable_gqa=True)
         torch.testing.assert_close(FlexTreeAttention.of(ends, CPU)(None, *inputs, None), dense, atol=1e-4, rtol=1e-4)
     assert compilation.compilations() - before == 1
+
+
+def test_attention_is_fused_while_another_thread_compiles(monkeypatch):
+    """The embedded engine and the teacher run beside a trainer that may be compiling its layers."""
+    is_compiling, may_finish = threading.Event(), threading.Event()
+
+    def slow_backend(graph, inputs):
+        is_compiling.set()
+        may_finish.wait(60)
+        return graph
+
+    attend = FlexTreeAttention.of(tree_of(512), CPU)
+    monkeypatch.setattr(attention, "_flex_alone", lambda *_: "fused")
+    trainer = threading.Thread(target=torch.compile(lambda x: x + 1, backend=slow_backend), args=[torch.ones(1)])
+    trainer.start()
+    try:
+        assert is_compiling.wait(60)
+        assert isinstance(attend(None, *heads(512), None), str)
+        with pytest.raises(JobError, match="needs torch.compile"):
+            attention._flex(attend, *heads(512), None)
+    finally:
+        may_finish.set()
+        trainer.join()
 
 
 def test_flex_attention_fails_rather_than_run_unfused(monkeypatch):

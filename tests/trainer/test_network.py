@@ -107,9 +107,9 @@ def test_any_mask_and_an_advantage_for_each_token_give_the_plain_gradient(model)
     assert_same_gradient(gradient_of(learner), plain_update(model, batch, 1)[2])
 
 
-@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize(("rows", "keep_logits"), [(2, False), (2, True), (100, False)])
 @pytest.mark.parametrize(("temperature", "top_p", "scale", "cap"), [(1, 1, 1, None), (0.7, 0.6, 0.5, 3.0)])
-def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, temperature, top_p, scale, cap):
+def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, keep_logits, temperature, top_p, scale, cap):
     monkeypatch.setattr(head, "chunk_rows", lambda *_: rows)
     torch.manual_seed(0)
     inputs = [torch.randn(size, requires_grad=True) for size in ((6, 5), (24, 5), (24,))]
@@ -118,7 +118,7 @@ def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, temperat
     plain = torch.distributions.Categorical(logits=logits)
     targets, weights = plain.sample(), torch.randn(6)
     distribution = head.Distribution(temperature, top_p, scale, cap)
-    logprobs, entropies, _ = head.token_logprobs(*inputs, targets, distribution, compile=False)
+    logprobs, entropies, _ = head.token_logprobs(*inputs, targets, distribution, compile=False, keep_logits=keep_logits)
     torch.testing.assert_close(logprobs, plain.log_prob(targets))
     torch.testing.assert_close(entropies, plain.entropy())
     torch.testing.assert_close(

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import GenerationConfig
 
 from rljob_trainer.generation.engine import Request, Stops
-from rljob_trainer.model.attention import Attend, block_size, tree_attention
+from rljob_trainer.model.attention import Attend, block_size
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.network import Network
 from rljob_trainer.rollout.packing import round_up
@@ -135,7 +135,7 @@ def decode(network: Network, requests: Sequence[Request], stops: Stops) -> Itera
     width = max(lengths)
     cache = KvCache(len(state.ids), width + requests[0].max_tokens)
     nodes = tensor([np.pad(path, (width - len(path), 0)) for path in tree.paths])
-    filling = cache.filling(tree_attention(tree.subtree_ends, network.device), nodes)
+    filling = cache.filling(network.tree_attention(tree.subtree_ends), nodes)
     states = network.states(tensor([tree.token_ids]), tensor([tree.positions]), filling)[0, nodes[:, -1]]
     for written in range(requests[0].max_tokens):
         yield state.extend(head(states))

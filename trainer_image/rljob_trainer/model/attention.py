@@ -18,6 +18,7 @@ from rljob_api.errors import JobError
 from rljob_trainer.model.blockwise import blockwise_attention
 from rljob_trainer.model.compilation import compiled, leave_open
 from rljob_trainer.model.hardware import upload
+from rljob_trainer.model.tiles import DEFAULT_TILES, Tiles
 
 IMPLEMENTATION = "rljob"
 FLEX_BLOCK = 128
@@ -44,9 +45,10 @@ def block_size(device: torch.device) -> int:
     return FLEX_BLOCK if device.type == "cuda" else CPU_BLOCK
 
 
-def tree_attention(subtree_ends: NDArray[np.int32], device: torch.device) -> Attend:
-    kind = FlexTreeAttention if device.type == "cuda" else BlockwiseTreeAttention
-    return kind.of(subtree_ends, device)
+def tree_attention(subtree_ends: NDArray[np.int32], device: torch.device, tiles: Tiles = DEFAULT_TILES) -> Attend:
+    if device.type == "cuda":
+        return FlexTreeAttention.of(subtree_ends, device, tiles)
+    return BlockwiseTreeAttention.of(subtree_ends, device)
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,12 @@ class FlexTreeAttention:
 
     subtree_ends: Tensor
     tables: tuple[Tensor, ...]  # BlockMask's eight, in the order of its constructor
+    tiles: Tiles
 
     @classmethod
-    def of(cls, subtree_ends: NDArray[np.int32], device: torch.device) -> "FlexTreeAttention":
+    def of(
+        cls, subtree_ends: NDArray[np.int32], device: torch.device, tiles: Tiles = DEFAULT_TILES
+    ) -> "FlexTreeAttention":
         partial, full = visible_blocks(subtree_ends)
         tables = []
         for blocks in (partial, full, partial.T, full.T):
@@ -83,10 +88,11 @@ class FlexTreeAttention:
             tables.append(leave_open(upload(indices[None, None], device), [2, 3]))
         # A tensor that the mask function reads must keep its size, or inductor's templates may not compile.
         ends = np.pad(subtree_ends, (0, -len(subtree_ends) % FLEX_ENDS))
-        return cls(upload(ends, device), tuple(tables))
+        return cls(upload(ends, device), tuple(tables), tiles)
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if not torch.compiler.is_compiling():  # the layer is not compiled, so attention is compiled alone
+        # Not is_compiling, which is also true while another thread compiles.
+        if not torch.compiler.is_dynamo_compiling():  # the layer is not compiled, so attention is compiled alone
             for tensor in (query, key, value):
                 leave_open(tensor, [2])
             return _flex_alone(self, query, key, value, scale)
@@ -104,7 +110,7 @@ def visible_blocks(subtree_ends: NDArray[np.int32]) -> tuple[NDArray[np.bool_], 
 
 
 def _flex(tree: FlexTreeAttention, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         raise JobError(
             "Attention needs torch.compile, which is turned off here. Uncompiled, it would hold a score for every pair"
             " of tokens. Unset TORCH_COMPILE_DISABLE and TORCHDYNAMO_DISABLE."
@@ -116,8 +122,8 @@ def _flex(tree: FlexTreeAttention, query: Tensor, key: Tensor, value: Tensor, sc
 
     lengths = (query.shape[2], key.shape[2])
     mask = BlockMask(lengths, *tree.tables, BLOCK_SIZE=(FLEX_BLOCK, FLEX_BLOCK), mask_mod=sees)  # type: ignore[misc,arg-type]
-    whole_blocks: Any = {"IS_DIVISIBLE": True}  # which the compiler cannot know of an open size
-    return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=whole_blocks)
+    options: Any = {"IS_DIVISIBLE": True, **dict(tree.tiles)}  # the compiler cannot know that an open size divides
+    return flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
 
 
 _flex_alone = compiled(_flex, fullgraph=True)

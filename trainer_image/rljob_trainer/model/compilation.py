@@ -13,6 +13,9 @@ T = TypeVar("T")
 # Graphs of one function: with and without gradients, for the policy, the reference and each reward model.
 # Past its own limit of 8, torch would run the function uncompiled.
 RECOMPILE_LIMIT = 64
+# With this fusion, Inductor's graph serves only micro-batches on one side of 4,096 tokens. The first one on the other
+# side would compile again, in the middle of a run and while all ranks wait.
+_ONE_GRAPH_FOR_ALL_WIDTHS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def compiles(setting: str, device: torch.device) -> bool:
@@ -22,7 +25,7 @@ def compiles(setting: str, device: torch.device) -> bool:
 
 def compiled(function: Callable[P, T], *, fullgraph: bool) -> Callable[P, T]:
     """With `fullgraph`, a graph break or too many graphs are errors."""
-    graph = torch.compile(function, fullgraph=fullgraph)
+    graph = torch.compile(function, fullgraph=fullgraph, options=_ONE_GRAPH_FOR_ALL_WIDTHS)
 
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):

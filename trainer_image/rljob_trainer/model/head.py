@@ -1,5 +1,6 @@
 """From hidden states to log-probabilities and entropies, a chunk of logits at a time."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,14 @@ def chunk_rows(vocabulary: int, top_p: float, device_type: str) -> int:
     return max(2, values // vocabulary // 2 * 2)
 
 
+def keeps_logits(device_type: str, *, recompute: bool) -> bool:
+    """Whether the raw logits are kept for the backward pass, which saves one of the head's four products.
+
+    They are activations like those of the layers, so recomputation drops them. A CPU's chunks are sized for its cache.
+    """
+    return device_type == "cuda" and not recompute
+
+
 def token_logprobs(
     states: Tensor,  # [outputs, width], in the precision to compute in
     weight: Tensor,  # [vocabulary, width]
@@ -73,13 +82,15 @@ def token_logprobs(
     distribution: Distribution,
     *,
     compile: bool,
+    keep_logits: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What `Distribution.pick` gives. Only the log-probabilities carry a gradient."""
-    return _ChunkedHead.apply(states, weight, bias, targets, distribution, compile)  # type: ignore[no-any-return,no-untyped-call]
+    keep = keep_logits and torch.is_grad_enabled()
+    return _ChunkedHead.apply(states, weight, bias, targets, distribution, compile, keep)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Keeps no logits for the backward pass, which makes each chunk again."""
+    """The backward pass makes each chunk of logits again, unless they are kept."""
 
     @staticmethod
     def forward(
@@ -90,17 +101,21 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         distribution: Distribution,
         compile: bool,
+        keep_logits: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(states, weight, bias, targets)
         ctx.distribution = distribution
         ctx.compile = compile
         ctx.rows = chunk_rows(len(weight), distribution.top_p, states.device.type)
         pick = _compiled_pick if compile else Distribution.pick
-        weight, bias = _like(states, weight, bias)
-        picked = [
-            pick(distribution, _open(linear(chunk, weight, bias)), _open(own_targets))
-            for chunk, own_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True)
-        ]
+        ctx.kept = deque()
+        picked = []
+        for chunk, own_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
+            raw = linear(chunk, weight, bias)
+            picked.append(pick(distribution, _open(raw), _open(own_targets)))
+            if keep_logits:
+                ctx.kept.append(raw)
+            del raw  # before the next chunk is made
         logprobs, entropies, are_likeliest = map(torch.cat, zip(*picked, strict=True))
         ctx.mark_non_differentiable(entropies, are_likeliest)
         return logprobs, entropies, are_likeliest
@@ -113,30 +128,27 @@ class _ChunkedHead(torch.autograd.Function):
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         of_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         of_states = []
-        weight, bias = _like(states, weight, bias)
         chunks = (tensor.split(ctx.rows) for tensor in (states, targets, of_logprobs))
         for chunk, own_targets, of_picked in zip(*chunks, strict=True):
-            of_raw = gradient(
-                ctx.distribution, _open(linear(chunk, weight, bias)), _open(own_targets), _open(of_picked)
-            )
+            raw = ctx.kept.popleft() if ctx.kept else linear(chunk, weight, bias)
+            of_raw = gradient(ctx.distribution, _open(raw), _open(own_targets), _open(of_picked))
+            del raw
             of_states.append(of_raw @ weight)
             if of_weight is not None:
                 _add_product(of_weight, of_raw.T, chunk)
             if of_bias is not None:
                 of_bias += of_raw.sum(0)
-        return torch.cat(of_states), of_weight, of_bias, None, None, None
+        return torch.cat(of_states), of_weight, of_bias, None, None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """In one precision there is no need for a second tensor of the head's size."""
+    """Adds without a second tensor of the head's size, except for bfloat16 on a CPU, which has no such kernel."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total += left @ right
-
-
-def _like(states: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    return weight.to(states.dtype), None if bias is None else bias.to(states.dtype)
 
 
 def _open(rows: Tensor) -> Tensor:

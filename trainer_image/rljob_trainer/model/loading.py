@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
 from rljob_trainer.model import lora
+from rljob_trainer.model.gpu import avoid_cudnn_attention
 from rljob_trainer.model.hardware import compute_dtype
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.master_weight import MasterWeight
@@ -43,6 +44,7 @@ def load_network(
     transformers maps the files into memory without reading them. The model is then sharded on the meta device,
     and each rank copies its rows out of the map. Every parameter is in the precision of the arithmetic.
     """
+    avoid_cudnn_attention()
     reward_model = sampling is None
     world.on_leader(lambda: with_weights(source))  # once, for all ranks that share its cache
     experts = _experts_by_shard(layout.shards) if layout.shards else nullcontext()

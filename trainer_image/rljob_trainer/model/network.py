@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from rljob_trainer.model import attention
 from rljob_trainer.model.collectives import Collectives
 from rljob_trainer.model.hardware import upload
-from rljob_trainer.model.head import Distribution, token_logprobs
+from rljob_trainer.model.head import Distribution, keeps_logits, token_logprobs
 from rljob_trainer.model.master_weight import MasterWeight
+from rljob_trainer.model.tiles import DEFAULT_TILES
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import MicroBatch
 
@@ -52,7 +54,7 @@ def uncompiled() -> Iterator[None]:
 
 
 class Network(nn.Module):
-    """Its output head is ours, so that logits never exist all at once. `load_network` makes one."""
+    """Its output head is ours, so that logits never exist all at once in float32. `load_network` makes one."""
 
     def __init__(self, model: Any, dtype: torch.dtype, device: torch.device, distribution: Distribution | None) -> None:
         """A policy's tokens are scored under `distribution`. A reward model has none."""
@@ -67,11 +69,15 @@ class Network(nn.Module):
         self.execution = Execution()
         self.collectives = Collectives()
         self.takes_trees = False
+        self.tiles = DEFAULT_TILES  # of the attention kernel, on a GPU
         self.makes_own_logits = False  # the model does more to its logits than a Distribution can say
         model.get_input_embeddings().register_forward_hook(self._enter_layers)
 
     def packer(self, budget: int, ranks: int = 1) -> Packer:
         return Packer(budget, self.takes_trees, attention.block_size(self.device), ranks)
+
+    def tree_attention(self, subtree_ends: NDArray[np.int32]) -> attention.Attend:
+        return attention.tree_attention(subtree_ends, self.device, self.tiles)
 
     def precision(self) -> torch.autocast:
         """The weights are in this precision already. Autocast is for the float32 tensors that a model makes itself."""
@@ -93,7 +99,13 @@ class Network(nn.Module):
             states = self._states_of(batch, attend).index_select(0, nodes).to(self.dtype)
             head = self.model.get_output_embeddings()
             predicted = token_logprobs(
-                states, head.weight, head.bias, targets, self.distribution, compile=self.execution.compiles_now
+                states,
+                head.weight,
+                head.bias,
+                targets,
+                self.distribution,
+                compile=self.execution.compiles_now,
+                keep_logits=keeps_logits(self.device.type, recompute=self.execution.recompute),
             )
         outputs = self.tensor(batch.token_outputs)
         return Prediction(*(each.index_select(0, outputs) for each in predicted))
@@ -110,7 +122,7 @@ class Network(nn.Module):
             if batch.subtree_ends is None:
                 states: Tensor = self.model.base_model(input_ids=token_ids, use_cache=False).last_hidden_state
             else:
-                attend = attend or attention.tree_attention(batch.subtree_ends, self.device)
+                attend = attend or self.tree_attention(batch.subtree_ends)
                 states = self.states(token_ids, self.tensor(batch.positions), attend)
         return states.flatten(0, 1)
 

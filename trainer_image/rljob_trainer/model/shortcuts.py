@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from rljob_trainer.model import attention
 from rljob_trainer.model.head import Distribution
+from rljob_trainer.model.kernel_trial import Heads, NoKernel, working_tiles
 from rljob_trainer.model.network import Network, uncompiled
 from rljob_trainer.runtime.world import World
 from rljob_trainer.types import TrainingSample
@@ -41,11 +42,24 @@ def choose_shortcuts(network: Network, world: World, longest: int) -> None:
         original = network.model.config._attn_implementation
         network.model.set_attn_implementation(attention.IMPLEMENTATION)
         network.takes_trees = True
-        if not (obstacle := _disagreement(network, world, expected)):
+        layers: set[Heads] = set()
+        obstacle = _disagreement(network, world, expected, layers)
+        if not obstacle and not (obstacle := _choose_tiles(network, world, layers)):
             return
         network.model.set_attn_implementation(original)
         network.takes_trees = False
     log.info("This model gets plain rows instead of prefix trees: %s.", obstacle)
+
+
+def _choose_tiles(network: Network, world: World, layers: set[Heads]) -> str | None:
+    """Returns the reason, if the GPU of some rank cannot run the fused attention kernel."""
+    obstacle = None
+    if network.device.type == "cuda" and layers:
+        try:
+            network.tiles = working_tiles(layers, network.dtype, network.device, backward=bool(network.masters))
+        except NoKernel as error:
+            obstacle = str(error)
+    return next(filter(None, world.gather(obstacle)), None)
 
 
 def _obstacle_to_trees(network: Network, longest: int) -> str | None:
@@ -61,11 +75,11 @@ def _obstacle_to_trees(network: Network, longest: int) -> str | None:
     return None
 
 
-def _disagreement(network: Network, world: World, expected: Tensor) -> str | None:
+def _disagreement(network: Network, world: World, expected: Tensor, layers: set[Heads] | None = None) -> str | None:
     """Why a trial on some rank did not give `expected`."""
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.25
     try:
-        agrees = torch.allclose(_trial(network), expected, rtol=tolerance / 10, atol=tolerance)
+        agrees = torch.allclose(_trial(network, layers), expected, rtol=tolerance / 10, atol=tolerance)
         obstacle = None if agrees else "a trial gave other results"
     except Exception as error:
         obstacle = f"a trial failed with {error!r:.200}"
@@ -74,16 +88,23 @@ def _disagreement(network: Network, world: World, expected: Tensor) -> str | Non
     return next(filter(None, world.gather(obstacle)), None)
 
 
-def _trial(network: Network) -> Tensor:
-    """It asks how the model is put together, and not about kernels. So it compiles nothing, and has no nucleus."""
+def _trial(network: Network, layers: set[Heads] | None = None) -> Tensor:
+    """It asks how the model is put together, and not about kernels. So it compiles nothing, and has no nucleus.
+
+    `layers` gets the shapes that the model's layers give to our attention.
+    """
     sampling = network.distribution
     if sampling:
         samples = [TrainingSample.of_completion(ids[:-4], ids[-4:], [0.0] * 4, 0.0) for ids in _TRIAL]
     else:
         samples = [TrainingSample.to_score(ids) for ids in _TRIAL]
     batch = network.packer(budget=32).lay_out([samples])
-    ends = batch.subtree_ends
-    attend = None if ends is None else attention.BlockwiseTreeAttention.of(ends, network.device)
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        assert batch.subtree_ends is not None and layers is not None, "plain rows have the model's own attention"
+        layers.add(Heads.of(query, key, value, scale))
+        return attention.BlockwiseTreeAttention.of(batch.subtree_ends, network.device)(module, query, key, value, scale)
+
     network.distribution = sampling and replace(sampling, temperature=1.0, top_p=1.0)
     try:
         with uncompiled():

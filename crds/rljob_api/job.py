@@ -205,6 +205,13 @@ class Spec(Model):
     def most_new_tokens(self) -> int:
         return max(self.step_shape.new_tokens, self.validation_new_tokens)
 
+    @property
+    def longest_sequence(self) -> int | None:
+        """Tokens of a prompt with all that is sampled after it, where the spec alone bounds them."""
+        if self.environment:
+            return self.environment.max_tokens
+        return self.data.max_prompt_tokens and self.data.max_prompt_tokens + self.most_new_tokens
+
     def terms_for(self, dataset: str) -> Terms:
         return {name: term for name, term in named(self.rewards).items() if term.applies_to(dataset)}
 

@@ -26,6 +26,8 @@ ENVIRONMENT_FILE = "RLJOB_ENVIRONMENT_FILE"  # spec.environment, which is all th
 JOB_ID = "RLJOB_ID"  # those pods play only for a trainer that names it
 CHECKED = "RLJOB_CHECKED"  # a file that the trainer makes once the data and rewards have passed. vLLM waits for it
 PORT = "RLJOB_PORT"
+CPUS = "RLJOB_CPUS"  # what the container requests, rounded up; 0 if it requests none
+COMPILE_CACHE = "RLJOB_COMPILE_CACHE"  # a folder on the volume, for archives of compiled kernels
 MEMORY_LIMIT = "RLJOB_MEMORY_LIMIT"  # in bytes: the container's limit, or else all that its node offers
 
 JOB_RECORD = "job.json"  # in the run folder

@@ -89,6 +89,7 @@ class Report(Progress):
 
     reason: str | None = None
     message: str | None = None
+    model_parameters: int | None = Field(None, ge=0, le=2**44)  # only in the report of the pod that counts them
 
     def to_termination_message(self) -> str:
         """The report as JSON that the kubelet will not cut, giving up the least important parts first."""
@@ -214,6 +215,8 @@ class Status(Lifecycle, Progress):
     """Set between attempts: the next one starts no earlier."""
     image: str | None = None
     """The image of this attempt. An upgrade of the operator leaves it alone."""
+    model_parameters: int | None = None
+    """The model's size, where the trainer's memory request depends on it. 0 if it could not be read."""
     started_with: StartedWith | None = None
     run_folder: Location | None = None
     claim_uid: str | None = None

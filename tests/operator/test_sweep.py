@@ -25,6 +25,7 @@ class Cluster:
 
     def __init__(self, rates=RATES, template=None, **fields):
         settings = {"stop": {"metric": "accuracy", "threshold": 0.5}, "maxSteps": 40, "trainer": {"gpus": 2}}
+        settings["generation"] = {"engine": "vllm", "colocate": True}
         job = policy_job("a/b", **settings | (template or {}))
         self.sweep = parse(RLSweep, sweep_of(job, {"optimizer.learningRate": rates}, **fields))
         self.jobs, self.pods, self.steps = {}, {}, {}

@@ -1,11 +1,13 @@
 """A container's files and variables. Mounts are links under a folder, and its variables are pointed there."""
 
 import base64
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import psutil
+from kubernetes.utils import parse_quantity
 
 from rljob_api.base import Json
 from tools.cluster.control_plane import ControlPlane
@@ -69,7 +71,7 @@ class Sandbox:
             }
         for entry in container.get("env", []):
             source = entry.get("valueFrom")
-            variables[entry["name"]] = self._value(source) if source else resolve(entry.get("value", ""))
+            variables[entry["name"]] = self._value(source, container) if source else resolve(entry.get("value", ""))
         if any(mount["name"].startswith("kube-api-access") for mount in mounts):
             account = f"{self._api}/serviceaccounts/{self._pod['spec']['serviceAccountName']}/token"
             token = self._plane.call("POST", account, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
@@ -96,10 +98,12 @@ class Sandbox:
         )
         return {k: v.encode() for k, v in text.items()} | {k: base64.b64decode(v) for k, v in encoded.items()}
 
-    def _value(self, source: Json) -> str:
+    def _value(self, source: Json, container: Json) -> str:
         if key := source.get("secretKeyRef"):
             return self._fetch("secret", key["name"])[key["key"]].decode()
-        if "resourceFieldRef" in source:  # no limit is enforced here, so it is all that the node has
+        if source.get("resourceFieldRef", {}).get("resource") == "requests.cpu":
+            return str(math.ceil(parse_quantity(container.get("resources", {}).get("requests", {}).get("cpu", 0))))
+        if "resourceFieldRef" in source:  # no limit on memory is enforced here, so it is all that the node has
             return str(psutil.virtual_memory().total)
         value: Any = self._pod | {"status": {"podIP": self._ip}}
         for quoted, plain in re.findall(r"\['([^']*)'\]|(\w+)", source["fieldRef"]["fieldPath"]):

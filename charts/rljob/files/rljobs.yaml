@@ -1968,6 +1968,9 @@ spec:
               image:
                 type: string
                 description: The image of this attempt. An upgrade of the operator leaves it alone.
+              modelParameters:
+                type: integer
+                description: The model's size, where the trainer's memory request depends on it. 0 if it could not be read.
               startedWith:
                 description: What the newest attempt keeps, whatever is edited.
                 properties:

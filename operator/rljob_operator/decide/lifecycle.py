@@ -5,10 +5,21 @@ import math
 from rljob_api import Report, RLJob, Status
 from rljob_api.status import Progress, Reader
 from rljob_api.stop_rule import BUDGET_EXHAUSTED, THRESHOLD_MISSED, describe_ending, outcome
-from rljob_operator.decide import accounting, autoscale, budget, edits, endings, export, kueue, storage, upstream
+from rljob_operator.decide import (
+    accounting,
+    autoscale,
+    budget,
+    edits,
+    endings,
+    export,
+    kueue,
+    sizing,
+    storage,
+    upstream,
+)
 from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase
 from rljob_operator.decide.edits import as_attempted, in_attempt
-from rljob_operator.decide.observed import GENERATION, Observed, Reason, Settings, to_seconds, to_time
+from rljob_operator.decide.observed import GENERATION, SIZING, Observed, Reason, Settings, to_seconds, to_time
 from rljob_operator.decide.roles import KEEPER_KINDS
 
 SAVING = "Saving"
@@ -138,8 +149,9 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
         message = f"The next attempt starts at {status.retry_time}. {status.last_failure or ''}"
         return pending(Reason("BackingOff", message.strip()))
     # This is what keeps two attempts from writing to the run folder at once.
-    old = [child.name for child in observed.children if child.kind in (*KEEPER_KINDS, "Workload")]
-    if old := [pod.name for pod in observed.live_pods] + old:
+    old = [pod.name for pod in observed.live_pods if pod.role != SIZING]
+    old += [child.name for child in observed.children if child.kind in (*KEEPER_KINDS, "Workload")]
+    if old := [name for name in old if name != sizing.job_name(job)]:
         return pending(Reason("WaitingForPods", f"{old[0]}, of the last attempt, has not gone yet."))
     if obstacle := storage.obstacle(job, observed):
         return pending(obstacle, stalled=True)
@@ -150,6 +162,10 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
         if awaited := upstream.awaited(job, observed):
             return pending(*awaited)
         status = upstream.located(job, observed)
+    if sizing.is_needed(job, settings):
+        status = status.replace(model_parameters=sizing.result(job, observed))
+        if status.model_parameters is None:
+            return sizing.waiting(status, observed)
     status = status.replace(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
     status = status.replace(suspended_at_step=None, activity=None)
     return _attempting(job.replace(status=edits.pinned(job, status)), observed, settings)

@@ -21,6 +21,7 @@ TRAINER = "trainer"
 GENERATION = "generation"
 TEACHER = "teacher"
 EXPORT = "export"
+SIZING = "sizing"
 
 
 class LeaseName(Model):

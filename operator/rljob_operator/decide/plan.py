@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.base import Json
-from rljob_operator.decide import accounting, budget, children, endings, export, kueue, names, storage
+from rljob_operator.decide import accounting, budget, children, endings, export, kueue, names, sizing, storage
 from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.lifecycle import as_running, deadline, next_status
-from rljob_operator.decide.observed import EXPORT, Child, Observed, Reason, Settings, to_seconds
+from rljob_operator.decide.observed import EXPORT, SIZING, Child, Observed, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import KEEPER_KINDS, ROLES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
 
@@ -88,6 +88,8 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
         kept |= {("Pod", pod.name) for pod in observed.pods if pod.attempt == status.attempts}
     if export.is_under_way(job):
         kept |= {("Pod", pod.name) for pod in observed.pods if pod.role == EXPORT}
+    if sizing.is_under_way(status):
+        kept |= {("Pod", pod.name) for pod in observed.pods if pod.role == SIZING}
     is_deactivated = not status.finished and kueue.deactivation(job, observed)
     has_pods = any(pod.role != EXPORT for pod in observed.live_pods)
     if in_attempt(status) or has_pods or is_deactivated:  # quota goes back only after the pods
@@ -121,6 +123,8 @@ def _news(job: RLJob, observed: Observed) -> News | None:
 
 
 def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
+    if sizing.is_under_way(job.status):
+        return sizing.wanted(job, settings)
     if job.status.finished or not job.status.attempts:
         return []
     if export.is_under_way(job):
@@ -154,7 +158,8 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
 
 def _may_lack_token(job: RLJob, observed: Observed) -> bool:
     """Secrets cannot be watched without the right to read them. The token is made only before any pod may hold one."""
-    return not observed.live_pods and not observed.child("Job", names.trainer_job(job))
+    may_hold_one = any(pod.role != SIZING for pod in observed.live_pods)
+    return not may_hold_one and not observed.child("Job", names.trainer_job(job))
 
 
 def _has_orphans(job: RLJob, role: Role, observed: Observed) -> bool:

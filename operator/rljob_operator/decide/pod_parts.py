@@ -5,7 +5,7 @@ from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
-from rljob_operator.decide.observed import EXPORT, GENERATION, TEACHER, TRAINER
+from rljob_operator.decide.observed import EXPORT, GENERATION, SIZING, TEACHER, TRAINER
 
 CONFIG = "/rljob/job"
 JOB_KEY = "job.json"
@@ -135,14 +135,43 @@ def export_part(job: RLJob) -> Json:
         pod.REPORT_FILE: "/dev/termination-log",
         pod.TOKEN: "",  # it has no use for one, so the Secret may be gone
     }
+    return dict(merge(_inherited(job, EXPORT, _INHERITED_BY_POD), container(EXPORT, env=env(variables))))
+
+
+def sizing_part(job: RLJob) -> Json:
+    """It reaches the model as the trainer would, and may run on the trainer's nodes.
+
+    It mounts a claim only if the model is on it. A new claim would be bound to this pod's zone, which may have no GPU.
+    """
+    model = job.spec.model
+    variables: dict[str, str | Json] = {pod.JOB_FILE: f"{CONFIG}/{JOB_KEY}", pod.REPORT_FILE: "/dev/termination-log"}
+    volumes: list[Json] = []
+    mounts: list[Json] = []
+
+    def mount(claim: str, **place: str) -> None:
+        volumes.append({"name": "rljob-model", "persistentVolumeClaim": {"claimName": claim}})
+        mounts.append({"name": "rljob-model", "readOnly": True, **place})
+
+    if run := (job.status.policy_runs or {}).get(model.from_job or ""):
+        variables[pod.POLICY_RUNS] = POLICY_RUNS
+        mount(run.claim_name, mountPath=f"{POLICY_RUNS}/{model.from_job}", subPath=run.path)
+    elif job.spec.storage.claim_name and model.name.startswith(f"{STORAGE}/"):
+        mount(job.spec.storage.claim_name, mountPath=STORAGE)
+    own = container(SIZING, env=env(variables), volumeMounts=mounts)
+    own["spec"]["volumes"] = volumes
+    return dict(merge(_inherited(job, SIZING, (*_INHERITED_BY_POD, "tolerations")), own))
+
+
+def _inherited(job: RLJob, role: str, of_pod: tuple[str, ...]) -> Json:
+    """Returns the parts of the trainer's template that a pod without GPUs takes over."""
     trainers = (job.spec.trainer.template or {}).get("spec")
     listed = _only(trainers, ("containers",)).get("containers")
     named = (
         each for each in (listed if isinstance(listed, list) else ()) if _only(each, ("name",)) == {"name": TRAINER}
     )
-    inherited = container(EXPORT, **_only(next(named, None), _INHERITED_BY_CONTAINER))
-    inherited["spec"] |= _only(trainers, _INHERITED_BY_POD)
-    return dict(merge(inherited, container(EXPORT, env=env(variables))))
+    inherited = container(role, **_only(next(named, None), _INHERITED_BY_CONTAINER))
+    inherited["spec"] |= _only(trainers, of_pod)
+    return inherited
 
 
 def _only(value: object, keys: tuple[str, ...]) -> Json:

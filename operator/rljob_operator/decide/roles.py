@@ -8,10 +8,11 @@ from typing import Literal, Protocol
 from rljob_api import RLJob, Spec, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
+from rljob_api.placement import Trainer
 from rljob_api.resources import SMALL_NEEDS, HostNeeds, trainer_needs, vllm_needs
 from rljob_operator.decide import names
-from rljob_operator.decide.observed import EXPORT, GENERATION, ROLE, TEACHER, TRAINER
-from rljob_operator.decide.pod_parts import environment_part, export_part, trainer_part, vllm_part
+from rljob_operator.decide.observed import EXPORT, GENERATION, ROLE, SIZING, TEACHER, TRAINER
+from rljob_operator.decide.pod_parts import environment_part, export_part, sizing_part, trainer_part, vllm_part
 
 
 class Placement(Protocol):
@@ -49,8 +50,9 @@ class Role:
 
 
 def _trainer_needs(job: RLJob) -> HostNeeds:
-    """Once an attempt has seen the model, its plan knows better than the spec."""
-    needs = trainer_needs(job.spec)
+    """Once an attempt has seen its devices too, its plan knows best."""
+    value_bytes = 4 if job.spec.model.dtype == "float32" else 2
+    needs = trainer_needs(job.spec, value_bytes * (job.status.model_parameters or 0))
     return replace(needs, memory_gib=job.status.plan.host_memory_gib) if job.status.plan else needs
 
 
@@ -67,6 +69,16 @@ EXPORTER = Role(
     placement=lambda spec: _present(spec.export),
     needs=lambda job: SMALL_NEEDS,
     own_part=export_part,
+)
+SIZER = Role(
+    name=SIZING,
+    kind="Job",
+    port=0,
+    replicas=lambda spec: 0,  # it is no part of an attempt, and comes before the first
+    placement=lambda spec: Trainer(gpus=0),
+    needs=lambda job: SMALL_NEEDS,
+    own_part=sizing_part,
+    trusted=False,
 )
 ROLES = (
     Role(
@@ -107,6 +119,7 @@ ROLES = (
         own_part=partial(vllm_part, TEACHER),
     ),
     EXPORTER,
+    SIZER,
 )
 KEEPER_KINDS = frozenset(role.kind for role in ROLES)
 

@@ -6,14 +6,14 @@ from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
-from rljob_operator.decide.observed import ATTEMPT, ROLE, Settings
+from rljob_operator.decide.observed import ATTEMPT, ROLE, TRAINER, Settings
 from rljob_operator.decide.pod_parts import CONFIG, JOB_KEY, STORAGE, container, env, pod_field
 from rljob_operator.decide.roles import Role, trusted_selector
 
 NVIDIA_GPU = "nvidia.com/gpu"
 VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"
 TOKEN_KEY = "token"
-_ONLY_IF_TRUSTED = ("rljob-storage", pod.JOB_FILE, pod.TOKEN, "HF_HOME")
+_ONLY_IF_TRUSTED = ("rljob-storage", pod.JOB_FILE, pod.TOKEN, pod.COMPILE_CACHE, "HF_HOME")
 
 
 def is_gpu(resource: str) -> bool:
@@ -29,9 +29,15 @@ def pod_template(job: RLJob, role: Role, settings: Settings, *, one_node: bool) 
     template = merge(template, _gpus(template, role, placement.gpus))
     if settings.request_resources:
         template = merge(template, _host_requests(template, job, role))
-    labels = names.labels(job) | {ROLE: role.name, ATTEMPT: str(job.status.attempts)}
+    labels = names.labels(job) | {ROLE: role.name, ATTEMPT: str(job.status.attempts or 0)}
     fixed = {"restartPolicy": "Never", "subdomain": names.service(job, role.name)} if role.runs_once else {}
     return dict(merge(template, {"metadata": {"labels": labels}, "spec": fixed}))
+
+
+def requests_own_memory(template: Json | None) -> bool:
+    """Whether a user's template of the trainer sets its memory, so that the operator requests none."""
+    own = merge(container(TRAINER), template or {})
+    return "memory" in (*_main(own, "resources", "limits"), *_main(own, "resources", "requests"))
 
 
 def _gpus(template: Json, role: Role, count: int) -> Json:
@@ -81,6 +87,8 @@ def _common(job: RLJob, role: Role, settings: Settings, one_node: bool) -> Json:
         pod.ADDRESS: pod_field("status.podIP"),
         pod.WORKER: pod_field("metadata.name"),
         pod.PORT: str(port),
+        pod.CPUS: {"resourceFieldRef": {"resource": "requests.cpu"}},
+        pod.COMPILE_CACHE: f"{STORAGE}/compile-cache",
         "HF_HOME": f"{STORAGE}/huggingface",  # so that a new attempt downloads nothing
         # Any user id must work, also one with no home and no entry in /etc/passwd.
         "HOME": "/tmp",

@@ -1,0 +1,60 @@
+"""Before the first attempt: a small pod counts the model's parameters, where the trainer's host memory depends on them.
+
+The operator cannot read a model itself, since it has neither the job's credentials nor its volumes.
+"""
+
+from rljob_api import RLJob, Status
+from rljob_api.base import Json
+from rljob_api.resources import models_in_host_memory
+from rljob_operator.decide import children, names
+from rljob_operator.decide.conditions import in_phase
+from rljob_operator.decide.observed import SIZING, Observed, Reason, Settings
+from rljob_operator.decide.roles import SIZER
+from rljob_operator.decide.templates import pod_template, requests_own_memory
+
+READING_MODEL = "ReadingModel"
+UNKNOWN = 0  # as status.modelParameters, after the pod has failed
+
+
+def job_name(job: RLJob) -> str:
+    return names.service(job, SIZING)
+
+
+def is_under_way(status: Status) -> bool:
+    running = status.condition("Running")
+    return status.phase == "Pending" and running is not None and running.reason == READING_MODEL
+
+
+def is_needed(job: RLJob, settings: Settings) -> bool:
+    is_unknown = not job.status.attempts and job.status.model_parameters is None
+    is_ours = settings.request_resources and not requests_own_memory(job.spec.trainer.template)
+    return is_unknown and is_ours and bool(job.spec.trainer.gpus and models_in_host_memory(job.spec))
+
+
+def result(job: RLJob, observed: Observed) -> int | None:
+    """Returns the count, once the pod has ended. After a failure the job starts all the same, and reports the cause."""
+    pods = [pod for pod in observed.pods if pod.role == SIZING and not pod.deleting]
+    for pod in pods:
+        if pod.exit or pod.ended:
+            return (pod.exit and pod.exit.report and pod.exit.report.model_parameters) or UNKNOWN
+    child = observed.child("Job", job_name(job))
+    return UNKNOWN if child and child.outcome and not child.deleting and not pods else None
+
+
+def waiting(status: Status, observed: Observed) -> Status:
+    pods = (pod for pod in observed.live_pods if pod.role == SIZING and observed.now >= pod.patient_until)
+    problem = observed.refusal or next((pod.problem for pod in pods if pod.problem), observed.warning)
+    stall = problem and Reason(READING_MODEL, f"{problem.reason}: {problem.message}")
+    why = Reason(READING_MODEL, "A pod without a GPU is reading the model's size, for the trainer's memory request.")
+    return in_phase(status, "Pending", why, observed.now, stall)
+
+
+def wanted(job: RLJob, settings: Settings) -> list[Json]:
+    spec = {
+        "parallelism": 1,
+        "suspend": False,
+        "backoffLimit": 0,
+        "activeDeadlineSeconds": 2 * settings.stall_timeout_seconds,  # it may have to pull the trainer's image
+        "template": pod_template(job, SIZER, settings, one_node=False),
+    }
+    return [children.config(job), children.owned(job, "batch/v1", "Job", job_name(job), spec=spec)]

@@ -27,6 +27,8 @@ class Server:
         self.version = None
         self.refusals = {"/health": [], "/v1/completions": [], "/collective_rpc": []}
         self.address = None
+        self.calls = []
+        self.prefetch_polls = 0  # before the files have been read
 
     def restart(self):
         self.boot += 1
@@ -37,11 +39,17 @@ class Server:
             return web.Response(status=409)
         if self.refusals.get(request.path):
             return web.Response(status=self.refusals[request.path].pop(0), text="no")
-        if request.path == "/collective_rpc" and (folder := (await request.json())["kwargs"].get("folder")):
-            self.version = int(folder.rpartition("-")[2])
+        call = await request.json() if request.path == "/collective_rpc" else {"method": request.path}
+        self.calls.append(call["method"])
+        if call["method"] == "rljob_load_files":
+            self.version = int(call["kwargs"]["folder"].rpartition("-")[2])
+        if call["method"] == "rljob_prefetch":
+            self.prefetch_polls -= 1
+        if request.query.get("level") == "2":
+            self.version = None
         choice = {"token_ids": [self.version], "finish_reason": "stop", "logprobs": {"token_logprobs": [0]}}
         headers = {"x-rljob-boot": str(self.boot), "x-rljob-worker": self.name}
-        return web.json_response({"choices": [choice]}, headers=headers)
+        return web.json_response({"choices": [choice], "results": [{"done": self.prefetch_polls < 0}]}, headers=headers)
 
 
 @asynccontextmanager
@@ -84,6 +92,35 @@ def test_a_request_waits_for_the_weights_that_were_published_before_it():
             assert not (await asyncio.wait([waiting], timeout=0.1))[0]
             await engine.offer(1)
             assert await waiting == 1
+
+    asyncio.run(run())
+
+
+def test_a_replica_is_paused_only_once_it_has_read_the_files_from_the_volume():
+    async def run():
+        server.prefetch_polls = 2
+        async with serving(server) as engine:
+            await publish(engine, 0)
+            await engine.until_loaded(1)
+
+    server = Server("a")
+    asyncio.run(run())
+    loading = ["/pause", "rljob_begin", "rljob_load_files", "rljob_finish", "/resume"]
+    assert [call for call in server.calls if call != "/health"] == ["rljob_prefetch"] * 3 + loading
+
+
+def test_a_replica_that_has_slept_without_its_weights_gets_even_the_same_version_again():
+    async def run():
+        server = Server("a")
+        async with serving(server) as engine:
+            await publish(engine, 3)
+            await engine.until_loaded(1)
+            await engine.sleep(keep_weights=False)
+            await engine.wake_weights()
+            await publish(engine, 3)
+            await engine.until_loaded(1)
+            await engine.wake()
+            assert await version_used(engine) == 3
 
     asyncio.run(run())
 

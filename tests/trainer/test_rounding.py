@@ -86,8 +86,8 @@ def test_the_passes_and_the_engine_see_a_small_update_with_the_same_bits(bfloat1
     assert share_kept((start + meant).bfloat16() - start, meant) < 0.1  # rounding to nearest
     assert share_kept(flat(learner.trained) - start, meant) == pytest.approx(1, abs=0.25)
     assert (flat(learner.trained) != start).float().mean() < 0.1
-    (sent,) = Weights(learner.network).stored_buckets()
-    same_bits(sent, learner.trained)
+    view = Weights(learner.network)
+    same_bits(view.read(*view.buckets()), learner.trained)
 
 
 def test_gradients_are_added_up_in_float32(model):

@@ -249,8 +249,8 @@ def test_a_colocated_gemma_2_takes_its_weights_and_the_job_saves_when_vllm_dies(
     assert "vLLM has ended; its log is" in run.err
     assert_engine_agrees(run.lines)
     control = [route for route in routes if route != "/v1/completions"]
-    turn = ["/sleep 1 keep", "/wake_up weights", "rljob_begin", "rljob_load_files", "rljob_finish", "/wake_up"]
-    assert control[control.index(turn[0]) :][:12] == turn * 2
+    turn = ["/sleep 2 keep", "/wake_up weights", "rljob_begin", "rljob_load_files", "rljob_finish", "/wake_up"]
+    assert control[:12] == turn * 2
 
 
 @pytest.mark.slow

@@ -76,7 +76,7 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         with self._context.stopwatch("generate"):
             batch = orchestrator.submit(self._source, RolloutSource.next_batch, version, learner.packer)
             updates = orchestrator.scatter(batch, self._answering.driver.attend)
-            self._answering.driver.rest(version)
+            self._answering.driver.rest()
         with self._context.stopwatch("train"):
             learner.meter.start()
             train = Stats({"tokens": Total(0), "sequences": Total(0)})

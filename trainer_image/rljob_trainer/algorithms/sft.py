@@ -48,7 +48,7 @@ class SftAlgorithm(Algorithm[Sft]):
         learner = self.models.learner
         shard = self._batches.of_step(step)
         if self._answering:
-            self._answering.driver.rest(step - 1)
+            self._answering.driver.rest()
         with self._context.stopwatch("train"):
             learner.meter.start()
             stats = learner.accumulate(shard, lambda _, prediction: _loss(prediction, shard.total_tokens))
@@ -59,7 +59,7 @@ class SftAlgorithm(Algorithm[Sft]):
     def measure(self, step: int, split: Split) -> Metrics:
         """Its own passes come first, while an engine that shares the GPUs still sleeps."""
         if self._answering:
-            self._answering.driver.rest(step)
+            self._answering.driver.rest()
         measured = self._batches.measure(split, self._sequences)
         answered = self._answering.measure(step, split) if self._answering else {}
         return {name: metrics | answered.get(name, {}) for name, metrics in measured.items()}

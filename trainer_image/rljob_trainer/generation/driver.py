@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from rljob_api import pod
 from rljob_api.errors import JobError
+from rljob_api.resources import shares_model
 from rljob_trainer.generation.embedded import EmbeddedEngine, EmbeddedTeacher
 from rljob_trainer.generation.engine import Engine, Stops
 from rljob_trainer.generation.fleet import VllmEngine
@@ -17,12 +19,13 @@ from rljob_trainer.generation.sync.base import WeightSync
 from rljob_trainer.generation.sync.files import FileSync
 from rljob_trainer.generation.sync.streams import BroadcastSync, IpcSync
 from rljob_trainer.generation.teacher import Teacher, VllmTeacher
+from rljob_trainer.model.gpu import release_cached_memory
 from rljob_trainer.model.hardware import device_memory
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout
-from rljob_trainer.model.plan import Plan, shares_model
+from rljob_trainer.model.plan import Plan, syncs_through_files
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.hosts import Ref
@@ -52,13 +55,13 @@ class Driver(ABC):
 
     @abstractmethod
     def _send(self, version: int) -> None:
-        """Of weights that the engine lacks."""
+        """Sends this version of the weights to the engine, which does not have it yet."""
 
     def attend(self) -> None:  # noqa: B027
         """What the ranks do for the engine, again and again, while they wait for it."""
 
-    def rest(self, version: int) -> None:  # noqa: B027
-        """Frees what the engine holds of the trainer's GPUs, until the next `publish`. The weights are `version`."""
+    def rest(self) -> None:  # noqa: B027
+        """Frees what the engine holds of the trainer's GPUs, until the next `publish`."""
 
     def close(self) -> None:  # noqa: B027
         """Other ranks may have gone."""
@@ -97,13 +100,12 @@ def stops_of(context: Context) -> Stops:
 
 
 def choose_sync(context: Context, weights: Weights) -> WeightSync:
-    """An adapter is small, and vLLM takes one only from files."""
     spec = context.spec
-    if not spec.model.lora and spec.generation.weight_transfer == "nccl":
-        return BroadcastSync(weights, context.world, context.orchestrator, context.pod_context.address, spec.vllm_gpus)
-    if not spec.model.lora and spec.colocated and spec.vllm_gpus:
+    if syncs_through_files(spec):
+        return FileSync(weights, context.world, context.orchestrator, context.pod_context.output / "weights")
+    if spec.colocated:
         return IpcSync(weights, context.world, context.orchestrator)
-    return FileSync(weights, context.world, context.orchestrator, context.pod_context.output / "weights")
+    return BroadcastSync(weights, context.world, context.orchestrator, context.pod_context.address, spec.vllm_gpus)
 
 
 class EmbeddedDriver(Driver):
@@ -171,22 +173,27 @@ class VllmDriver(Driver):
 
 
 class ColocatedDriver(VllmDriver):
-    """vLLM servers on the trainer's own GPUs. The first rank of each server's GPUs starts it."""
+    """vLLM servers on the trainer's own GPUs. The first rank of each server's GPUs starts it.
+
+    They start when they are first needed. vLLM refuses to start unless its share of the GPU is free, and until then
+    the trainer may be using that memory to read a checkpoint.
+    """
 
     def __init__(self, context: Context, sync: WeightSync, plan: Plan) -> None:
-        self._server = _start_server(context, plan)
-        addresses = list(filter(None, context.world.gather(self._server.address if self._server else None)))
-        self._servers = len(addresses)
+        super().__init__(context, sync, [])
+        self._start_server = partial(_start_server, context, plan)
+        self._keeps_weights = bool(context.spec.model.lora)  # in full training, every one is replaced on waking
+        self._server: ServerProcess | None = None
+        self._servers = 0
         self._is_asleep = False
-        super().__init__(context, sync, addresses)
 
     def _send(self, version: int) -> None:
         """Weights wake first, and the cache last, so the buckets in between have its memory to pass through."""
+        self.rest()
         self._free_memory()
         self._wait_for(VllmEngine.wake_weights)
         super()._send(version)
-        loaded = self._orchestrator.submit(self._engine, VllmEngine.until_loaded, self._servers)
-        self._orchestrator.result(loaded, self.attend)
+        self._wait_for(VllmEngine.until_loaded, self._servers)
         self._free_memory()
         self._wait_for(VllmEngine.wake)
         self._is_asleep = False
@@ -196,11 +203,11 @@ class ColocatedDriver(VllmDriver):
             raise JobError(failure)
         super().attend()
 
-    def rest(self, version: int) -> None:
-        """A server must be up, to be put to sleep."""
+    def rest(self) -> None:
+        if not self._servers:
+            self._start_servers()
         if not self._is_asleep:
-            self.publish(version)
-            self._wait_for(VllmEngine.sleep)
+            self._wait_for(VllmEngine.sleep, self._keeps_weights)
             self._is_asleep = True
             self._published = None
 
@@ -209,11 +216,18 @@ class ColocatedDriver(VllmDriver):
         if self._server:
             self._server.close()
 
-    def _wait_for(self, method: Callable[[VllmEngine], Awaitable[None]]) -> None:
-        self._orchestrator.result(self._orchestrator.submit(self._engine, method), self.attend)
+    def _start_servers(self) -> None:
+        self._free_memory()
+        self._server = self._start_server()
+        addresses = list(filter(None, self._world.gather(self._server.address if self._server else None)))
+        self._servers = len(addresses)
+        self._wait_for(VllmEngine.meet, addresses)
+
+    def _wait_for(self, method: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        self._orchestrator.result(self._orchestrator.submit(self._engine, method, *arguments), self.attend)
 
     def _free_memory(self) -> None:
-        torch.cuda.empty_cache()
+        release_cached_memory()
         self._world.barrier()
 
 
@@ -228,7 +242,7 @@ def _start_server(context: Context, plan: Plan) -> ServerProcess | None:
         variables[pod.ADDRESS] = "127.0.0.1"
     arguments = [f"--max-model-len={plan.longest}"]
     if gpus:
-        # Given the cache's size, vLLM does not measure free memory, which the trainer changes under it.
+        # The cache's size is what vLLM takes. It only checks, at its start, that its share of the GPU is free.
         share = plan.engine_bytes / device_memory(world.device)
         arguments += [f"--kv-cache-memory-bytes={plan.cache_bytes}", f"--gpu-memory-utilization={share:.3f}"]
     return ServerProcess(f"generation-{world.rank}", variables, range(local_rank, local_rank + gpus), arguments)

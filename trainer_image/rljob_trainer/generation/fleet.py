@@ -36,14 +36,14 @@ class VllmEngine:
         self._staged = -1  # the newest that can be loaded
         self._changed = asyncio.Condition()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._discovery: asyncio.Task[None] | None = None
         self._failure: BaseException | None = None
         self._asleep = False  # every replica is paused, and has no cache
         self._has_weights = True  # on its GPUs; a load would otherwise write to memory that is not there
 
     async def publish(self, version: int) -> int:
         """Later requests wait for `version` to be offered. It returns the number of replicas in service."""
-        if self._wanted < 0:
-            self._spawn(self._discover())
+        self._start_discovery()
         self._wanted = version
         return len(self._in_service())
 
@@ -59,11 +59,24 @@ class VllmEngine:
         """Waits for this many replicas to hold the newest weights."""
         await self._until(lambda: sum(replica.version == self._wanted for replica in self._in_service()) >= count)
 
-    async def sleep(self) -> None:
-        """Weights go to host memory, and the cache is dropped. Completions under way are taken up again on waking."""
+    async def meet(self, addresses: list[str]) -> None:
+        """For servers that start after the engine was made. It waits until each of them answers."""
+        self._addresses = addresses
+        self._start_discovery()
+        await self._until(lambda: sum(replica.has_answered for replica in self._replicas.values()) >= len(addresses))
+
+    async def sleep(self, keep_weights: bool) -> None:
+        """Frees the replicas' GPUs. Completions under way are taken up again on waking.
+
+        Weights that are kept wait in host memory. Otherwise the replicas need a whole version again, even the same one.
+        """
         self._asleep = True
         self._has_weights = False
-        await self._tell_all("/sleep", level="1", mode="keep")
+        if not keep_weights:
+            self._staged = -1
+            for replica in self._in_service():
+                replica.version = -1
+        await self._tell_all("/sleep", level="1" if keep_weights else "2", mode="keep")
 
     async def wake_weights(self) -> None:
         if not self._has_weights:
@@ -100,6 +113,9 @@ class VllmEngine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start_discovery(self) -> None:
+        self._discovery = self._discovery or self._spawn(self._discover())
 
     def _in_service(self) -> list[Replica]:
         return [replica for replica in self._replicas.values() if replica.version is not None]
@@ -189,6 +205,7 @@ class VllmEngine:
             replica = self._replicas[url] = Replica(url, self._token)
             try:
                 await replica.check()
+                await self._announce()
                 while True:
                     version = self._staged
                     held = -1 if replica.version is None else replica.version
@@ -217,6 +234,7 @@ class VllmEngine:
         await self._until(lambda: self._has_weights)
         pauses = self._loader.pauses and not self._asleep
         if pauses:
+            await self._loader.prefetch(replica, self._staged)
             await replica.post("/pause", mode="keep", clear_cache="false")
         version = await self._loader.load(replica, self._staged)
         if pauses:  # not after a failure, which leaves a model that cannot run

@@ -14,6 +14,7 @@ from rljob_trainer.generation.engine import SERVED_NAME
 from rljob_trainer.generation.replica import Refused, Replica
 
 STRAGGLER_SECONDS = 5.0  # a replica that asks later than this gets a round of its own
+PREFETCH_POLL_SECONDS = 0.05
 Tied = Mapping[str, str]  # each weight that is not sent, and the one that it is tied to
 
 
@@ -29,6 +30,9 @@ class WeightLoader(ABC):
 
     def __init__(self, attempt: str) -> None:
         self._attempt = attempt
+
+    async def prefetch(self, replica: Replica, version: int) -> None:  # noqa: B027
+        """Does what it can of a load before the replica is paused for the rest."""
 
     @abstractmethod
     async def load(self, replica: Replica, version: int) -> int:
@@ -58,6 +62,13 @@ class FileLoader(WeightLoader):
         self._tied = tied
         self._kept: set[int] = set()
         self._users: Counter[int] = Counter()
+
+    async def prefetch(self, replica: Replica, version: int) -> None:
+        """The replica then waits only for a copy from its own memory, and not for the volume."""
+        with self._holding(version):
+            folder = self._path(version)
+            while not all(worker["done"] for worker in await replica.call("rljob_prefetch", folder=folder)):
+                await asyncio.sleep(PREFETCH_POLL_SECONDS)
 
     async def load(self, replica: Replica, version: int) -> int:
         with self._holding(version):
@@ -126,7 +137,7 @@ class StreamLoader(WeightLoader):
         self._asking: dict[Replica, asyncio.Future[int]] = {}
         self._taking_part: dict[Replica, asyncio.Future[int]] = {}
         self._served: set[Replica] = set()
-        self._calls: list[asyncio.Task[None]] = []
+        self._calls: list[asyncio.Task[object]] = []
 
     async def load(self, replica: Replica, version: int) -> int:
         self._asking[replica] = asyncio.get_running_loop().create_future()

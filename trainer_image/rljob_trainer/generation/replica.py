@@ -25,6 +25,7 @@ class Replica:
         self.name = url  # until it has said its own
         self.version: int | None = None  # of the weights that it is known to hold
         self.busy = 0
+        self.has_answered = False
         self._headers = {"authorization": f"Bearer {token}"}
         self._session = aiohttp.ClientSession(
             url,
@@ -43,6 +44,7 @@ class Replica:
             raise Unreachable(_describe(error)) from None
         self._headers["x-rljob-boot"] = reply.headers["x-rljob-boot"]
         self.name = reply.headers["x-rljob-worker"]
+        self.has_answered = True
 
     async def get(self, route: str) -> Any:
         return await self._request("GET", route, None, {})
@@ -50,9 +52,10 @@ class Replica:
     async def post(self, route: str, body: Any = None, **query: str) -> Any:
         return await self._request("POST", route, body, query)
 
-    async def call(self, method: str, **arguments: Any) -> None:
-        """Runs a method of our Receiver in each of the replica's workers."""
-        await self.post("/collective_rpc", {"method": method, "kwargs": arguments})
+    async def call(self, method: str, **arguments: Any) -> list[Any]:
+        """Runs a method of our Receiver in each of the replica's workers, and returns their results."""
+        reply = await self.post("/collective_rpc", {"method": method, "kwargs": arguments})
+        return list(reply["results"]) if reply else []
 
     async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
         try:

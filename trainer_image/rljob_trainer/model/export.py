@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -23,8 +24,8 @@ from rljob_trainer.runtime.world import World
 class Export:
     """One set of files. Every rank makes every call, and `finish` last.
 
-    A call returns once its tensors are in host memory, so training may go on while they are written. It waits
-    while `backlog` files are unwritten, which bounds that memory. `group` is for this export's thread alone.
+    A call returns once its tensors are on their way to host memory, so training may go on while they are written.
+    It waits while `backlog` files are unwritten, which bounds that memory. `group` is for this export's thread alone.
     """
 
     def __init__(self, world: World, group: ProcessGroup | None, *, backlog: int | None, durable: bool = False) -> None:
@@ -79,9 +80,15 @@ class Export:
     def _write_tensors(self, tensors: dict[str, Tensor], path: Path) -> None:
         if self._backlog and len(self._writes) >= self._backlog:
             wait([self._writes[-self._backlog]])
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        # Copies into pinned memory are faster, and only the export's thread waits for them. torch never gives that
+        # memory back, so they are for weight sync alone, which needs the same few files' worth at every step.
+        is_pinned = self._world.device.type == "cuda" and not self._durable
+        copies = {name: tensor.to("cpu", copy=True, non_blocking=is_pinned) for name, tensor in tensors.items()}
+        copied = torch.cuda.current_stream(self._world.device).record_event() if is_pinned else None
 
         def write() -> None:
+            if copied:
+                copied.synchronize()
             path.parent.mkdir(parents=True, exist_ok=True)
             save_file(copies, path, metadata={"format": "pt"})
             path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and vLLM may be another user

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -33,7 +34,11 @@ class Layout:
             return cls()
         replicas = world.size // shards
         mesh = init_device_mesh(world.device.type, (replicas, shards), mesh_dim_names=("replicas", "shards"))
-        return cls(mesh["shards"] if shards > 1 else None, mesh["replicas"] if replicas > 1 else None)
+        layout = cls(mesh["shards"] if shards > 1 else None, mesh["replicas"] if replicas > 1 else None)
+        for axis in filter(None, (layout.shards, layout.replicas)):
+            # NCCL makes a communicator at its first use, which would else come when a pass has filled the GPU.
+            dist.all_reduce(torch.zeros(1, device=world.device), group=axis.get_group())
+        return layout
 
 
 def parallelize(network: Network, layout: Layout, *, compile: bool, recompute: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rljob_api import Spec
-from rljob_api.resources import trainer_needs
+from rljob_api.resources import shares_model, trainer_needs
 from rljob_api.status import MemoryPlan
 from rljob_trainer.model.memory import FLOAT, Footprint
 from rljob_trainer.model.size import ModelSize
@@ -15,12 +15,15 @@ from rljob_trainer.model.weights import BUCKET_BYTES
 GIB = 2**30
 USABLE = 0.93  # of a GPU: the rest is the allocator's slack
 CONTEXT_BYTES = GIB  # CUDA's and NCCL's own memory, in one process
+NCCL_BYTES = GIB  # kept free of torch's cache, for connections that NCCL makes later
 VLLM_BYTES = 2 * GIB  # a worker's context, graphs and activations, which stay while it sleeps
 REWARD_WORKER_BYTES = 2 * GIB  # a reward model's process: its context and one layer's activations
 CPU_TOKENS = 512  # a CPU gains nothing from more
 EFFICIENT_TOKENS = 2048  # below this, a pass's fixed costs outweigh those of recomputation
 MOST_TOKENS = 2**17
 TOKEN_STEP = 1024
+# Of new weights, beside the bucket that the trainer has read: in its buffer, in vLLM's copy, and as vLLM's layers
+BUCKETS_IN_PASSING = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Hardware:
 class Plan:
     """The settings that a job starts with, and the memory that it then needs."""
 
-    fits: bool
+    shortage: str | None  # what does not fit, in a sentence or two
     peak_bytes: int  # of tensors, on the fullest rank, while it trains
     micro_batch_tokens: int
     activation_checkpointing: bool
@@ -48,6 +51,11 @@ class Plan:
     engine_bytes: int  # all that a colocated vLLM worker takes while it is awake
     host_bytes: int  # of a trainer pod
     checkpoint_bytes: int
+    sync_bytes: int  # on the volume: two versions of the weights, where vLLM reads them from files
+
+    @property
+    def fits(self) -> bool:
+        return self.shortage is None
 
     def summary(self) -> MemoryPlan:
         return MemoryPlan(
@@ -63,9 +71,10 @@ def needs_reference(spec: Spec) -> bool:
     return spec.step_shape.has_reference and not spec.model.lora
 
 
-def shares_model(spec: Spec, ranks: int) -> bool:
-    """One rank that never generates while it trains can sample from the very model that it trains."""
-    return spec.generates and not spec.uses_vllm and ranks == 1 and not spec.step_shape.max_staleness
+def syncs_through_files(spec: Spec) -> bool:
+    """An adapter is small, and vLLM takes one only from files."""
+    from_gpu_to_gpu = spec.generation.weight_transfer == "nccl" or (spec.colocated and spec.vllm_gpus)
+    return spec.uses_vllm and bool(spec.model.lora or not from_gpu_to_gpu)
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class Planner:
     hardware: Hardware
 
     def plan(self) -> Plan:
-        """The fastest setting that fits. If none does, the smallest, with `fits` false."""
+        """The fastest setting that fits. If none does, the smallest, with its `shortage`."""
         for tokens in self._wishes():
             for shards, recompute in self._settings():
                 if self._sized(tokens, shards, recompute).fits:
@@ -132,23 +141,30 @@ class Planner:
         peak = footprint.peak_bytes(max(tokens, self.longest), recompute=recompute) + beside
 
         # What is free while the trainer rests. A checkpoint's buckets pass through it too.
-        spare = self.room - footprint.resting_bytes - beside - min(model_bytes, BUCKET_BYTES)
+        bucket = self._bucket_bytes
+        spare = self.room - footprint.resting_bytes - beside - bucket
         least_cache = self.hardware.value_bytes * self.size.cache_values * self.longest
-        cache = engine = 0
+        cache = engine = served = 0
         if spec.colocated and self._on_gpu:
             workers = max(spec.vllm_gpus, 1)
-            cache = spare - model_bytes // workers
+            served = model_bytes // workers
+            cache = spare - served
             engine = spare + VLLM_BYTES
-            least_cache = max(least_cache // workers, min(model_bytes, 3 * BUCKET_BYTES))  # new weights pass through
+            # New weights pass through the memory of the cache, which wakes after them.
+            least_cache = max(least_cache // workers, 0 if self.size.adapter else BUCKETS_IN_PASSING * bucket)
         elif embedded:
-            casts = model_bytes if not copy_bytes and not self.size.adapter and self.hardware.value_bytes < FLOAT else 0
-            cache = min(spare - casts, max(least_cache, self.hardware.memory_bytes // 4 if self._on_gpu else GIB))
+            cache = min(spare, max(least_cache, self.hardware.memory_bytes // 4 if self._on_gpu else GIB))
             peak += max(cache, 0) if spec.step_shape.max_staleness else 0
         else:
             least_cache = 0
 
+        shortage = None
+        if peak > self.room:
+            shortage = self._short_of_training(peak, footprint, beside, max(tokens, self.longest))
+        elif cache < least_cache:
+            shortage = self._short_of_generating(spare, served, least_cache)
         return Plan(
-            fits=peak <= self.room and cache >= least_cache,
+            shortage=shortage,
             peak_bytes=peak,
             micro_batch_tokens=tokens,
             activation_checkpointing=recompute,
@@ -156,8 +172,34 @@ class Planner:
             longest=self.longest,
             cache_bytes=max(cache, least_cache),
             engine_bytes=engine + max(least_cache - cache, 0) if engine else 0,
-            host_bytes=self._host_bytes(peak, copy_bytes, model_bytes),
+            host_bytes=trainer_needs(spec, model_bytes).memory_gib * GIB + (0 if self._on_gpu else peak),
             checkpoint_bytes=3 * FLOAT * self.size.trained + model_bytes,
+            sync_bytes=2 * model_bytes if syncs_through_files(spec) and not self.size.adapter else 0,
+        )
+
+    @property
+    def _bucket_bytes(self) -> int:
+        """The largest part of the weights that is read at once. A layer or the embeddings are never cut."""
+        size = self.size
+        uncut = max(size.vocabulary * size.width, size.in_layers // max(size.layers, 1))
+        value_bytes = self.hardware.value_bytes
+        return max(value_bytes * uncut, min(value_bytes * size.parameters, BUCKET_BYTES))
+
+    def _short_of_training(self, peak: int, footprint: Footprint, beside: int, tokens: int) -> str:
+        state = footprint.resting_bytes + footprint.gradient_bytes
+        parts = [f"{_gib(state)} for weights, gradients and the optimizer"]
+        parts += [f"{_gib(beside)} for other models"] if beside else []
+        return (
+            f"Training needs {_gib(peak)} on each rank, which has room for {_gib(self.room)}: {', '.join(parts)}, and"
+            f" {_gib(peak - state - beside)} for a micro-batch of {tokens} tokens."
+        )
+
+    def _short_of_generating(self, spare: int, served: int, least_cache: int) -> str:
+        engine = "A colocated vLLM" if served else "The embedded engine"
+        weights = f"{_gib(served)} for its share of the model and " if served else ""
+        return (
+            f"Training fits, but the resting trainer leaves only {_gib(spare)} of each device. {engine} needs"
+            f" {weights}{_gib(least_cache)} for its cache."
         )
 
     def _reward_worker_bytes(self, model: ModelSize) -> int:
@@ -170,8 +212,6 @@ class Planner:
             self.size, hardware.value_bytes, shards, needs_reference(self.spec), top_p, hardware.device_type
         )
 
-    def _host_bytes(self, peak: int, copy_bytes: int, model_bytes: int) -> int:
-        """Beyond the spec's own needs: the embedded engine's next weights, and those of each sleeping vLLM."""
-        servers = self.hardware.ranks_per_pod // max(self.spec.vllm_gpus, 1) if self.spec.colocated else 0
-        in_host = copy_bytes + servers * model_bytes + (0 if self._on_gpu else peak)
-        return trainer_needs(self.spec).memory_gib * GIB + in_host
+
+def _gib(size: int) -> str:
+    return f"{max(size, 0) / GIB:.1f} GiB"

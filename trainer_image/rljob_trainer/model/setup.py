@@ -7,12 +7,13 @@ import torch
 
 from rljob_api import Spec
 from rljob_trainer.model.compilation import compiles
+from rljob_trainer.model.gpu import keep_free
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.loading import load_network
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout
-from rljob_trainer.model.plan import Plan, needs_reference
+from rljob_trainer.model.plan import NCCL_BYTES, VLLM_BYTES, Plan, needs_reference
 from rljob_trainer.model.planning import plan_here
 from rljob_trainer.runtime.world import World
 
@@ -30,6 +31,8 @@ def load_models(spec: Spec, world: World, longest: int, sampling: Distribution |
     """A policy if it has `sampling`, else a reward model. No sequence will be longer than `longest`."""
     plan = plan_here(spec, longest, world)
     layout = Layout.of(world, plan.shards)
+    if world.device.type == "cuda" and (world.size > 1 or spec.generation.weight_transfer == "nccl"):
+        keep_free(world.device, NCCL_BYTES + VLLM_BYTES * spec.colocated)
     compile = compiles(spec.trainer.compile, world.device)
     load = partial(load_network, spec.model, world, layout, sampling=sampling, longest=longest, compile=compile)
     torch.manual_seed(spec.seed)  # for a new score head or adapter, which all ranks must agree on

@@ -1,6 +1,5 @@
 """A network's weights as those of the plain model, read a bucket at a time so that no rank holds them all."""
 
-from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
@@ -69,9 +68,6 @@ class Weights:
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """What `read` gave, under the names and in the shapes of the model's own files, which vLLM knows."""
         return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self.model, tensors).items()}
-
-    def stored_buckets(self) -> Iterator[dict[str, Tensor]]:
-        return (self.as_stored(self.read(names)) for names in self.buckets())
 
     @torch.no_grad()
     def read_adapter(self) -> dict[str, Tensor]:

@@ -5,13 +5,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
-import torch
 from torch import Tensor
 
 from rljob_trainer.generation.loaders import Round, StreamLoader
 from rljob_trainer.generation.plugin.rljob_vllm import buckets
 from rljob_trainer.generation.plugin.rljob_vllm.channel import Channel
 from rljob_trainer.generation.sync.base import WeightSync, name_attempt
+from rljob_trainer.model.gpu import shareable_memory
 from rljob_trainer.model.hardware import synchronize
 from rljob_trainer.model.weights import Weights
 from rljob_trainer.runtime.hosts import Ref
@@ -49,8 +49,8 @@ class StreamSync(WeightSync):
         self._round_failed = False
         self._lead(lambda: self._connect(this_round))
         self._lead(lambda: [self._call_all("rljob_begin", tied=self._weights.tied)])
-        for tensors in self._weights.stored_buckets():
-            self._send(tensors)
+        for names in self._weights.buckets():
+            self._send(self._weights.as_stored(self._weights.read(names)))  # no bucket outlives its turn
         self._lead(lambda: [self._call_all("rljob_finish")])
         self._lead(lambda: [self._orchestrator.submit(self._loader, StreamLoader.end_round, self._version)])
 
@@ -124,12 +124,10 @@ class IpcSync(StreamSync):
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
         device = self._world.device
-        buffer = buckets.to_buffer(tensors, device)
+        with shareable_memory():
+            buffer = buckets.to_buffer(tensors, device)
         synchronize(device)
         contents = buckets.contents_of(tensors)
         handles = dict(self._world.gather((buckets.device_key(device), buckets.share(buffer))))
         self._lead(lambda: [self._call_all("rljob_load_shared", contents=contents, handles=handles)])
-        self._world.barrier()
-        del buffer
-        if device.type == "cuda":
-            torch.cuda.ipc_collect()
+        self._world.barrier()  # until then a server may still be copying from this rank's buffer

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 ALIGNMENT = 256
-_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+# Places among the arguments of torch's rebuild_cuda_tensor
+_DEVICE_ARGUMENT = 6
+_COUNTER_FILE_ARGUMENT = 11  # the counter's offset in that file follows
 
 Contents = list[tuple[str, str, list[int]]]  # each tensor's name, dtype and shape, as JSON can carry them
 
@@ -48,8 +50,17 @@ def device_key(device: torch.device) -> str:
 
 
 def share(buffer: Tensor) -> str:
-    """A handle that one other process on this device may open. The buffer must live until it has."""
-    return base64.b64encode(ForkingPickler.dumps(reduce_tensor(buffer))).decode()
+    """Returns a handle that another process on this device may open. The caller keeps the buffer until it is copied.
+
+    torch would count one borrower for each handle, and never free a buffer whose handle is not opened, as when a
+    server misses a round. So that count is given back here, and the borrower is told of a counter that does not exist.
+    """
+    rebuild, arguments = reduce_tensor(buffer)
+    if buffer.is_cuda:
+        at = _COUNTER_FILE_ARGUMENT
+        torch.UntypedStorage._release_ipc_counter_cuda(*arguments[at : at + 2])
+        arguments = (*arguments[:at], b"/rljob-no-counter", *arguments[at + 1 :])
+    return base64.b64encode(ForkingPickler.dumps((rebuild, arguments))).decode()
 
 
 def copy_shared(handle: str, device: torch.device) -> Tensor:

@@ -4,6 +4,7 @@ An update is `rljob_begin`, any number of loads, and `rljob_finish`. In between 
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ class Receiver:
 
     _rljob_tied: dict[str, str] | None = None  # set during an update
     _rljob_channel: Channel | None = None
+    _rljob_prefetching: tuple[str, Future[None]] | None = None  # a folder, and the reading of its files
+
+    def rljob_prefetch(self, folder: str) -> dict[str, bool]:
+        """Reads the files into the page cache on a thread, while the model generates. Call it until it is `done`."""
+        if not self._rljob_prefetching or self._rljob_prefetching[0] != folder:
+            thread = ThreadPoolExecutor(1, "prefetch")
+            self._rljob_prefetching = folder, thread.submit(_read_through, Path(folder))
+            thread.shutdown(wait=False)
+        return {"done": self._rljob_prefetching[1].done()}  # a failure is left for the load to report
 
     def rljob_begin(self, tied: dict[str, str]) -> None:
         """`tied` maps a weight that will be sent to the name of the output head that shares it."""
@@ -92,3 +102,11 @@ class Receiver:
         """The trainer takes an answer to mean that the GPU is done with its buffer."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def _read_through(folder: Path) -> None:
+    chunk = bytearray(2**24)
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(chunk):
+                pass

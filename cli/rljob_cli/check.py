@@ -72,13 +72,14 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
     for sentence in describe_deciding(spec):
         say(sentence)
 
-    memory = plan.describe(spec, arguments.gpu_memory, found.data.longest(spec, renderer.max_length))
+    longest = found.data.longest(spec, renderer.max_length)
+    memory = plan.describe(spec, arguments.gpu_memory, longest, arguments.gpus_per_node)
     say(f"\n{plan.as_text(name, memory)}\n")
     for finding in found.findings:
         if not finding.is_fault:
             say(f"Warning: {finding.text}")
     faults = [finding.text for finding in found.findings if finding.is_fault]
-    return faults if memory["fits"] else [*faults, f"{name} does not fit in memory."]
+    return faults if memory["fits"] else [*faults, f"{name} does not fit. {' '.join(memory['causes'])}"]
 
 
 async def _preflight(

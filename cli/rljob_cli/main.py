@@ -44,6 +44,7 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("plan", "plan:plan", "Say what fits in memory, from the model's configuration.", manifest=True)
     sub.add_argument("--gpu-memory", type=float, metavar="GIB", help="by default this machine's GPU, or else 80")
+    sub.add_argument("--gpus-per-node", type=int, metavar="N", help="by default 8, or those of the largest pod")
     sub.add_argument("--json", action="store_true", help="print a line of JSON for each job")
 
     sub = command("selftest", "selftest:selftest", "Check and time this machine's GPUs, or its CPU.")
@@ -52,6 +53,7 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("check", "check:check", "Try a manifest's data, prompt and rewards, with no GPU.", manifest=True)
     sub.add_argument("--gpu-memory", type=float, metavar="GIB", help="for the memory plan, as in `plan`")
+    sub.add_argument("--gpus-per-node", type=int, metavar="N", help="likewise")
     sub.add_argument("--all", action="store_true", help="read every row of a large set")
 
     for name, handler, summary, output in (

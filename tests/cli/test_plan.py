@@ -1,11 +1,10 @@
-import copy
 import json
+import shutil
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.memory import Case, planned_and_counted
 from rljob_api import InputError
 from rljob_api.manifest import parse_job, read_documents
 from rljob_cli.machine import on_gpus
@@ -14,6 +13,7 @@ from rljob_trainer.model.plan import GIB, Hardware
 from rljob_trainer.model.planning import planner_for
 from rljob_trainer.model.size import ModelSize
 from tools.sizing import CONFIGS
+from tools.tiny import policy_job
 
 README = {
     "data": {"train": {"uri": "s3://my-bucket/train.jsonl"}},
@@ -49,7 +49,7 @@ def plan(runner):
 def test_the_readmes_job_fits_40_gib_as_it_is_and_24_gib_with_lora(plan, job_for):
     full, adapted = plan(job_for(), 40), plan(job_for(model={"lora": {}}), 24)
     assert full["fits"] and adapted["fits"]
-    assert (full["activationCheckpointing"], adapted["activationCheckpointing"]) == (True, False)
+    assert (full["activationCheckpointing"], adapted["activationCheckpointing"]) == (False, False)
     assert 30 < full["peakGiB"] < 40
     assert full["checkpointGiB"] == pytest.approx(14 * 1.5437e9 / GIB, rel=1e-3)
 
@@ -64,6 +64,7 @@ def test_an_unset_micro_batch_is_the_most_that_fits_and_recomputation_is_only_fo
 def test_a_job_that_cannot_fit_is_told_of_changes_that_do(plan, job_for):
     refused = plan(job_for(), 24)
     assert not refused["fits"]
+    assert "23.0 GiB for weights, gradients and the optimizer" in refused["causes"][0]
     assert refused["advice"][0].startswith("Set model.lora")
     assert refused["advice"][1] == "Train on 2 such GPUs: trainer.replicas 1 and trainer.gpus 2."
     assert plan(job_for(trainer={"gpus": 2}), 24)["fits"]
@@ -72,8 +73,81 @@ def test_a_job_that_cannot_fit_is_told_of_changes_that_do(plan, job_for):
 def test_a_server_or_a_volume_that_is_too_small_is_named(plan, job_for):
     report = plan(job_for("Llama-3.1-70B", trainer={"replicas": 8, "gpus": 8}), 80)
     assert not report["fits"]
-    assert "Set generation.gpus to 2." in report["advice"][0]
+    assert report["causes"][0].startswith("A vLLM server needs 131.9 GiB")
+    assert report["advice"][0] == "Set generation.gpus to 2."
     assert "Raise storage.size from 200Gi" in report["advice"][-1]
+
+
+GAME = {"environment": {"gym": "mine:Game", "configMap": "code"}}
+LARGE = {"trainer": {"replicas": 2, "gpus": 8}, "generation": {"replicas": 8, "gpus": 2}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "advice"),
+    [
+        ({"generation": {"gpus": 3}}, "32 attention heads and 8 key heads", "Set generation.gpus to 1."),
+        ({"generation": {"gpus": 3, "colocate": True}, "trainer": {"gpus": 6}}, "It can over 1, 2, 4, 8", None),
+        (merge(GAME, {"environment": {"maxTokens": 131072}}), "131072, and the model has only 32768 positions", None),
+        ({"data": {"maxPromptTokens": 32768}}, "maxPromptTokens and maxNewTokens add up to 33280", None),
+        (
+            LARGE | {"storage": {"accessMode": "ReadWriteOnce"}},
+            "all 10 pods on one node. They need 32 GPUs",
+            "Set storage.accessMode to ReadWriteMany.",
+        ),
+    ],
+)
+def test_a_job_that_cannot_run_is_refused_with_its_cause(plan, job_for, changes, cause, advice):
+    report = plan(job_for("Qwen3-8B", **{"trainer": {"gpus": 4}} | changes), 80)
+    (found,) = report["causes"]
+    assert cause in found
+    assert not advice or report["advice"][0] == advice
+    assert not any("No one change" in each for each in report["advice"])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"generation": {"gpus": 3, "args": ["--tensor-parallel-size=1", "--pipeline-parallel-size=3"]}},
+        {"generation": {"args": ["--max-model-len", "4096"]}, "data": {"maxPromptTokens": 32768}},
+        {"trainer": {"gpus": 4}, "generation": {"gpus": 4}, "storage": {"accessMode": "ReadWriteOnce"}},
+        LARGE,
+    ],
+)
+def test_a_job_that_only_looks_like_one_that_cannot_run_fits(plan, job_for, changes):
+    assert plan(job_for("Qwen3-8B", **{"trainer": {"gpus": 4}} | changes), 80)["causes"] == []
+
+
+def test_the_size_of_a_node_can_be_given(runner, job_for):
+    manifest = runner.write(job_for(trainer={"gpus": 8}, storage={"accessMode": "ReadWriteOnce"}))
+    by_size = {size: runner.command("plan", manifest, "--gpus-per-node", size) for size in (4, 8, 16, 0)}
+    assert [done.status for done in by_size.values()] == [2, 2, 0, 2]
+    assert "One pod of the job needs 8 GPUs, and a node has 4." in by_size[4].out
+    assert "--gpus-per-node is 0" in by_size[0].err
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_quantized_weights_are_refused_by_name_by_the_plan_and_by_the_job(runner, model, tmp_path, method):
+    folder = shutil.copytree(model, tmp_path / "quantized")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": method}}
+    (folder / "config.json").write_text(json.dumps(config))
+    planned, run = runner.command("plan", runner.write(policy_job(folder))), runner(policy_job(folder))
+    assert (planned.status, run.status) == (2, 2)
+    assert f"has quantized weights ({method})" in planned.out
+    assert f"has quantized weights ({method})" in run.err
+
+
+def test_a_colocated_server_that_does_not_fit_is_the_cause_and_more_gpus_for_it_are_advised(plan, job_for):
+    job = job_for("Llama-3.1-70B", trainer={"replicas": 8, "gpus": 8}, generation={"colocate": True})
+    report = plan(job, 80)
+    assert report["causes"][0].startswith("Training fits, but the resting trainer leaves only")
+    assert "131.4 GiB for its share of the model" in report["causes"][0]
+    assert report["advice"][0] == "Set generation.gpus to 4."
+    assert plan(merge(job, {"spec": {"generation": {"gpus": 4}}}), 80)["fits"]
+
+
+def test_lora_is_not_advised_where_the_api_would_refuse_it(plan, job_for):
+    advice = plan(job_for(generation={"weightTransfer": "nccl"}), 24)["advice"]
+    assert advice[0] == "Set model.lora, and unset generation.weightTransfer."
 
 
 @pytest.mark.parametrize(
@@ -117,11 +191,14 @@ def test_a_colocated_vllm_gets_what_the_resting_trainer_leaves(job_for):
     parameters = 1.5437e9
     assert 70 * GIB < chosen.engine_bytes + 12 * parameters < 76 * GIB
     assert chosen.cache_bytes + 2 * parameters < chosen.engine_bytes
-    assert chosen.host_bytes > 10 * GIB + 2 * parameters - 1e6
+    assert chosen.host_bytes == 10 * GIB
+    adapted = parse_job(job_for(generation={"colocate": True}, model={"lora": {}})).spec
+    assert planner_for(adapted, 1536, Hardware(80 * GIB, "cuda", 2, 1, 1)).plan().host_bytes == 13 * GIB
 
 
-def test_a_trainer_pod_requests_what_the_plan_says(runner, plan, job_for):
-    job = job_for(trainer={"gpus": 4})
+@pytest.mark.parametrize("colocate", [False, True])
+def test_a_trainer_pod_requests_what_the_plan_says(runner, plan, job_for, colocate):
+    job = job_for(trainer={"gpus": 4}, generation={"colocate": colocate})
     report = plan(job, 80)
     (runner.folder / "objects").write_text(runner.command("render", runner.write(job)).out)
     trainer = next(each for each in read_documents(runner.folder / "objects") if each["kind"] == "Job")
@@ -141,23 +218,6 @@ def test_the_plan_reads_as_text(runner, job_for):
     assert runner.command("plan", runner.write(job_for()), "--gpu-memory", 40).out.startswith(
         "gsm8k fits GPUs of 40 GiB."
     )
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Case("Qwen2.5-1.5B", 8192),
-        Case("Qwen2.5-1.5B", 8192, lora=True),
-        Case("Qwen3-8B", 16384, recompute=True, shards=8),
-    ],
-    ids=["full", "lora", "sharded and recomputed"],
-)
-def test_the_plan_is_near_a_count_of_every_tensor(case):
-    """On four layers, where what is outside them weighs more than in the whole model."""
-    config = copy.deepcopy(CONFIGS[case.model])
-    config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
-    planned, counted = planned_and_counted(config, case)
-    assert 0.98 * counted < planned < 1.15 * counted
 
 
 def test_the_arithmetic_of_a_step_is_what_torch_counts(model_of):

@@ -2,9 +2,10 @@
 
 import logging
 
-from rljob_api import Spec
+from rljob_api import InputError, Spec
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.loading import model_outline
+from rljob_trainer.model.obstacles import obstacles
 from rljob_trainer.model.plan import GIB, Hardware, Plan, Planner
 from rljob_trainer.model.size import ModelSize
 from rljob_trainer.runtime.world import World
@@ -34,6 +35,8 @@ def teacher_size(spec: Spec) -> ModelSize:
 
 def plan_here(spec: Spec, longest: int, world: World) -> Plan:
     """For the smallest device of the job's ranks. A plan is an estimate, so one that does not fit is still tried."""
+    if found := world.on_leader(lambda: obstacles(spec)):
+        raise InputError(" ".join(found.values()))
     memory = min(world.gather(device_memory(world.device)))
     value_bytes = compute_dtype(spec.model.dtype, world.device).itemsize
     hardware = Hardware(memory, world.device.type, value_bytes, world.size, world.ranks_per_pod)
@@ -45,6 +48,6 @@ def plan_here(spec: Spec, longest: int, world: World) -> Plan:
         plan.peak_bytes / GIB,
         memory / GIB,
     )
-    if not plan.fits:
-        log.warning("This job is unlikely to fit in memory. `rljob plan` says what would.")
+    if plan.shortage:
+        log.warning("This job is unlikely to fit in memory. %s `rljob plan` says what would.", plan.shortage)
     return plan

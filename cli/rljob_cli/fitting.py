@@ -1,0 +1,149 @@
+"""Why a job cannot run on given hardware, and the changes after which it could."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pydantic import ValidationError
+
+from rljob_api import Spec
+from rljob_api.base import Json
+from rljob_api.manifest import without_nulls
+from rljob_operator.decide.merge import merge
+from rljob_trainer.model.obstacles import obstacles
+from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Plan, Planner
+from rljob_trainer.model.planning import planner_for, teacher_size
+
+MOST_GPUS = 1024  # of the trainer, that advice looks at
+_MEMORY = "memory"  # among the causes
+Change = tuple[str, Json]  # in words, and as a patch of the spec
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One job on one kind of node."""
+
+    planner: Planner
+    gpus_per_node: int
+
+    @property
+    def spec(self) -> Spec:
+        return self.planner.spec
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.planner.plan()
+
+    @cached_property
+    def causes(self) -> dict[str, str]:
+        """A sentence for each reason why the job cannot run, by what is at fault."""
+        spec = self.spec
+        found: dict[str, str | None] = {_MEMORY: self.plan.shortage}
+        if spec.vllm_replicas:
+            found["generation.gpus"] = self._small_server("generation", spec.generation.gpus)
+        if spec.teacher and spec.teacher_replicas:
+            found["grpo.teacher.gpus"] = self._small_server("grpo.teacher", spec.teacher.gpus)
+        if spec.storage.access_mode:
+            found["storage.accessMode"] = self.crowding
+        if (largest := max(self._pod_gpus)) > self.gpus_per_node:
+            found["gpus"] = f"One pod of the job needs {largest} GPUs, and a node has {self.gpus_per_node}."
+        return {field: sentence for field, sentence in (found | obstacles(spec)).items() if sentence}
+
+    @property
+    def crowding(self) -> str | None:
+        """Says so if a new claim puts all pods on one node, and that node has too few GPUs for them."""
+        spec = self.spec
+        counts = spec.trainer.replicas, spec.vllm_replicas, spec.teacher_replicas
+        is_default = not spec.storage.access_mode and max(counts) == 1 and not spec.generation.autoscale
+        is_for_one_node = spec.storage.access_mode == "ReadWriteOnce" or (is_default and not spec.storage.claim_name)
+        if not is_for_one_node or sum(counts) == 1 or spec.gpus <= self.gpus_per_node:
+            return None
+        return (
+            f"A ReadWriteOnce claim puts all {sum(counts)} pods on one node. They need {spec.gpus} GPUs, and a node has"
+            f" {self.gpus_per_node} (--gpus-per-node). Pods can spread only with storage.accessMode: ReadWriteMany."
+        )
+
+    def changed(self, patch: Json) -> "Fit | None":
+        """Returns the job after a change, unless the API would refuse that job."""
+        try:
+            spec = Spec.model_validate(without_nulls(merge(self.spec.to_json(), patch)))
+        except ValidationError:
+            return None
+        trainer = spec.trainer
+        hardware = replace(
+            self.planner.hardware,
+            value_bytes=2 if spec.model.dtype == "bfloat16" else self.planner.hardware.value_bytes,
+            ranks=trainer.replicas * trainer.ranks_per_pod,
+            ranks_per_pod=trainer.ranks_per_pod,
+        )
+        if spec.model == self.spec.model and spec.teacher_replicas == self.spec.teacher_replicas:
+            return replace(self, planner=replace(self.planner, spec=spec, hardware=hardware))
+        return replace(self, planner=planner_for(spec, self.planner.longest, hardware))
+
+    @property
+    def _pod_gpus(self) -> list[int]:
+        spec = self.spec
+        teacher = spec.teacher.gpus if spec.teacher and spec.teacher_replicas else 0
+        return [spec.trainer.gpus, spec.generation.gpus if spec.vllm_replicas else 0, teacher]
+
+    def _small_server(self, field: str, gpus: int) -> str | None:
+        """Says so if a vLLM pod cannot hold its model and the cache of one sequence."""
+        hardware = self.planner.hardware
+        size = self.planner.size if field == "generation" else teacher_size(self.spec)
+        needed = hardware.value_bytes * (size.parameters + size.cache_values * self.planner.longest)
+        room = gpus * max(USABLE * hardware.memory_bytes - VLLM_BYTES, 0)
+        if not gpus or not self.spec.trainer.gpus or needed <= room:
+            return None
+        return (
+            f"A vLLM server needs {needed / GIB:.1f} GiB for the model and one sequence, and has room for"
+            f" {room / GIB:.1f} GiB with {field}.gpus: {gpus}."
+        )
+
+
+def remedies(fit: Fit) -> Iterator[str]:
+    """Yields changes that have been planned too. Each is valid, removes a cause, and brings no new one."""
+    unremedied = set(fit.causes)
+    for alternatives in _changes(fit) if fit.causes else ():
+        for words, patch in alternatives:
+            other = fit.changed(patch)
+            if other and other.causes.keys() < fit.causes.keys():
+                unremedied &= other.causes.keys()
+                yield f"{words}."
+                break
+    if _MEMORY in unremedied:
+        yield "No one change makes it fit. Use larger GPUs, a smaller model or shorter sequences."
+
+
+def _changes(fit: Fit) -> Iterator[list[Change]]:
+    """Yields lists of changes that are alike, with the smallest first."""
+    spec = fit.spec
+    sizes = [2**power for power in range(fit.gpus_per_node.bit_length())]
+    if _MEMORY in fit.causes:
+        lora: Json = {"model": {"lora": {}}}
+        yield [("Unset trainer.microBatchTokens", {"trainer": {"microBatchTokens": None}})]
+        yield [
+            ("Set model.lora", lora),
+            ("Set model.lora, and unset generation.weightTransfer", lora | {"generation": {"weightTransfer": None}}),
+        ]
+        yield [("Set model.dtype to bfloat16", {"model": {"dtype": "bfloat16"}})]
+    if spec.uses_vllm and spec.generation.gpus:
+        yield [(f"Set generation.gpus to {size}", {"generation": {"gpus": size}}) for size in sizes]
+    if spec.teacher and spec.teacher_replicas:
+        yield [(f"Set grpo.teacher.gpus to {size}", {"grpo": {"teacher": {"gpus": size}}}) for size in sizes]
+    if spec.storage.access_mode:
+        yield [("Set storage.accessMode to ReadWriteMany", {"storage": {"accessMode": "ReadWriteMany"}})]
+    if spec.generates and spec.trainer.gpus and not spec.vllm_replicas:
+        words = "Give vLLM GPUs of its own, with generation: {{engine: vllm, colocate: false, gpus: {}}}"
+        yield [
+            (words.format(size), {"generation": {"engine": "vllm", "colocate": False, "gpus": size}}) for size in sizes
+        ]
+    if spec.trainer.gpus:
+        counts = (2**power for power in range(MOST_GPUS.bit_length()))
+        yield [
+            _with_trainer_gpus(count, min(count, sizes[-1])) for count in counts if count >= fit.planner.hardware.ranks
+        ]
+
+
+def _with_trainer_gpus(count: int, per_pod: int) -> Change:
+    words = f"Train on {count} such GPUs: trainer.replicas {count // per_pod} and trainer.gpus {per_pod}"
+    return words, {"trainer": {"replicas": count // per_pod, "gpus": per_pod}}

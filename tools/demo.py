@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rljob_api.manifest import read_documents
 from rljob_cli.main import main as rljob
+from rljob_trainer.runtime.cpus import own_cpus
 from tools.cluster.cluster import LocalCluster
 from tools.cluster.process import wait_until
 from tools.programs import ROOT, program
@@ -47,6 +48,7 @@ def main() -> int:
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--engine", choices=["transformers", "vllm"], default="transformers")
     arguments = parser.parse_args()
+    os.environ.setdefault("OMP_NUM_THREADS", str(own_cpus()))  # the pods may use the whole machine
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="rljob-demo-") as folder, closing(LocalCluster(Path(folder))) as cluster:

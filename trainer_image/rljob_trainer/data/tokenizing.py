@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -16,6 +15,7 @@ from rljob_api.inputs import Pretrained
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.encoders import Encoded, Encoder
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessHost
 
 SCHEMA = pyarrow.schema(
@@ -95,9 +95,7 @@ def encode_all(records: Iterable[Cells], encoder: Encoder, renderer: Renderer) -
 def _on_workers(batches: Iterator[list[Cells]], encoder: Encoder, model: Pretrained) -> Iterator[Chunk]:
     """Only a few chunks are under way at a time, so memory does not grow with the set."""
     with ExitStack() as exits:
-        hosts = [
-            exits.enter_context(closing(_start_worker(model))) for _ in range(min(MAX_WORKERS, os.cpu_count() or 1))
-        ]
+        hosts = [exits.enter_context(closing(_start_worker(model))) for _ in range(min(MAX_WORKERS, own_cpus()))]
         starting = [host.create(ChunkEncoder.in_worker, encoder, model) for host in hosts]
         workers = [(host, started.result()) for host, started in zip(hosts, starting, strict=True)]
         under_way: deque[Future[Chunk]] = deque()

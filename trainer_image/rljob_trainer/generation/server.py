@@ -11,9 +11,12 @@ from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
 from rljob_api.errors import JobError
-from rljob_api.inputs import Pretrained
+from rljob_api.inputs import FrozenModel, Pretrained
 from rljob_trainer.generation.engine import SERVED_NAME
+from rljob_trainer.runtime.compile_cache import CompileCache
+from rljob_trainer.runtime.cpus import with_thread_limits
 from rljob_trainer.runtime.pod_context import PodContext
+from rljob_trainer.runtime.processes import die_with_parent
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 POLL_SECONDS = 0.2
@@ -31,7 +34,7 @@ def find_vllm() -> str:
 def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
     """`sizes` are a colocated server's, from the trainer's plan. Of two values for a flag, vLLM takes the later."""
     options: dict[str, object] = {
-        "max-model-len": _longest(spec) or "auto",
+        "max-model-len": spec.longest_sequence or "auto",
         "logprobs-mode": "processed_logprobs",  # after temperature and topP, as the trainer scores them
         "seed": secrets.randbits(31),  # or every replica and restart would draw the same numbers
         "worker-extension-cls": "rljob_vllm.receiver.Receiver",
@@ -69,13 +72,6 @@ def _words(options: Mapping[str, object]) -> list[str]:
     return [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
-def _longest(spec: Spec) -> int | None:
-    """Tokens in a sequence, where the spec alone bounds them."""
-    if spec.environment:
-        return spec.environment.max_tokens
-    return spec.data.max_prompt_tokens and spec.data.max_prompt_tokens + spec.most_new_tokens
-
-
 def variables(spec: Spec, gpus: int, inherited: Mapping[str, str]) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": inherited[pod.ADDRESS]}
     if not gpus:
@@ -83,7 +79,7 @@ def variables(spec: Spec, gpus: int, inherited: Mapping[str, str]) -> dict[str, 
     search = [str(Path(__file__).with_name("plugin")), *filter(None, [inherited.get("PYTHONPATH")])]
     return {
         **defaults,
-        **inherited,
+        **with_thread_limits(inherited, max(gpus, 1)),
         "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that pause, sleep and call our Receiver
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if spec.model.lora else "0",
         "PYTHONPATH": os.pathsep.join(search),
@@ -120,15 +116,30 @@ def as_vllm_loads_it(spec: Spec) -> Spec:
 
 def main() -> None:
     context = PodContext(os.environ)
-    spec = context.with_policies(context.job().spec)
+    spec = context.job().spec
+    _keep_compile_cache("generation", spec.model)
+    spec = context.with_policies(spec)
     _become_vllm(spec, spec.vllm_gpus, partial(arguments, sizes=sys.argv[1:]))
 
 
 def serve_teacher() -> None:
     context = PodContext(os.environ)
-    spec = context.with_policies(context.job().spec)
+    spec = context.job().spec
+    assert spec.teacher
+    _keep_compile_cache("teacher", spec.teacher)
+    spec = context.with_policies(spec)
     assert spec.teacher
     _become_vllm(spec.replace(model=spec.teacher.as_pretrained(spec.model)), spec.teacher.gpus, teacher_arguments)
+
+
+def _keep_compile_cache(role: str, model: Pretrained | FrozenModel) -> None:
+    """A child process saves the cache, since this process is about to become vLLM."""
+    if (cache := CompileCache.open(os.environ, role, model)) and not os.fork():
+        try:
+            die_with_parent()
+            cache.keep_saving()
+        finally:
+            os._exit(1)
 
 
 def _become_vllm(spec: Spec, gpus: int, arguments_of: Callable[[Spec, str, str, int], list[str]]) -> None:

@@ -1,18 +1,18 @@
 """Worker processes with a time limit. Only a process can be stopped in the middle of 9^9^9^9."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from rljob_trainer.rewards.errors import RewardError, RewardTimeout
+from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost, Ref
 
 T = TypeVar("T")
 R = TypeVar("R")
 Send = Callable[[ProcessHost, Ref[T]], Future[R]]  # makes one call of a worker's object
-DEFAULT_PROCESSES = min(8, os.cpu_count() or 1)
+DEFAULT_PROCESSES = min(8, max(2, own_cpus()))  # with two, a call that hangs does not hold up all others
 START_SECONDS = 600
 
 

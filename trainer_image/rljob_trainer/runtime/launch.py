@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 
 from rljob_api import InputError, Report, pod
 from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP
+from rljob_trainer.runtime.compile_cache import CompileCache
+from rljob_trainer.runtime.cpus import with_thread_limits
 from rljob_trainer.runtime.outcome import leave_report, read_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
 from rljob_trainer.runtime.processes import allow_many_connections, die_with_parent
@@ -41,8 +44,7 @@ def exit_status(report: Report) -> int:
 
 def _torchrun(pod_context: PodContext, pods: int, ranks: int) -> int:
     """torchrun only watches this pod's processes. Ranks meet at the leader, and the operator does the retrying."""
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks))}
-    variables = {**threads, **pod_context.variables, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    variables = with_thread_limits(pod_context.variables, ranks) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--max-restarts=0"]
         command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/store"]
@@ -64,7 +66,12 @@ def main() -> None:
     # As a container's first process this one has no default action for SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
     pod_context = PodContext(os.environ)
-    trainer = pod_context.job().spec.trainer
-    report = launch(pod_context, trainer.replicas, trainer.ranks_per_pod)
+    spec = pod_context.job().spec
+    os.environ.update(with_thread_limits(os.environ, spec.trainer.ranks_per_pod))  # before torch is imported
+    if cache := CompileCache.open(os.environ, "trainer", spec.model):
+        threading.Thread(target=cache.keep_saving, name="compile-cache", daemon=True).start()
+    report = launch(pod_context, spec.trainer.replicas, spec.trainer.ranks_per_pod)
+    if cache:
+        cache.save()
     log.log(logging.ERROR if exit_status(report) else logging.INFO, "%s", report.message or report.reason)
     os._exit(exit_status(report))  # the pod holds GPUs until it ends, so no thread is waited for

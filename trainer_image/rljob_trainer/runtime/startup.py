@@ -25,6 +25,7 @@ from rljob_trainer.runs.disk import DATA_CACHE, saved_steps
 from rljob_trainer.runs.folder import RunFolder
 from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
+from rljob_trainer.runs.room import check_room
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runs.yardstick import Yardstick, measured_anew, yardstick_of
@@ -84,7 +85,13 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     algorithm = algorithm_of(spec)(context, spec.algorithm_settings, checked.data, state.algorithm)
     context.exits.callback(context.orchestrator.close)  # before the engine that it talks to
     learner = algorithm.models.learner
-    run_state.plan = algorithm.models.plan.summary()
+    plan = algorithm.models.plan
+    run_state.plan = plan.summary()
+    # Only now, since the model's download may have gone to the same volume.
+    output = context.pod_context.output
+    if shortage := context.world.on_leader(lambda: check_room(output, spec, plan.checkpoint_bytes, plan.sync_bytes)):
+        log.warning(shortage)
+        run_state.warnings.append(shortage)
     if resumption.state:
         context.begin_stage(f"loading the checkpoint of step {step}")
         checkpoints.load(step, learner)
@@ -93,7 +100,7 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     context.begin_stage("opening the logs and trackers")
     sinks = _open_sinks(context, job.metadata.name, run_state, step)
     recorder = Recorder(context, run_state, sinks, checkpoints, learner, algorithm.state)
-    slow_save = algorithm.models.plan.checkpoint_bytes / SAVED_BYTES_A_SECOND
+    slow_save = plan.checkpoint_bytes / SAVED_BYTES_A_SECOND
     allowance = context.pod_context.allowance
     budget = Budget(allowance, started, lambda: checkpoints.write_seconds or slow_save, checked.data.summary)
     return Started(algorithm, recorder, budget, state.record)

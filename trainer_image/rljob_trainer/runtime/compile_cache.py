@@ -1,0 +1,103 @@
+"""Keeps what a pod has compiled on the job's volume, so that the next pod does not compile it again on a paid GPU.
+
+The compilers work in the pod's own folder, and the volume holds an archive of that folder. Their caches are not made
+for a network file system, and one file that a crash has cut short there would fail every later attempt.
+"""
+
+import hashlib
+import logging
+import secrets
+import threading
+import time
+import zipfile
+import zlib
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from rljob_api import pod
+from rljob_api.inputs import FrozenModel, Pretrained
+
+log = logging.getLogger(__name__)
+POLL_SECONDS = 10.0
+_FOLDERS = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton", "VLLM_CACHE_ROOT": "vllm"}
+Listing = frozenset[tuple[Path, int]]  # each file, with its size
+
+
+class CompileCache:
+    """Pods of one role share an archive if they run the same model, in whichever job of the volume they are."""
+
+    def __init__(self, folder: Path, archive: Path) -> None:
+        self._folder = folder
+        self._archive = archive
+        self._archived: Listing = frozenset()
+        self._saving = threading.Lock()
+
+    @classmethod
+    def open(
+        cls, variables: MutableMapping[str, str], role: str, model: Pretrained | FrozenModel
+    ) -> "CompileCache | None":
+        """Unpacks the archive, and sets `variables` so that the compilers use it. Outside a pod it does nothing."""
+        archives = variables.pop(pod.COMPILE_CACHE, None)  # a colocated vLLM compiles into the trainer's folder
+        if not archives:
+            return None
+        key = hashlib.sha256(f"{model.name or model.from_job} {version('torch')}".encode()).hexdigest()[:16]
+        cache = cls(Path(variables["HOME"], "compiled"), Path(archives, f"{role}-{key}.zip"))
+        variables.update(cache._defaults_for(variables))
+        cache._unpack()
+        return cache
+
+    def keep_saving(self) -> None:
+        """Never returns. It saves whenever the compilers have written something and then been quiet for a while."""
+        before = self._listing()
+        while True:
+            time.sleep(POLL_SECONDS)
+            now = self._listing()
+            if now == before:
+                self.save()
+            before = now
+
+    def save(self) -> None:
+        """The archive is replaced whole. A failure costs only the next pod's time, so it is only logged."""
+        with self._saving:
+            files = self._listing()
+            if files <= self._archived:
+                return
+            self._archived = files
+            draft = self._archive.with_name(f".{secrets.token_hex(8)}.partial")
+            try:
+                self._archive.parent.mkdir(exist_ok=True)
+                with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                    for path, _ in sorted(files):
+                        with suppress(FileNotFoundError):  # it was a compiler's temporary file
+                            archive.write(path, path.relative_to(self._folder))
+                draft.replace(self._archive)
+            except OSError as error:
+                log.warning("The compiled kernels could not be kept for the next pod: %s", error)
+                with suppress(OSError):
+                    draft.unlink()
+
+    def _defaults_for(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return {name: str(self._folder / folder) for name, folder in _FOLDERS.items() if name not in variables}
+
+    def _unpack(self) -> None:
+        try:
+            with zipfile.ZipFile(self._archive) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
+                archive.extractall(self._folder)
+        except FileNotFoundError:
+            return
+        except (OSError, zipfile.BadZipFile, zlib.error) as error:
+            log.warning("%s cannot be read, so this pod compiles its kernels again: %s", self._archive, error)
+            return
+        self._archived = self._listing()
+
+    def _listing(self) -> Listing:
+        files = set()
+        for path in self._folder.rglob("*"):
+            with suppress(FileNotFoundError):
+                if path.is_file() and path.suffix not in (".lock", ".pyc"):
+                    files.add((path, path.stat().st_size))
+        return frozenset(files)

@@ -1,10 +1,13 @@
 """The files around the code."""
 
 import re
+import shlex
 import signal
 import subprocess
 import sys
+import tomllib
 import zipfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -65,6 +68,25 @@ def test_the_wheel_has_every_module_and_the_files_that_are_none(tmp_path):
     assert {"rljob_cli/report.html", "rljob_trainer/generation/plugin/rljob_vllm/guard.py"} <= set(names)
     modules = {path.relative_to(package.parent) for package in ROOT.glob("*/rljob_*") for path in package.rglob("*.py")}
     assert set(map(str, modules)) <= set(names)
+
+
+@pytest.mark.slow
+def test_the_images_packages_leave_vllms_boto3_with_a_botocore_that_it_accepts(tmp_path):
+    """The base image has the newest boto3. Of our own packages, only s3fs bears on it."""
+
+    def uv(*arguments):
+        subprocess.run([Path(sys.executable).with_name("uv"), *arguments, "--quiet"], check=True, cwd=tmp_path)
+
+    (command,) = re.findall(
+        r"RUN (uv pip install .*--requirements .*)", (ROOT / "trainer_image/Dockerfile").read_text()
+    )
+    words = shlex.split(command)[3:]
+    named = [word for before, word in zip(["", *words], words, strict=False) if "--" not in (before[:2], word[:2])]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    uv("venv", "--python", sys.executable)
+    uv("pip", "install", "--python", ".venv", "boto3")
+    uv("pip", "install", "--python", ".venv", *(each for each in extras["trainer"] if each.startswith("s3fs")), *named)
+    uv("pip", "check", "--python", ".venv")
 
 
 def test_the_scaling_page_shows_what_the_plan_says():

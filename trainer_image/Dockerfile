@@ -6,7 +6,8 @@ FROM ${BASE}
 ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 # The dependencies are a layer of their own, which a change of our code leaves alone.
 COPY pyproject.toml /source/
-RUN uv pip install --python "$(command -v python3)" --requirements /source/pyproject.toml --extra trainer --extra sinks
+# s3fs holds botocore back. The boto3 that vLLM brought is named, so that it is changed to match.
+RUN uv pip install --python "$(command -v python3)" --requirements /source/pyproject.toml --extra trainer --extra sinks boto3
 COPY README.md LICENSE /source/
 COPY crds /source/crds
 COPY operator /source/operator

@@ -7,7 +7,7 @@ BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
 
-.PHONY: help vllm programs demo test test-long test-node check lint quick generate bench images
+.PHONY: help vllm programs demo test test-cuda test-long test-node check lint quick generate bench images
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-10s %s\n", $$1, $$2}' Makefile
@@ -27,11 +27,15 @@ vllm:
 	$(PYTHON) -m tools.programs vllm
 
 programs: .venv/ready
-	$(BIN)/python -m tools.programs cluster checks
+	$(BIN)/python -m tools.programs cluster checks cuda
 
-test: ## Run every check, and every test but the long ones
+test: ## Run every check, and every test but the long ones. It includes test-cuda
 	$(MAKE) --jobs=3 --output-sync --no-print-directory vllm programs lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15 -m 'not long'
+
+test-cuda: .venv/ready ## Run the CUDA path on a GPU that computes nothing; needs no driver
+	$(BIN)/python -m tools.programs cuda
+	$(BIN)/pytest --numprocesses=2 --durations=10 tests/cuda
 
 test-long: .venv/ready ## Run the few tests that take minutes each
 	$(BIN)/python -m tools.programs cluster checks vllm

@@ -13,6 +13,8 @@ from tools.programs import ROOT, TOOLS
 
 collect_ignore = ["node"]  # it is for `make test-node`, which names it
 os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
+# Without bytecode, every process that a test starts would spend ten seconds compiling torch's sources.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Tiny models gain nothing from threads, and several processes share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")]))
@@ -34,8 +36,14 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `make test`, one process has the cluster and the tests of vLLM, and another has all the rest."""
+    """Under `make test`, one process has the cluster and the tests of vLLM, and another has all the rest.
+
+    Tests on the null GPU go to whichever process is free.
+    """
     for item in items:
+        if item.get_closest_marker("null_gpu"):
+            item.add_marker(pytest.mark.slow)
+            continue
         clustered = "cluster" in item.fixturenames
         serves = clustered or item.path.name in ("test_vllm.py", "test_tutorial.py")
         item.add_marker(pytest.mark.xdist_group("servers" if serves else "rest"))

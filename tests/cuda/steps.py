@@ -1,0 +1,28 @@
+"""Train steps on the null GPU, set up as a job would set them up."""
+
+from dataclasses import replace
+
+import torch
+
+from rljob_api import Loss
+from rljob_trainer.runtime.world import World
+from rljob_trainer.selftest.train_step import Workload, accumulate
+from tools.null_gpu.cards import CARDS
+
+GIB = 2**30
+ONE_GPU = World(device=torch.device("cuda", 0))
+
+
+def h100_with(gib):
+    """A card whose kernels are the H100's, and so are compiled only once for all tests."""
+    return replace(CARDS["h100"], memory_mib=gib * 1024)
+
+
+def readme_workload(folder):
+    """64 groups of 8 completions, of about 300 tokens each."""
+    return Workload(folder, groups=64, prompt=200, completion=256)
+
+
+def train(learner, samples):
+    learner.meter.start()
+    return learner.performance(learner.apply(accumulate(learner, samples, Loss()), 1, 2))

@@ -1,0 +1,31 @@
+import pytest
+
+from tools import tiny
+from tools.null_gpu.counters import Counts
+
+LORA = {"lora": {"rank": 8}}
+# Every value read back is 0, so all rewards are equal, and only a KL term or a teacher gives GRPO something to train.
+GRPO = {"maxNewTokens": 4, "updatesPerStep": 2, "loss": {"klCoefficient": 0.01}}
+
+
+@pytest.mark.null_gpu("h100")
+def test_a_job_of_each_algorithm_trains_saves_and_resumes(runner, model, model_of):
+    """They share one process, and so its compiled kernels."""
+    jobs = {
+        "grpo": (tiny.policy_job, model, {"grpo": GRPO}),
+        "asynchronous-lora": (tiny.policy_job, model, {"grpo": GRPO | {"maxStaleness": 1}, "model": LORA}),
+        "distillation": (tiny.policy_job, model, {"grpo": {"maxNewTokens": 4, "teacher": {"name": str(model)}}}),
+        "sft": (tiny.sft_job, model, {}),
+        "dpo-on-plain-rows": (tiny.dpo_job, model_of("gemma2"), {"model": LORA}),
+        "reward-model": (tiny.reward_model_job, model, {}),
+    }
+    on_a_gpu = {"model": {"dtype": "auto"}, "trainer": {"gpus": 1, "compile": "never"}, "checkpoint": {"everySteps": 1}}
+    for name, (make_job, folder, changes) in jobs.items():
+        for steps in (2, 3):
+            before = Counts.now()
+            run = runner(make_job(folder, maxSteps=steps, **tiny.patched(on_a_gpu, changes)), output=name)
+            assert (run.result["step"], run.saved[-1]) == (steps, steps), name
+            assert (Counts.now() - before).flops > 0, name
+        assert "Resumed at step 2" in run.err, name
+        assert [bool(line["train"]["tokens"]) for line in run.lines[1:]] == [True] * 3, name
+        assert {weight.dtype.itemsize for weight in run.weights().values()} == {2}, name

@@ -84,7 +84,7 @@ def small_learner(folder):
     return workload.load(spec, ONE_GPU).learner, workload.samples(spec, 0)
 
 
-@pytest.mark.null_gpu(replace(CARDS["a100"], shared_bytes=60_000))
+@pytest.mark.null_gpu(replace(CARDS["a100"], shared_bytes=40_000))
 def test_a_card_that_the_first_tiles_do_not_fit_trains_in_smaller_ones_and_says_so(hollow, caplog):
     learner, samples = small_learner(hollow("tiny", hidden_size=256))
     assert train(learner, samples)["tokens_per_second"] > 0

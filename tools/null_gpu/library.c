@@ -295,8 +295,9 @@ int cuFuncGetAttribute(int *value, int attribute) {
 }
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
+  int version = 10 * major + minor;
   *attributes = (struct cudaFuncAttributes){
-      .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 10 * major, .binaryVersion = 10 * major};
+      .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = version, .binaryVersion = version};
   return cudaSuccess;
 }
 

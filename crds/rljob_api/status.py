@@ -90,6 +90,7 @@ class Report(Progress):
     reason: str | None = None
     message: str | None = None
     model_parameters: int | None = Field(None, ge=0, le=2**44)  # only in the report of the pod that counts them
+    exported_to: str | None = None  # only in the report of an export's pod: where the model went, without any login
 
     def to_termination_message(self) -> str:
         """The report as JSON that the kubelet will not cut, giving up the least important parts first."""

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from rljob_api.errors import InputError, JobError
-from rljob_trainer.generation import fleet
+from rljob_trainer.generation import fleet, replica
 from rljob_trainer.generation.engine import Request, Stops
 from rljob_trainer.generation.loaders import FileLoader
 from rljob_trainer.generation.replica import Replica, Unreachable
@@ -28,6 +28,7 @@ class Server:
         self.refusals = {"/health": [], "/v1/completions": [], "/collective_rpc": []}
         self.address = None
         self.calls = []
+        self.silent_at = ()  # the routes at which it never answers
         self.prefetch_polls = 0  # before the files have been read
 
     def restart(self):
@@ -37,6 +38,8 @@ class Server:
     async def handle(self, request):
         if request.headers.get("x-rljob-boot", str(self.boot)) != str(self.boot):
             return web.Response(status=409)
+        while request.path in self.silent_at:
+            await asyncio.sleep(0.01)
         if self.refusals.get(request.path):
             return web.Response(status=self.refusals[request.path].pop(0), text="no")
         call = await request.json() if request.path == "/collective_rpc" else {"method": request.path}
@@ -63,6 +66,8 @@ async def serving(*servers):
         loader = FileLoader("attempt", Path("/no/such/folder"), {})
         engine = fleet.VllmEngine([server.address for server in servers], TOKEN, loader, Stops([2]))
         exits.push_async_callback(engine.close)
+        for server in servers:
+            exits.callback(setattr, server, "silent_at", ())
         yield engine
 
 
@@ -137,6 +142,33 @@ def test_requests_are_spread_and_one_that_fails_goes_to_another_replica():
             moved = await asyncio.gather(*(engine.generate(REQUEST) for _ in range(4)))
             assert {response.worker for response in moved} == {"b"}
 
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("silent_at", "limit"),
+    [
+        (("/health", "/collective_rpc"), (replica, "HEALTH_SECONDS")),
+        (("/collective_rpc",), (replica, "CONTROL_SECONDS")),
+        (("/collective_rpc",), (fleet, "LOADING_GRACE_SECONDS")),
+    ],
+    ids=["its node is lost", "its engine hangs", "it is only slow"],
+)
+def test_requests_go_on_without_a_replica_that_falls_silent_during_a_load(monkeypatch, silent_at, limit):
+    async def run():
+        silent = Server("silent")
+        async with serving(silent, Server("a"), Server("b")) as engine:
+            await publish(engine, 0)
+            await engine.until_loaded(3)
+            silent.silent_at = silent_at
+            await publish(engine, 1)
+            responses = await asyncio.gather(*(engine.generate(REQUEST) for _ in range(32)))
+            assert {(each.worker, each.version) for each in responses} == {("a", 1), ("b", 1)}
+            silent.silent_at = ()
+            await engine.until_loaded(3)
+
+    monkeypatch.setattr(fleet, "LOADING_GRACE_SECONDS", 999)
+    monkeypatch.setattr(*limit, 1)
     asyncio.run(run())
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.generation.engine import Request, Response, Stops
 from rljob_trainer.generation.loaders import WeightLoader
-from rljob_trainer.generation.replica import Refused, Replica, Unreachable
+from rljob_trainer.generation.replica import CONTROL_SECONDS, Refused, Replica, Unreachable
 from rljob_trainer.runtime.discovery import urls_of
 from rljob_trainer.types import Completion
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 MAX_REQUEST_FAILURES = 20
 MAX_LOAD_FAILURES = 5
+LOADING_GRACE_SECONDS = 10.0  # that requests wait for a replica which is still loading, once another is ready
 
 
 class VllmEngine:
@@ -34,6 +36,7 @@ class VllmEngine:
         self._replicas: dict[str, Replica] = {}
         self._wanted = -1  # the newest version published
         self._staged = -1  # the newest that can be loaded
+        self._first_ready = (-1, 0.0)  # a version, and when the first replica had it
         self._changed = asyncio.Condition()
         self._tasks: set[asyncio.Task[None]] = set()
         self._discovery: asyncio.Task[None] | None = None
@@ -127,17 +130,18 @@ class VllmEngine:
             raise self._failure
 
     async def _tell_all(self, route: str, **query: str) -> None:
-        """For replicas that never leave. One that is out of reach is waited for."""
+        """For replicas that never leave. One that is out of reach is waited for, up to CONTROL_SECONDS."""
 
         async def tell(url: str) -> None:
+            deadline = time.monotonic() + CONTROL_SECONDS
             while True:
                 try:
                     await self._replicas[url].post(route, **query)
                     return
-                except Unreachable:
-                    await asyncio.sleep(POLL_SECONDS)
-                except Refused as error:
-                    raise JobError(f"{self._replicas[url].name}: {error}") from None
+                except (Unreachable, Refused) as error:
+                    if isinstance(error, Refused) or time.monotonic() > deadline:
+                        raise JobError(f"{self._replicas[url].name} did not take {route}: {error}") from None
+                await asyncio.sleep(POLL_SECONDS)
 
         await asyncio.gather(*map(tell, self._replicas))
 
@@ -147,12 +151,18 @@ class VllmEngine:
 
         async with self._changed:
             while not self._failure:
-                # Replicas that are still loading count too, or the first one to finish would get every group.
-                best = min(self._in_service(), key=cost, default=None)
+                best = min(self._candidates(), key=cost, default=None)
                 if best and best.version == self._staged >= oldest and not self._asleep:
                     return best, self._staged
                 await self._changed.wait()
             raise self._failure
+
+    def _candidates(self) -> list[Replica]:
+        """Replicas that are still loading count for a while, or the first one to finish would get every group."""
+        ready = [replica for replica in self._in_service() if replica.version == self._staged]
+        version, since = self._first_ready
+        is_overdue = version == self._staged and time.monotonic() >= since + LOADING_GRACE_SECONDS
+        return ready if ready and is_overdue else self._in_service()
 
     def _body(self, request: Request, version: int) -> Json:
         """No seed: vLLM samples seeded requests one by one, and on the CPU a long seeded prompt crashes it."""
@@ -184,7 +194,9 @@ class VllmEngine:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _announce(self) -> None:
+    async def _announce(self, after: float = 0) -> None:
+        if after:
+            await asyncio.sleep(after)
         async with self._changed:
             self._changed.notify_all()
 
@@ -201,21 +213,20 @@ class VllmEngine:
     async def _sync_replica(self, url: str) -> None:
         """Keeps whatever process is at `url` on the newest weights."""
         failures = 0
+
+        async def keep_loaded(replica: Replica) -> None:
+            nonlocal failures
+            while True:
+                await self._until(lambda: self._staged > (-1 if replica.version is None else replica.version))
+                await self._load(replica)
+                failures = 0
+
         while True:
             replica = self._replicas[url] = Replica(url, self._token)
             try:
                 await replica.check()
                 await self._announce()
-                while True:
-                    version = self._staged
-                    held = -1 if replica.version is None else replica.version
-                    if version <= held:
-                        await self._wait_for_new_weights(version)
-                        if self._staged == version:
-                            await replica.check()
-                    else:
-                        await self._load(replica)
-                        failures = 0
+                await _until_either_fails(replica.watch(POLL_SECONDS), keep_loaded(replica))
             except Unreachable as error:
                 if replica.version is not None:
                     log.warning("%s is out of reach: %s", replica.name, error)
@@ -242,12 +253,19 @@ class VllmEngine:
         if replica.version is None:
             log.info("%s has joined, with the weights of step %d.", replica.name, version)
         replica.version = version
+        if version != self._first_ready[0] and version == self._staged:
+            self._first_ready = version, time.monotonic()
+            self._spawn(self._announce(after=LOADING_GRACE_SECONDS))
         await self._announce()
 
-    async def _wait_for_new_weights(self, version: int) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(POLL_SECONDS), self._changed:
-                await self._changed.wait_for(lambda: self._staged != version)
+
+async def _until_either_fails(*endless: Coroutine[None, None, None]) -> None:
+    tasks = [asyncio.create_task(work) for work in endless]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _completion(choice: Json, request: Request) -> Completion:

@@ -1,13 +1,15 @@
 """The connection to one vLLM process."""
 
+import asyncio
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 import aiohttp
 
 from rljob_api.errors import InputError, JobError
 
-HEALTH_SECONDS = 60
+HEALTH_SECONDS = 45  # of silence, after which a replica counts as lost
+CONTROL_SECONDS = 900  # for any call but a completion. The longest is the load of a large model from a slow volume
 
 
 class Unreachable(JobError):
@@ -30,7 +32,6 @@ class Replica:
         self._session = aiohttp.ClientSession(
             url,
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM closes idle connections after 5 s
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
         )
 
     async def check(self) -> None:
@@ -46,6 +47,12 @@ class Replica:
         self.name = reply.headers["x-rljob-worker"]
         self.has_answered = True
 
+    async def watch(self, pause: float) -> NoReturn:
+        """Checks again and again, whatever else the process is asked to do, and raises once it is out of reach."""
+        while True:
+            await asyncio.sleep(pause)
+            await self.check()
+
     async def get(self, route: str) -> Any:
         return await self._request("GET", route, None, {})
 
@@ -58,8 +65,11 @@ class Replica:
         return list(reply["results"]) if reply else []
 
     async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
+        is_completion = route == "/v1/completions"
+        timeout = aiohttp.ClientTimeout(None if is_completion else CONTROL_SECONDS, sock_connect=10)
+        options: dict[str, Any] = {"json": body, "params": query, "headers": self._headers, "timeout": timeout}
         try:
-            async with self._session.request(verb, route, json=body, params=query, headers=self._headers) as reply:
+            async with self._session.request(verb, route, **options) as reply:
                 status = reply.status
                 text = await reply.text()
         except (aiohttp.ClientError, TimeoutError, RuntimeError) as error:  # the last: the session was closed
@@ -68,7 +78,7 @@ class Replica:
             raise JobError(f"{self.name} does not accept the job's token.")
         if status == 409:
             raise Unreachable("it has restarted")
-        if status == 400 and route == "/v1/completions":  # no other request holds anything of the user's
+        if status == 400 and is_completion:  # no other request holds anything of the user's
             raise InputError(f"vLLM refused {route}: {text:.500}")
         if status != 200:
             raise Refused(f"{route} answered {status}: {text:.500}")

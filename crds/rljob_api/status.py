@@ -42,7 +42,7 @@ class Validated(Observation):
 
 
 class Best(Observation):
-    """The saved step with the best value of the stop metric."""
+    """The model that ships: the step that passed the threshold, or else the best saved step. That may be step 0."""
 
     step: int
     """The step."""
@@ -50,6 +50,10 @@ class Best(Observation):
     """Its value."""
     checkpoint: str
     """Its folder, relative to the run folder."""
+    start_value: float | None = None
+    """The stop metric at step 0, if it was measured."""
+    rows: int | None = Field(None, ge=0, lt=2**31)
+    """The distinct rows that its value was measured on."""
 
 
 class MemoryPlan(Observation):
@@ -70,7 +74,7 @@ class Progress(Observation):
     """The last finished step."""
     validation: Validated | None = None
     test: Metrics | None = None
-    """Each test set's metrics, for the model of the last step."""
+    """Each test set's metrics, for the model that ships."""
     best: Best | None = None
     checkpoint: str | None = None
     """The newest checkpoint, relative to the run folder."""
@@ -92,20 +96,29 @@ class Report(Progress):
     model_parameters: int | None = Field(None, ge=0, le=2**44)  # only in the report of the pod that counts them
     exported_to: str | None = None  # only in the report of an export's pod: where the model went, without any login
 
-    def to_termination_message(self) -> str:
-        """The report as JSON that the kubelet will not cut, giving up the least important parts first."""
+    def to_termination_message(self, watched: str | None = None) -> str:
+        """The report as JSON that the kubelet will not cut, giving up the least important parts first.
+
+        Of each set's metrics, the one that is `watched` goes last.
+        """
         message = self.message or ""
         validation = self.validation and self.validation.replace(metrics=without_errors(self.validation.metrics))
         headline = self.validation and self.validation.replace(metrics={})
         short: Json = {"metrics": None, "warnings": None, "decided_by": None}
         plain: Json = {"validation": validation, "test": self.test and without_errors(self.test)}
+        only_watched: Json = {
+            "validation": self.validation and self.validation.replace(metrics=_only(watched, self.validation.metrics)),
+            "test": self.test and _only(watched, self.test),
+            "metrics": None,
+            "decided_by": None,
+        }
         for changes in (
             {},
             plain,
             {"metrics": None},
-            short | {"message": message[:1500]},
-            short | plain | {"message": message[:1500]},
-            short | plain | {"message": message[:500], "validation": headline},
+            plain | {"metrics": None, "decided_by": None},
+            only_watched,
+            short | only_watched | {"message": message[:1500]},
             short | {"message": message[:500], "validation": headline, "test": None},
         ):
             fields = self.replace(**changes).to_json()
@@ -115,6 +128,10 @@ class Report(Progress):
             if len(encoded) <= TERMINATION_MESSAGE_BYTES:
                 break
         return encoded.decode()
+
+
+def _only(metric: str | None, metrics: Metrics) -> Metrics:
+    return {group: {metric: values[metric]} for group, values in metrics.items() if metric and metric in values}
 
 
 def without_errors(metrics: Metrics) -> Metrics:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rljob_api.confidence import ROWS, STDERR, lower_bound, most_provable, rows_to_prove, upper_bound
+from rljob_api.confidence import BOUND
 from rljob_api.errors import ThresholdMissed
 from rljob_api.job import Spec
-from rljob_api.rewards import TERM_METRIC
 from rljob_api.status import Metrics, Progress
-from rljob_api.training import SHARES, TEACHER_KL, Stop
+from rljob_api.training import TEACHER_KL, Stop
 
 THRESHOLD_REACHED = "ThresholdReached"
 MAX_STEPS_REACHED = "MaxStepsReached"
@@ -18,7 +17,6 @@ BUDGET_EXHAUSTED = "BudgetExhausted"
 ENDINGS = (THRESHOLD_REACHED, MAX_STEPS_REACHED, NO_IMPROVEMENT, BUDGET_EXHAUSTED)  # of a run that has done its work
 SUSPENDED_AT_STEP = "SuspendedAtStep"
 THRESHOLD_MISSED = ThresholdMissed.reason  # what stop.required makes of all endings but the first
-MAX_ROWS = 2**40  # a report may say any number, and arithmetic on it must not overflow
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,9 @@ class Goal:
         return value if value is not None and math.isfinite(value) else None
 
     def bound(self, metrics: Metrics) -> float | None:
-        """On the side of failure. A share's is never better than that of a perfect score on as many rows."""
-        own = metrics.get(self.dataset, {})
-        value = self.value(metrics)
-        stderr = own.get(self.metric + STDERR, math.nan)
-        rows = int(min(own.get(ROWS, 0), MAX_ROWS))
-        if not self.confidence or value is None or not math.isfinite(stderr) or rows < 2:
-            return None
-        limit = most_provable(rows, self.confidence) if self.metric in SHARES else math.inf
-        if self.sign > 0:
-            return min(lower_bound(value, stderr, rows, self.confidence), limit)
-        return max(upper_bound(value, stderr, rows, self.confidence), 1 - limit)
+        """Returns the bound that the trainer has put among the metrics, under stop.confidence."""
+        bound = metrics.get(self.dataset, {}).get(self.metric + BOUND)
+        return bound if self.confidence and bound is not None and math.isfinite(bound) else None
 
     def passes(self, metrics: Metrics, threshold: float) -> bool:
         value = self.bound(metrics) if self.confidence else self.value(metrics)
@@ -126,44 +116,34 @@ def describe_ending(spec: Spec, ending: str, progress: Progress) -> str:
     """In sentences, for one of ENDINGS."""
     stop = spec.stop or Stop()
     goal = goal_of(spec)
-    cause = ""
+    sentences = []
     if ending == NO_IMPROVEMENT:
-        best = f" The best is step {progress.best.step}, with {progress.best.value:g}." if progress.best else ""
-        cause = f"{goal.metric} had no new best in {stop.patience} validations.{best} "
-    elif ending == BUDGET_EXHAUSTED:
-        cause = f"The budget of {spec.budget.gpu_hours:.4g} GPU-hours is spent. " if spec.budget else ""
+        sentences.append(f"{goal.metric} had no new best in {stop.patience} validations.")
+    elif ending == BUDGET_EXHAUSTED and spec.budget:
+        sentences.append(f"The budget of {spec.budget.gpu_hours:.4g} GPU-hours is spent.")
+    best = progress.best
+    if best and (ending == NO_IMPROVEMENT or best.step != progress.step):
+        untrained = ", the starting model" if not best.step else ""
+        sentences.append(f"The best is step {best.step}{untrained}, with {best.value:g}.")
+    return " ".join([*sentences, _describe_validation(spec, progress, has_passed=ending == THRESHOLD_REACHED)])
+
+
+def _describe_validation(spec: Spec, progress: Progress, *, has_passed: bool) -> str:
+    """Returns what the stop rule made of the last validation of a run that has ended."""
+    stop = spec.stop or Stop()
+    goal = goal_of(spec)
     validation = progress.validation
     if not validation or validation.value is None or stop.threshold is None:
-        return f"{cause}The job ended at step {progress.step or 0}."
-    measured = f"{cause}{goal.metric} was {validation.value:g} at step {validation.step}"
+        return f"The job ended at step {progress.step or 0}."
+    measured = f"{goal.metric} was {validation.value:g} at step {validation.step}"
     proven = ""
     if validation.bound is not None and stop.confidence:
         side = "least" if goal.sign > 0 else "most"
         proven = f" It is at {side} {validation.bound:.4g}, with confidence {stop.confidence:g}."
-    if ending == THRESHOLD_REACHED:
+    if has_passed:
         return f"{measured}.{proven}"
     in_a_row = f" {stop.consecutive} times in a row" if stop.consecutive > 1 else ""
     return f"{measured}, the last.{proven} The threshold of {stop.threshold:g} was not reached{in_a_row}."
-
-
-def why_unprovable(spec: Spec, rows: int) -> str | None:
-    """Why no score on the watched set's `rows` could ever pass at stop.confidence."""
-    stop = spec.stop
-    goal = goal_of(spec)
-    if not stop or not stop.confidence or stop.threshold is None or not spec.max_steps:
-        return None
-    if goal.metric + STDERR in (TERM_METRIC + name for name in spec.term_names(goal.dataset)):
-        return f"stop.confidence needs {goal.metric}{STDERR}, which is the metric of a reward. Rename that reward."
-    needed = 2
-    if goal.metric in SHARES:
-        needed = max(needed, rows_to_prove(stop.threshold if goal.sign > 0 else 1 - stop.threshold, stop.confidence))
-    if rows >= needed:
-        return None
-    return (
-        f"validation set {goal.dataset} has {rows} rows, too few to prove {goal.metric} {stop.threshold:g} at"
-        f" stop.confidence {stop.confidence:g}. Even a perfect score would need {needed} rows. Add rows, or ease the"
-        " threshold or the confidence."
-    )
 
 
 def validates(spec: Spec, step: int) -> bool:

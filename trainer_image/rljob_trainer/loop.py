@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 from rljob_api import Spec
-from rljob_api.stop_rule import ENDINGS, judge, validates
+from rljob_api.stop_rule import judge, validates
 from rljob_trainer.algorithms.base import Algorithm
 from rljob_trainer.runs.recorder import Recorder
+from rljob_trainer.runs.result import forget_result
 from rljob_trainer.runs.retention import saves
 from rljob_trainer.runtime.budget import Budget
 from rljob_trainer.runtime.context import Context
@@ -20,6 +21,7 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, budge
     It starts at the end of `record`'s step, so a resumed job first does whatever that step left undone.
     """
     run_state = recorder.run_state
+    first_step = record.step
     while True:
         step = record.step
         with recorder.saving_on_failure(record):
@@ -29,16 +31,16 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, budge
                 context.begin_stage(f"the validation of step {step}")
                 with budget.timing("validation"):
                     record = replace(record, validation=algorithm.measure(step, "validation"))
+                recorder.count_look(step)
             recorder.emit(record)
             reason = judge(spec, step, run_state.validations, is_spent=is_spent)
             if (reason and (step or spec.max_steps)) or saves(spec, step, run_state.validations):
                 recorder.save(last=reason is not None)
-            if reason in ENDINGS and spec.data.test:
-                context.begin_stage("the test")
-                recorder.emit_test(algorithm.measure(step, "test"))
             if reason:
                 return reason
             context.begin_stage(f"step {step + 1}")
+            if step == first_step:
+                context.world.on_leader(lambda: forget_result(context.pod_context.output))
             with budget.timing("step"):
                 record = algorithm.step(step + 1, spec.max_steps)
 

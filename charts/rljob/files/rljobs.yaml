@@ -1795,13 +1795,13 @@ spec:
                 type: object
               test:
                 type: object
-                description: Each test set's metrics, for the model of the last step.
+                description: Each test set's metrics, for the model that ships.
                 additionalProperties:
                   type: object
                   additionalProperties:
                     type: number
               best:
-                description: The saved step with the best value of the stop metric.
+                description: 'The model that ships: the step that passed the threshold, or else the best saved step. That may be step 0.'
                 properties:
                   step:
                     description: The step.
@@ -1812,6 +1812,15 @@ spec:
                   checkpoint:
                     description: Its folder, relative to the run folder.
                     type: string
+                  startValue:
+                    type: number
+                    description: The stop metric at step 0, if it was measured.
+                  rows:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    description: The distinct rows that its value was measured on.
+                    maximum: 2147483648
                 required:
                 - step
                 - value

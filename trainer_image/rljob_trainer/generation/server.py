@@ -13,6 +13,7 @@ from rljob_api import InputError, Spec, pod
 from rljob_api.errors import JobError
 from rljob_api.inputs import FrozenModel, Pretrained
 from rljob_trainer.generation.engine import SERVED_NAME
+from rljob_trainer.runs.pins import POLICY, TEACHER, at_commit, stored_pins
 from rljob_trainer.runtime.compile_cache import CompileCache
 from rljob_trainer.runtime.cpus import with_thread_limits
 from rljob_trainer.runtime.pod_context import PodContext
@@ -119,7 +120,7 @@ def main() -> None:
     spec = context.job().spec
     _keep_compile_cache("generation", spec.model)
     spec = context.with_policies(spec)
-    _become_vllm(spec, spec.vllm_gpus, partial(arguments, sizes=sys.argv[1:]))
+    _become_vllm(spec, POLICY, spec.vllm_gpus, partial(arguments, sizes=sys.argv[1:]))
 
 
 def serve_teacher() -> None:
@@ -129,7 +130,8 @@ def serve_teacher() -> None:
     _keep_compile_cache("teacher", spec.teacher)
     spec = context.with_policies(spec)
     assert spec.teacher
-    _become_vllm(spec.replace(model=spec.teacher.as_pretrained(spec.model)), spec.teacher.gpus, teacher_arguments)
+    as_teacher = spec.replace(model=spec.teacher.as_pretrained(spec.model))
+    _become_vllm(as_teacher, TEACHER, spec.teacher.gpus, teacher_arguments)
 
 
 def _keep_compile_cache(role: str, model: Pretrained | FrozenModel) -> None:
@@ -142,8 +144,8 @@ def _keep_compile_cache(role: str, model: Pretrained | FrozenModel) -> None:
             os._exit(1)
 
 
-def _become_vllm(spec: Spec, gpus: int, arguments_of: Callable[[Spec, str, str, int], list[str]]) -> None:
-    """It serves `spec.model`."""
+def _become_vllm(spec: Spec, field: str, gpus: int, arguments_of: Callable[[Spec, str, str, int], list[str]]) -> None:
+    """It serves `spec.model`, at the commit that the trainer has pinned for that `field` of the job."""
     dtype: str = spec.model.dtype
     if dtype == "auto":
         import torch
@@ -155,7 +157,8 @@ def _become_vllm(spec: Spec, gpus: int, arguments_of: Callable[[Spec, str, str, 
         program = find_vllm()
         if marker := os.environ.get(pod.CHECKED):
             wait_for_checks(Path(marker))
-        spec = as_vllm_loads_it(spec)
+        pins = stored_pins(Path(os.environ[pod.OUTPUT]))
+        spec = as_vllm_loads_it(spec.replace(model=at_commit(field, spec.model, pins)))
     except JobError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))

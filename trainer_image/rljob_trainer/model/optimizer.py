@@ -1,6 +1,7 @@
 """AdamW on master weights."""
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch.optim.adamw import adamw
 from rljob_trainer.model.master_weight import MasterWeight
 from rljob_trainer.model.shards import local, sharded
 
-STATE_BYTES = 12  # of one trained value: the master weight and two moments, each a float32
+FLOAT_BYTES = 4
+LOADED_BYTES = 2**30  # of whole weights, that are read from a checkpoint at once
+STATE_BYTES = 3 * FLOAT_BYTES  # of one trained value: the master weight and two moments, each a float32
 State = dict[str, Tensor | MasterWeight]  # by the names that a checkpoint stores them under
 
 
@@ -78,10 +81,19 @@ class AdamW:
         """Reads a checkpoint that holds tensors of the names `stored`."""
         self.allocate()
         self._stepped = {name for name in self._masters if f"step/{name}" in stored}
-        weights = {f"weight/{name}": sharded(each.read(), each.parameter) for name, each in self._masters.items()}
-        read_into(weights | self._stored_moments())
-        for name, master in self._masters.items():
-            master.write(local(weights.pop(f"weight/{name}")))
+        read_into(self._stored_moments())
+        self.load_weights(read_into)
+
+    def load_weights(self, read_into: Callable[[dict[str, Tensor]], None]) -> None:
+        """Reads the master weights a few at a time, since a colocated vLLM may have most of the device."""
+        names = list(self._masters)
+        sizes = accumulate(FLOAT_BYTES * self._masters[name].parameter.numel() for name in names)
+        for _, part in groupby(zip(names, sizes, strict=True), lambda pair: pair[1] // LOADED_BYTES):
+            masters = {f"weight/{name}": self._masters[name] for name, _ in part}
+            weights = {key: sharded(master.read(), master.parameter) for key, master in masters.items()}
+            read_into(weights)
+            for key, master in masters.items():
+                master.write(local(weights.pop(key)))
 
     def _stored_moments(self) -> dict[str, Tensor]:
         stepped = (name for name in self._masters if name in self._stepped)

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 
 from jinja2 import TemplateError
@@ -12,6 +13,7 @@ from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.inputs import Pretrained
 from rljob_trainer.rendering.pretrained import load_config, loading, max_length_of
+from rljob_trainer.runs.pins import DATE_VARIABLE
 from rljob_trainer.types import Messages
 
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
@@ -45,7 +47,9 @@ class Renderer:
                 raise InputError(f"model {model.name} has no chat template. {advice}")
         self._files = files
         self.max_length = max_length_of(self.config)
-        self._variables = model.chat_template_kwargs or {}
+        self._variables = dict(model.chat_template_kwargs or {})
+        date = self._variables.pop(DATE_VARIABLE, None)
+        self._date = date if DATE_VARIABLE in str(self.tokenizer.chat_template) else None
         if reserved := self._variables.keys() & _NO_VARIABLES:
             raise InputError(f"model.chatTemplateKwargs: {min(reserved)} is no variable of a template. Remove it.")
 
@@ -54,6 +58,8 @@ class Renderer:
     ) -> str:
         variables = self._variables | ({"tools": tools} if tools else {})
         try:
+            if self._date:
+                variables[DATE_VARIABLE] = datetime.fromisoformat(self._date).strftime
             text = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=for_reply, **variables
             )
@@ -114,7 +120,7 @@ class Renderer:
         tokenizer = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         parts = (rules, tokenizer.chat_template, tokenizer.special_tokens_map, self.max_length, self._variables)
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        return hashlib.sha256(f"{parts!r}{self._date or ''}".encode()).hexdigest()
 
     @cached_property
     def stop_ids(self) -> list[int]:

@@ -4,8 +4,9 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -124,17 +125,13 @@ class Checkpoints:
 
     def load(self, step: int, learner: Learner) -> None:
         """Any number of ranks can load what any number saved."""
-        reader = dcp.FileSystemReader(self._path(step) / "trainer")
-
-        def read_into(tensors: dict[str, Tensor]) -> None:
-            dcp.load(tensors, storage_reader=reader, process_group=self._world.control)
-
-        try:
-            learner.optimizer.load_state(reader.read_metadata().state_dict_metadata, read_into)
-        except dcp.CheckpointException as error:
-            raise JobError(f"{self._path(step)} cannot be read: {_first_failure(error)}") from None
-        torch.cuda.empty_cache()  # the weights have passed through the device in float32
+        with self._reading(step) as (stored, read_into):
+            learner.optimizer.load_state(stored, read_into)
         self._newest = step
+
+    def load_weights(self, step: int, learner: Learner) -> None:
+        with self._reading(step) as (_, read_into):
+            learner.optimizer.load_weights(read_into)
 
     def save(
         self, state: SavedState, learner: Learner, keep: Callable[[list[int]], Collection[int]], *, last: bool
@@ -180,6 +177,20 @@ class Checkpoints:
 
     def close(self) -> None:
         wait([self._writing] if self._writing else [])
+
+    @contextmanager
+    def _reading(self, step: int) -> Iterator[tuple[Collection[str], Callable[[dict[str, Tensor]], None]]]:
+        """Yields the names of a checkpoint's tensors, and a function that fills in tensors by those names."""
+        reader = dcp.FileSystemReader(self._path(step) / "trainer")
+
+        def read_into(tensors: dict[str, Tensor]) -> None:
+            dcp.load(tensors, storage_reader=reader, process_group=self._world.control)
+
+        try:
+            yield reader.read_metadata().state_dict_metadata, read_into
+        except dcp.CheckpointException as error:
+            raise JobError(f"{self._path(step)} cannot be read: {_first_failure(error)}") from None
+        torch.cuda.empty_cache()  # the weights have passed through the device in float32
 
     def _path(self, step: int) -> Path:
         return self._run / checkpoint_name(step)

@@ -52,7 +52,9 @@ class RunFolder:
         if earlier := self._earlier_job():
             self._refuse(other_settings(earlier, spec, IDENTITY))
 
-    def claim(self, name: str, spec: Spec, data: DataSummary, inherited: Mapping[str, int]) -> dict[str, int]:
+    def claim(
+        self, name: str, spec: Spec, data: DataSummary, inherited: Mapping[str, int], pins: Json
+    ) -> dict[str, int]:
         """Raises if the folder holds work on other training data. Else it records the job, and returns the checksums.
 
         Each is the earliest that is known: the folder's own, or else `inherited` from the run that it goes on from.
@@ -63,7 +65,7 @@ class RunFolder:
             known |= checksums_in(earlier)
         checksums = data.checksums("train") | data.checksums("validation") | known
         job = {"name": name, "spec": _without_secrets(spec).to_json()}
-        write_json(self._marker, job | {"checksum": checksums.get(TRAINING_DATA), "checksums": checksums})
+        write_json(self._marker, job | {"checksum": checksums.get(TRAINING_DATA), "checksums": checksums, "pins": pins})
         return checksums
 
     def close(self) -> None:

@@ -9,11 +9,17 @@ from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.runs import answers
 from rljob_trainer.runs.disk import checkpoint_name, link_or_copy, read_json, saved_steps, sync
 from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings
+from rljob_trainer.runs.look_log import LOOKS
 from rljob_trainer.runs.retention import best_first
 from rljob_trainer.runs.saved_state import SavedState
 
 _MAY_DIFFER = ("optimizer",)  # so that a run which diverged can go on at a lower rate
-_JOURNALS = ("metrics.jsonl", "samples.jsonl")
+_JOURNALS = ("metrics.jsonl", "samples.jsonl", LOOKS)
+
+
+def run_of(path: Path) -> Path:
+    """Returns the run folder that `path` is, or that it is a checkpoint of."""
+    return path.parent.parent if path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name) else path
 
 
 class Origin:
@@ -21,8 +27,8 @@ class Origin:
 
     def __init__(self, path: Path, spec: Spec) -> None:
         """`path` is a run folder, or one of its checkpoints."""
-        names_step = path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name)
-        self._run = path.parent.parent if names_step else path
+        self._run = run_of(path)
+        names_step = self._run != path
         self._spec = spec
         if not path.is_dir():
             raise InputError(f"resumeFrom: there is no folder {path}.")

@@ -8,14 +8,14 @@ from dataclasses import replace
 from rljob_api.base import Json
 from rljob_api.errors import Diverged, Interrupted, JobError
 from rljob_api.spending import Activity
-from rljob_api.status import Metrics
-from rljob_trainer.metrics.sinks.console import in_a_line
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.runs.checkpoints import CheckpointFailed, Checkpoints
+from rljob_trainer.runs.look_log import add_look
 from rljob_trainer.runs.saved_state import SavedState
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runtime.context import Context
+from rljob_trainer.stopping.looks import with_bounds
 from rljob_trainer.types import StepRecord
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,12 @@ class Recorder:
                     log.error("Step %d could not be saved: %s", record.step, second)
             raise
 
+    def count_look(self, step: int) -> None:
+        """For a validation that has just been made."""
+        run_state = self.run_state
+        output = self._context.pod_context.output
+        run_state.looks = self._context.world.on_leader(lambda: add_look(output, run_state.spec, step, run_state.looks))
+
     def emit(self, record: StepRecord) -> None:
         run_state = self.run_state
         timing = self._context.stopwatch.lap()
@@ -69,18 +75,20 @@ class Recorder:
         for warning in record.warnings:
             if warning not in self._emitted.warnings:
                 log.warning(warning)
+                run_state.events.warn(record.step, warning)
         if record.validation:
-            run_state.validations = run_state.validations | {record.step: record.validation}
+            validations = run_state.validations | {record.step: record.validation}
+            run_state.validations = with_bounds(run_state.spec, validations, run_state.looks)
+            record = replace(record, validation=run_state.validations[record.step])
         run_state.record = record
         self._emitted = record
         if record.step or record.validation:
             for sink in self._sinks:
                 sink.emit(record)
 
-    def emit_test(self, metrics: Metrics) -> None:
-        self.run_state.test = metrics
-        for name, own in metrics.items():
-            log.info("step %d, test set %s: %s", self._emitted.step, name, in_a_line(own))
+    def load_weights(self, step: int) -> None:
+        """Gives the model the weights of an earlier checkpoint. The run cannot train or save after that."""
+        self._checkpoints.load_weights(step, self._learner)
 
     def save(self, *, last: bool) -> None:
         """Of the record that was emitted. The `last` save is on disk when this returns."""

@@ -8,9 +8,9 @@ from rljob_api.stop_rule import goal_of
 
 
 def saves(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> bool:
-    trained = {at: metrics for at, metrics in validations.items() if at > 0}
-    among_best = step in goal_of(spec).ranking(trained)[: spec.checkpoint.keep_best]
-    return step > 0 and (step % spec.checkpoint.every_steps == 0 or among_best)
+    """Step 0 is saved as any best step is, since it is the result of a run that never beats it."""
+    among_best = step in goal_of(spec).ranking(validations)[: spec.checkpoint.keep_best]
+    return (among_best and spec.max_steps > 0) or (step > 0 and step % spec.checkpoint.every_steps == 0)
 
 
 def best_first(spec: Spec, saved: Collection[int], validations: Mapping[int, Metrics]) -> list[int]:

@@ -18,7 +18,8 @@ def most_checkpoints(spec: Spec) -> int:
     keeps_best = settings.keep_best if spec.data.validation else 0
     intervals = [settings.every_steps, *([spec.validation.every_steps] if keeps_best else [])]
     saves = sum((spec.max_steps - 1) // interval for interval in intervals) + 1 if spec.max_steps else 0
-    return min(settings.keep_last + keeps_best + 1, saves, spec.max_steps)
+    at_start = bool(keeps_best and spec.validation.at_start and spec.max_steps)
+    return min(settings.keep_last + keeps_best + 1, min(saves, spec.max_steps) + at_start)
 
 
 def check_room(run: Path, spec: Spec, checkpoint_bytes: int, sync_bytes: int) -> str | None:

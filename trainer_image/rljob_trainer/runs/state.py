@@ -9,11 +9,14 @@ from rljob_api import Report, Spec
 from rljob_api.base import Json
 from rljob_api.confidence import ROWS
 from rljob_api.spending import Activity
-from rljob_api.status import Best, MemoryPlan, Metrics, Validated
-from rljob_api.stop_rule import ENDINGS, decided_by, goal_of, outcome, why_unprovable
+from rljob_api.status import MemoryPlan, Metrics, Validated
+from rljob_api.stop_rule import ENDINGS, decided_by, goal_of
 from rljob_trainer.runs.disk import checkpoint_name
-from rljob_trainer.runs.retention import best_first, kept
+from rljob_trainer.runs.events import EventLog
+from rljob_trainer.runs.result import choose_best, doubts_about
+from rljob_trainer.runs.retention import kept
 from rljob_trainer.runs.saved_state import Change
+from rljob_trainer.stopping.looks import Look, why_unprovable
 from rljob_trainer.types import StepRecord
 
 
@@ -27,6 +30,9 @@ class RunState:
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
+    looks: list[Look] = field(default_factory=list)
+    ending: str | None = None  # set once the last step has been saved. Nothing after that can fail the run
+    events: EventLog = field(default_factory=EventLog)
     test: Metrics = field(default_factory=dict)
     activity: Activity = Activity()
     yardstick: dict[str, int | str] = field(default_factory=dict)
@@ -50,19 +56,17 @@ class RunState:
             step, metrics = max(validations.items())
             latest = Validated(step=step, metrics=finite(metrics), value=goal.value(metrics), bound=goal.bound(metrics))
             report = report.replace(validation=latest)
-        for step in best_first(self.spec, saved, validations)[:1]:
-            value = validations[step][goal.dataset][goal.metric]
-            report = report.replace(best=Best(step=step, value=value, checkpoint=checkpoint_name(step)))
-        warnings = [*(self.record.warnings if self.record else []), *self._doubts(report), *self.warnings]
+        report = report.replace(best=choose_best(self.spec, saved, validations, self.ending))
+        warnings = [*self._doubts(report), *(self.record.warnings if self.record else []), *self.warnings]
         return report.replace(warnings=list(dict.fromkeys(warnings))[:10] or None)
 
     def _doubts(self, report: Report) -> Iterator[str]:
         """A job that has trained does not fail for an edit of its stop rule."""
         rows = report.validation and report.validation.metrics.get(self.spec.watched_set, {}).get(ROWS)
-        if rows and (unprovable := why_unprovable(self.spec, int(rows))):
+        if rows and self.looks and (unprovable := why_unprovable(self.spec, int(rows), self.looks[-1])):
             yield unprovable
-        if report.test and report.best and report.best.step != report.step:
-            yield f"The test is of step {report.step}, the last. The best model is that of step {report.best.step}."
+        if self.ending in ENDINGS:
+            yield from doubts_about(self.spec, report)
 
     def serve(self) -> Report:
         self._served.append(self.report())
@@ -71,20 +75,11 @@ class RunState:
     def closing_report(self) -> Report:
         return self.report().replace(metrics=finite(self.record.summaries()) if self.record else None)
 
-    def result(self, reason: str) -> Json:
-        """What result.json holds."""
-        report = self.report()
+    def details(self) -> Json:
+        """Returns the fields of result.json that a report lacks."""
+        changes = [{"step": change.step, "changed": change.what} for change in self.changes]
         validation = finite(self.record.validation) if self.record else {}
-        optional = ("test", "best", "warnings", "decidedBy")
-        if_any = {key: value for key, value in report.to_json().items() if key in optional}
-        if self.changes:
-            if_any["changes"] = [{"step": change.step, "changed": change.what} for change in self.changes]
-        return {
-            "reason": outcome(self.spec, reason) if reason in ENDINGS else reason,
-            "step": report.step,
-            "checkpoint": report.checkpoint,
-            "validation": validation,
-        } | if_any
+        return {"validation": validation} | ({"changes": changes} if changes else {})
 
     def keep(self, saved: list[int]) -> set[int]:
         """The checkpoints that retention keeps, those that the status may still name, and the best before a change."""

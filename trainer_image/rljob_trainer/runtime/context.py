@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from rljob_api import Spec
+from rljob_api.base import Json
 from rljob_api.errors import Interrupted
 from rljob_trainer.metrics.stopwatch import Stopwatch
 from rljob_trainer.rendering.renderer import Renderer
@@ -18,7 +19,8 @@ from rljob_trainer.runtime.world import World
 class Context:
     """Every rank has one, with the same fields."""
 
-    spec: Spec  # as it was at the start, with paths in place of ConfigMaps
+    spec: Spec  # as it was at the start, with paths in place of ConfigMaps, and with its pins applied
+    pins: Json
     pod_context: PodContext
     world: World
     renderer: Renderer  # this rank's own

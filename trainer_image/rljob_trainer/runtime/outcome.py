@@ -26,8 +26,11 @@ def start_logging(pod_context: PodContext, *, quiet: bool = False) -> None:
     logging.getLogger("rljob_trainer").setLevel(logging.ERROR if quiet else logging.INFO)
 
 
-def leave_report(pod_context: PodContext, report: Report, *, leader: bool) -> None:
-    """The first failure is the cause of the others, so it keeps its place. Else the leader's report counts."""
+def leave_report(pod_context: PodContext, report: Report, *, leader: bool, watched: str | None = None) -> Report:
+    """The first failure is the cause of the others, so it keeps its place. Else the leader's report counts.
+
+    It returns the report with that cause. `watched` is the metric that the job is judged by.
+    """
     with Path(pod_context[pod.REPORT_FILE]).open("a", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # the ranks of a pod share the file, and end at the same moment
         earlier = read_report(pod_context)
@@ -35,7 +38,8 @@ def leave_report(pod_context: PodContext, report: Report, *, leader: bool) -> No
             report = report.replace(reason=earlier.reason, message=earlier.message)
         if leader or not earlier:
             file.truncate(0)
-            file.write(report.to_termination_message())
+            file.write(report.to_termination_message(watched))
+    return report
 
 
 def read_report(pod_context: PodContext) -> Report | None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from rljob_api import Spec
 from rljob_api.rewards import named
-from rljob_api.stop_rule import why_unprovable
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
 from rljob_trainer.delivery.destinations import obstacles
 from rljob_trainer.environments.trial import Tried, try_environment
@@ -14,6 +13,7 @@ from rljob_trainer.generation.teacher import check_teacher
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.trial import Finding, Trial, findings, try_rewards
+from rljob_trainer.stopping.looks import why_unprovable
 
 
 @dataclass(frozen=True)

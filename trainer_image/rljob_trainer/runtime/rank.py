@@ -13,18 +13,24 @@ import transformers
 from torch._dynamo.exc import TorchDynamoException
 
 from rljob_api import Report, pod
+from rljob_api.base import Json
 from rljob_api.errors import Interrupted, JobError, NoProgress, OutOfMemory
 from rljob_api.redact import redact
+from rljob_api.stop_rule import goal_of
+from rljob_trainer.conclusion import Conclusion
 from rljob_trainer.loop import train
 from rljob_trainer.model.hardware import as_out_of_memory
 from rljob_trainer.rendering.pretrained import download
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.disk import out_of_space, saved_steps, write_json
-from rljob_trainer.runs.stages import take_over
+from rljob_trainer.runs.disk import out_of_space, saved_steps
+from rljob_trainer.runs.origin import run_of
+from rljob_trainer.runs.pins import pinned
+from rljob_trainer.runs.stages import inherit, take_over
 from rljob_trainer.runs.state import RunState
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.runtime.orchestrator import Orchestrator
 from rljob_trainer.runtime.outcome import leave_report, start_logging
+from rljob_trainer.runtime.pinning import pins_for
 from rljob_trainer.runtime.pod_context import PodContext
 from rljob_trainer.runtime.processes import die_with_parent
 from rljob_trainer.runtime.startup import start
@@ -49,6 +55,7 @@ class Rank:
         self._stopping = threading.Event()
         self._watchdog = Watchdog(self._spec.trainer.step_timeout_seconds, self._on_timeout)
         self._run_state = RunState(self._spec)
+        self._conclusion: Conclusion | None = None  # set once the result is recorded
         self._stall: str | None = None  # the watchdog's sentence, once it has fired
 
     def run(self) -> Report:
@@ -56,8 +63,7 @@ class Rank:
             try:
                 return self._report(self._train())
             except Exception as error:
-                failure = self._explain(error)
-                return self._report(failure.reason, str(failure))
+                return self._fail(self._explain(error))
 
     def _train(self) -> str:
         context = self._join()
@@ -65,9 +71,18 @@ class Rank:
         self._catch_signals()  # until now there was nothing to save
         context.stopwatch.lap()
         reason = train(context, started.algorithm, started.recorder, started.budget, started.record)
-        result = self._pod_context.output / "result.json"
-        context.world.on_leader(lambda: write_json(result, self._run_state.result(reason)))
+        conclusion = Conclusion(context, started.algorithm, started.recorder)
+        conclusion.record(reason)
+        self._conclusion = conclusion
+        conclusion.test()
         return reason
+
+    def _fail(self, failure: JobError) -> Report:
+        """A run whose result is recorded has done its work, whatever then happens to its test."""
+        if not self._conclusion or isinstance(failure, Interrupted):
+            return self._report(failure.reason, str(failure))
+        self._conclusion.give_up_test(str(failure))
+        return self._report(str(self._run_state.ending))
 
     def _join(self) -> Context:
         pod_context = self._pod_context
@@ -83,16 +98,30 @@ class Rank:
         self._watchdog.expect("copying the models of earlier jobs")
         world.on_leader(self._take_over_models)
         self._watchdog.expect("loading the tokenizer")
+        pins = world.on_leader(self._pin_models)
+        spec = pinned(spec, pins)
         world.on_leader(lambda: download(spec.model))
-        renderer = Renderer(spec.model)
-        return Context(spec, pod_context, world, renderer, orchestrator, self._watchdog, self._stopping, self._exits)
+        parts = Renderer(spec.model), orchestrator, self._watchdog, self._stopping, self._exits
+        return Context(spec, pins, pod_context, world, *parts)
+
+    def _resumed_run(self) -> Path | None:
+        """Returns the run folder of resumeFrom, for as long as this job has no checkpoint of its own."""
+        origin = self._spec.resume_from
+        return (
+            run_of(Path(origin.path)) if origin and origin.path and not saved_steps(self._pod_context.output) else None
+        )
 
     def _take_over_models(self) -> None:
         """Other jobs' folders are at hand only until this one has a checkpoint."""
         output = self._pod_context.output
-        if runs := self._pod_context.variables.get(pod.POLICY_RUNS):
-            for job in self._job.spec.policy_jobs:
+        resumed = self._resumed_run()
+        runs = self._pod_context.variables.get(pod.POLICY_RUNS)
+        for job in self._job.spec.policy_jobs:
+            if not (resumed and inherit(job, resumed, output)) and runs:
                 take_over(job, Path(runs, job), output, has_trained=bool(saved_steps(output)))
+
+    def _pin_models(self) -> Json:
+        return pins_for(self._spec, self._resumed_run() or self._pod_context.output)
 
     def _catch_signals(self) -> None:
         def stop(signum: int, _: object) -> None:
@@ -111,8 +140,8 @@ class Rank:
             self._watchdog.expect("stopping", within=STALL_GRACE_SECONDS)
             self._stopping.set()
         else:
-            self._report(NoProgress.reason, self._stall or message)
-            os._exit(NoProgress.exit_status)
+            self._fail(NoProgress(self._stall or message))
+            os._exit(0 if self._conclusion else NoProgress.exit_status)
 
     def _explain(self, error: Exception) -> JobError:
         if isinstance(error, Interrupted) and self._stall:
@@ -133,7 +162,8 @@ class Rank:
         is_leader = self._rank == 0
         report = self._run_state.closing_report() if is_leader else Report()
         report = report.replace(reason=reason, message=message and redact(message))
-        leave_report(self._pod_context, report, leader=is_leader)
+        left = leave_report(self._pod_context, report, leader=is_leader, watched=goal_of(self._run_state.spec).metric)
+        self._run_state.events.add("ending", left.step, reason=left.reason, message=left.message)
         return report
 
 

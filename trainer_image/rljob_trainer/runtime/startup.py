@@ -19,10 +19,11 @@ from rljob_trainer.metrics.sinks.prometheus import Endpoint
 from rljob_trainer.metrics.sinks.sink import Sink
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
-from rljob_trainer.runs.answers import TEST_ANSWERS
 from rljob_trainer.runs.checkpoints import Checkpoints
 from rljob_trainer.runs.disk import DATA_CACHE, saved_steps
+from rljob_trainer.runs.events import EventLog
 from rljob_trainer.runs.folder import RunFolder
+from rljob_trainer.runs.look_log import read_looks
 from rljob_trainer.runs.origin import Origin
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.room import check_room
@@ -60,8 +61,9 @@ class Checked:
 def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     """On every rank. It fills in `run_state` as it goes, so that a failure's report says what was known by then."""
     spec = context.spec
+    output = context.pod_context.output
     started = time.time()
-    checked = _check_and_claim(context, job)
+    checked = _check_and_claim(context, job, run_state.events)
     checkpoints = _open_checkpoints(context)
 
     context.begin_stage("checking the newest checkpoint")
@@ -71,7 +73,9 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
         saved = context.world.on_leader(checkpoints.steps)
         state = measured_anew(resumption.state, checked.yardstick, spec, saved, checked.checksums)
     step = state.record.step
+    run_state.events.add("resume" if resumption.state else "start", step)
     run_state.saved = checkpoints.steps
+    run_state.looks = context.world.on_leader(lambda: read_looks(output, spec, state.validations))
     run_state.validations = state.validations
     run_state.yardstick = {what: part.fingerprint for what, part in checked.yardstick.items()}
     run_state.changes = state.changes
@@ -79,6 +83,7 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     run_state.warnings = changes + resumption.warnings + checked.warnings
     for warning in run_state.warnings:
         log.warning(warning)
+        run_state.events.warn(step, warning)
     for sentence in describe_deciding(spec):
         log.info(sentence)
 
@@ -88,10 +93,10 @@ def start(context: Context, job: RLJob, run_state: RunState) -> Started:
     plan = algorithm.models.plan
     run_state.plan = plan.summary()
     # Only now, since the model's download may have gone to the same volume.
-    output = context.pod_context.output
     if shortage := context.world.on_leader(lambda: check_room(output, spec, plan.checkpoint_bytes, plan.sync_bytes)):
         log.warning(shortage)
         run_state.warnings.append(shortage)
+        run_state.events.warn(step, shortage)
     if resumption.state:
         context.begin_stage(f"loading the checkpoint of step {step}")
         checkpoints.load(step, learner)
@@ -113,7 +118,7 @@ def _open_checkpoints(context: Context) -> Checkpoints:
     return context.exits.enter_context(closing(checkpoints))
 
 
-def _check_and_claim(context: Context, job: RLJob) -> Checked:
+def _check_and_claim(context: Context, job: RLJob, events: EventLog) -> Checked:
     """Checks the data, which is cached in the run folder, and the rewards. Only then is the folder made this job's.
 
     vLLM waits for that. A run that has a checkpoint has shown that its rewards work, and does not try them again.
@@ -126,12 +131,14 @@ def _check_and_claim(context: Context, job: RLJob) -> Checked:
     def open_folder() -> bool:
         folder = context.exits.enter_context(closing(RunFolder(output)))
         folder.check_settings(job.spec)
+        events.open(output)
         opened.append((folder, _origin(context, job)))
         return not saved_steps(output)
 
     def claim(summary: DataSummary) -> dict[str, int]:
         ((folder, origin),) = opened
-        checksums = folder.claim(job.metadata.name, job.spec, summary, origin.check_data(summary) if origin else {})
+        inherited = origin.check_data(summary) if origin else {}
+        checksums = folder.claim(job.metadata.name, job.spec, summary, inherited, context.pins)
         if origin:
             origin.copy_into(output)
         return checksums
@@ -179,8 +186,6 @@ def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> 
     settings = context.spec.logging
     sinks: list[Sink] = []
     if world.is_leader:
-        for outdated in ("result.json", TEST_ANSWERS):
-            (output / outdated).unlink(missing_ok=True)
         sinks += [Journal(output, step), Console(name, step, context.spec.max_steps)]
         if settings.tensorboard:
             sinks.append(trackers.tensorboard(output, step))

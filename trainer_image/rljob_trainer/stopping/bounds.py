@@ -1,0 +1,45 @@
+"""One-sided confidence bounds on a mean over rows."""
+
+import math
+from collections.abc import Mapping
+
+from scipy.special import betaincinv, stdtrit
+
+from rljob_api.confidence import OWN_ROWS, ROWS, STDERR
+from rljob_api.stop_rule import Goal
+from rljob_api.training import SHARES
+
+
+def bound_of(goal: Goal, metrics: Mapping[str, float], risk: float) -> float | None:
+    """Returns the bound on the side of failure, from the metrics of the watched set.
+
+    The true mean lies beyond it with a probability of at most `risk`.
+    """
+    value = metrics.get(goal.metric, math.nan)
+    stderr = metrics.get(goal.metric + STDERR, math.nan)
+    rows = int(metrics.get(goal.metric + OWN_ROWS, metrics.get(ROWS, 0)))
+    if not math.isfinite(value + stderr) or rows < 2 or risk <= 0:
+        return None
+    if goal.metric in SHARES or _is_zero_or_one(value, stderr, rows):
+        return share_at_least(value, rows, risk) if goal.sign > 0 else 1 - share_at_least(1 - value, rows, risk)
+    return value + goal.sign * float(stdtrit(rows - 1, risk)) * stderr
+
+
+def share_at_least(share: float, rows: int, risk: float) -> float:
+    """Clopper and Pearson's exact bound.
+
+    A row with several samples may be partly right. Its score then varies less than that of a row which is right or
+    wrong, so the bound for whole rows holds for it too.
+    """
+    right = math.floor(share * rows + 1e-9)
+    return float(betaincinv(right, rows - right + 1, risk)) if right else 0.0
+
+
+def rows_to_prove(share: float, risk: float) -> int:
+    """Returns the fewest rows on which a perfect score has a bound of `share`, which is below 1."""
+    return math.ceil(math.log(risk) / math.log(share) - 1e-9) if share > 0 else 0
+
+
+def _is_zero_or_one(value: float, stderr: float, rows: int) -> bool:
+    """Among rows from 0 to 1, only those that are 0 or 1 have so much variance for their mean."""
+    return 0 <= value <= 1 and math.isclose(stderr * stderr * (rows - 1), value * (1 - value), abs_tol=1e-12)

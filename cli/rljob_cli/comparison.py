@@ -70,12 +70,15 @@ def _view(name: str, score: Callable[[Json], float | None], first: Rows, best: R
 
     pairs = [(outcome(first.get(row, [])), after) for row, answers in best.items() if (after := outcome(answers))]
     below = [(before, after) for before, after in pairs if after.score < 1 and not _gain((before, after))]
+    errors = (next((each for each in answers if each.get("error")), None) for answers in best.values())
+    with_error: list[tuple[Outcome | None, Outcome]] = [(None, Outcome(0, answer)) for answer in errors if answer]
+    failed = [_listed("Failed", with_error)] if with_error else []
     if not first:
-        return View(name, [_listed("Below 1", below)])
+        return View(name, [*failed, _listed("Below 1", below)])
     pairs.sort(key=lambda pair: -abs(_gain(pair)))
     lost = _listed("Lost", [pair for pair in pairs if _gain(pair) < 0])
     gained = _listed("Gained", [pair for pair in pairs if _gain(pair) > 0])
-    return View(name, [lost, gained, _listed("Still below 1", below)])
+    return View(name, [*failed, lost, gained, _listed("Still below 1", below)])
 
 
 def _gain(pair: tuple[Outcome | None, Outcome]) -> float:

@@ -17,21 +17,23 @@ from jinja2 import Environment
 
 from rljob_api import InputError, Spec
 from rljob_api.base import Json
-from rljob_api.confidence import STDERR
+from rljob_api.confidence import BOUND, STDERR
 from rljob_api.errors import JobError
 from rljob_api.job import name_from
 from rljob_api.rewards import TERM_METRIC
+from rljob_api.status import Status
 from rljob_api.stop_rule import goal_of
-from rljob_api.sweep import MAX_TRIALS
-from rljob_api.trials import folder_of
 from rljob_cli.comparison import View, by_row, views
 from rljob_cli.remote_run import open_run
+from rljob_cli.story import Story, story_of
+from rljob_cli.sweep_table import sweep_table, trials_in
 from rljob_trainer.runs.answers import answers_name
 from rljob_trainer.runs.disk import out_of_space, read_json
+from rljob_trainer.runs.events import EVENTS
 
 SAMPLES_SHOWN = 12
 BAND = 2  # standard errors on each side
-FILES = ("job.json", "result.json", "metrics.jsonl", "samples.jsonl")
+FILES = ("job.json", "result.json", "metrics.jsonl", "samples.jsonl", EVENTS)
 CHARTS = {
     "Reward": ("rollout", "reward_mean"),
     "Training accuracy": ("train", "accuracy"),
@@ -65,6 +67,7 @@ class Run:
     result: Json
     lines: list[Json]
     samples: list[Json]
+    story: Story
     views: list[View] = field(default_factory=list)  # of the answers at the steps that are `compared`
 
     def series(self, *path: str) -> list[tuple[int, float]]:
@@ -97,10 +100,19 @@ class Run:
 
     @property
     def compared(self) -> list[int]:
-        """The first validated step and the best after it, as far as there are any."""
+        """The first validated step and the one that ships or, until that is known, the best one after the first."""
         goal = goal_of(self.spec)
+        first = [step for step, _ in self.comparable[:1]]
         later = {step: {goal.dataset: {goal.metric: value}} for step, value in self.comparable[1:]}
-        return [step for step, _ in self.comparable[:1]] + goal.ranking(later)[:1]
+        shipped = self.result.get("best", {}).get("step")
+        return first + ([shipped] if shipped in later else goal.ranking(later)[:1])
+
+    @property
+    def beats_start(self) -> bool:
+        """Whether the second of the compared steps has scored better than the first."""
+        values = dict(self.comparable)
+        first, last = (goal_of(self.spec).sign * values[self.compared[at]] for at in (0, -1))
+        return last > first
 
     @property
     def tested(self) -> list[tuple[str, float, float | None]]:
@@ -128,20 +140,31 @@ def _json_lines(path: Path) -> Iterator[Json]:
                         raise InputError(f"{path}, line {number}: not valid JSON.") from None
 
 
-def read_run(folder: Path, name: str, fetch: Callable[[list[str]], None] = lambda _: None) -> Run:
-    """`fetch` brings the files that it is given into the folder."""
-    if not (folder / "metrics.jsonl").exists():
+def read_run(
+    folder: Path, name: str, fetch: Callable[[list[str]], None] = lambda _: None, status: Status | None = None
+) -> Run:
+    """`fetch` brings the files that it is given into the folder. `status` is that of a job in a cluster."""
+    if not _has_started(folder):
         raise InputError(f"{folder} has no metrics.jsonl, so it is not the folder of a run that has started.")
-    spec = Spec.model_validate(read_json(folder / "job.json")["spec"])
     result = read_json(folder / "result.json") if (folder / "result.json").exists() else {}
+    spec = Spec.model_validate(
+        read_json(folder / "job.json")["spec"] | {key: result[key] for key in {"stop"} & {*result}}
+    )
     samples = deque(_json_lines(folder / "samples.jsonl"), SAMPLES_SHOWN)
-    run = Run(name, spec, result, list(_json_lines(folder / "metrics.jsonl")), list(samples))
+    lines = list(_json_lines(folder / "metrics.jsonl"))
+    story = story_of(spec, result, lines, list(_json_lines(folder / EVENTS)), status)
+    run = Run(name, spec, result, lines, list(samples), story)
     names = list(map(answers_name, run.compared))
     fetch(names)
     if not names or not all((folder / name).exists() for name in names):
         return run
     *first, best = (by_row(_json_lines(folder / name)) for name in names)
     return replace(run, views=views(first[0] if first else {}, best))
+
+
+def _has_started(folder: Path) -> bool:
+    """A run that failed before its first validation has no metrics, and still has a cause to show."""
+    return (folder / "job.json").exists() and any((folder / name).exists() for name in ("metrics.jsonl", EVENTS))
 
 
 def find_run(given: Path, name: str, arguments: Namespace) -> Run:
@@ -158,9 +181,9 @@ def find_run(given: Path, name: str, arguments: Namespace) -> Run:
             remote.copy([file for file in remote.files if file.path in paths], Path(scratch))
 
         fetch(FILES)
-        if not Path(scratch, "metrics.jsonl").exists():
+        if not _has_started(Path(scratch)):
             raise InputError(f"The job {given} has no metrics yet.")
-        return read_run(Path(scratch), name, fetch)
+        return read_run(Path(scratch), name, fetch, remote.job.status if remote.job else None)
 
 
 def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
@@ -180,6 +203,12 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
                 style: Json = {"color": f"C{colour}", "alpha": 0.18, "linewidth": 0, "gid": f"band-{colour}"}
                 steps, lower, upper = zip(*band, strict=True)
                 axes.fill_between(steps, lower, upper, **style)
+            for step in run.story.resumed_at:
+                axes.axvline(step, color=f"C{colour}", linestyle=":", linewidth=1, gid=f"resume-{colour}-{step}")
+            if bounds := run.series(*path[:-1], path[-1] + BOUND) if path == run.watched else []:
+                axes.plot(
+                    *zip(*bounds, strict=True), color=f"C{colour}", linestyle="-.", linewidth=1, label="its bound"
+                )
             if path == run.watched and run.spec.stop and run.spec.stop.threshold is not None:
                 thresholds.add(run.spec.stop.threshold)
     if not axes.lines:
@@ -198,14 +227,8 @@ def chart(title: str, path: tuple[str, ...], runs: list[Run]) -> bytes | None:
     return image.getvalue()
 
 
-def _trials_in(folder: Path) -> list[Path]:
-    """Those of a sweep that have started."""
-    trials = (folder / folder_of(number) for number in range(MAX_TRIALS))
-    return [trial for trial in trials if (trial / "metrics.jsonl").exists()]
-
-
 def report(arguments: Namespace) -> None:
-    folders = [each for given in arguments.folders for each in _trials_in(given) or [given]]
+    folders = [each for given in arguments.folders for each in trials_in(given) or [given]]
     names = [folder.resolve().name for folder in folders]
     runs = [
         find_run(given, name if names.count(name) == 1 else str(given), arguments)
@@ -217,12 +240,14 @@ def report(arguments: Namespace) -> None:
     wanted = {f"Validation {path[2]} on {path[1]}": path for path in paths} | CHARTS
     if any(run.spec.environment for run in runs):
         wanted |= EPISODE_CHARTS
-    charts = {
-        title: base64.b64encode(svg).decode() for title, path in wanted.items() if (svg := chart(title, path, runs))
-    }
+    has_curves = any(len(run.lines) > 1 for run in runs)
+    drawn = ((title, chart(title, path, runs)) for title, path in wanted.items() if has_curves)
+    charts = {title: base64.b64encode(svg).decode() for title, svg in drawn if svg}
+    sweeps = list(filter(None, map(sweep_table, arguments.folders)))
     template = Environment(autoescape=True).from_string(files("rljob_cli").joinpath("report.html").read_text("utf-8"))
     try:
-        arguments.output.write_text(template.render(runs=runs, charts=charts), encoding="utf-8", errors="replace")
+        page = template.render(runs=runs, sweeps=sweeps, charts=charts)
+        arguments.output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         unwritable = InputError(f"{arguments.output} cannot be written: {error.strerror}.")
         raise out_of_space(error, arguments.output, advice="") or unwritable from None

@@ -1,0 +1,44 @@
+"""A sweep's trials, with their parameters and the winner, for the report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob_api.base import Json
+from rljob_api.sweep import MAX_TRIALS, SweepStatus
+from rljob_api.trials import folder_of, in_words
+from rljob_cli.sweep import STANDINGS
+from rljob_trainer.runs.disk import read_json
+
+
+@dataclass(frozen=True)
+class SweepTable:
+    """Each row has a trial's name, parameters, state, step and best score, as text."""
+
+    name: str
+    ending: str
+    rows: list[Json]
+
+
+def trials_in(folder: Path) -> list[Path]:
+    """Returns the run folders of a sweep's trials that have started."""
+    trials = (folder / folder_of(number) for number in range(MAX_TRIALS))
+    return [trial for trial in trials if (trial / "metrics.jsonl").exists()]
+
+
+def sweep_table(folder: Path) -> SweepTable | None:
+    """Returns None for a folder that is not a sweep's."""
+    if not (folder / STANDINGS).exists():
+        return None
+    status = SweepStatus.model_validate(read_json(folder / STANDINGS))
+    winner = status.best.trial if status.best and status.ending else None
+    rows = [
+        {
+            "name": trial.name,
+            "parameters": in_words(trial.parameters),
+            "state": "Winner" if trial.name == winner else trial.state,
+            "step": trial.step,
+            "best": "" if trial.best_value is None else f"{trial.best_value:.3f}",
+        }
+        for trial in status.trials or []
+    ]
+    return SweepTable(folder.resolve().name, status.ending.message if status.ending else "It has not ended.", rows)

@@ -8,7 +8,7 @@ LORA = {"lora": {"rank": 8}}
 GRPO = {"maxNewTokens": 4, "updatesPerStep": 2, "loss": {"klCoefficient": 0.01}}
 
 
-@pytest.mark.null_gpu("h100")
+@pytest.mark.null_gpu("l4")
 def test_a_job_of_each_algorithm_trains_saves_and_resumes(runner, model, model_of):
     """They share one process, and so its compiled kernels."""
     jobs = {

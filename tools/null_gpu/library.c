@@ -77,6 +77,12 @@ int cudaGetLastError(void) {
 
 const char *cudaGetErrorString(int error) { return error == cudaErrorMemoryAllocation ? "out of memory" : "error"; }
 
+const char *cudaGetErrorName(int error) {
+  static __thread char name[32];
+  sprintf(name, "cudaError%d", error);
+  return name;
+}
+
 static int threads_per_multiprocessor(void) { return shared_bytes > 150000 ? 2048 : 1536; }
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
@@ -295,7 +301,8 @@ int cuFuncGetAttribute(int *value, int attribute) {
 }
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
-  int version = 10 * major + minor;
+  /* The architecture that the kernel was built for. torch has no kernels for sm_89, which runs those for sm_86. */
+  int version = 10 * major + (minor > 6 ? 6 : minor);
   *attributes = (struct cudaFuncAttributes){
       .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = version, .binaryVersion = version};
   return cudaSuccess;

@@ -134,6 +134,22 @@ def test_a_small_adapter_survives_being_merged_for_the_saved_model_or_a_later_jo
         assert share_kept(flat(seen), flat(meant)) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("shape", ["llama", "qwen2", "gpt2"])
+def test_the_passes_see_the_whole_effect_of_a_small_adapter(model_of, shape):
+    learner = learner_for(model_of(shape), source=BFLOAT16 | {"lora": Lora(rank=4)})
+    for name, master in learner.network.masters.items():
+        master.write(torch.randn_like(master.read()) * (2e-5 if "lora_B" in name else 0.05))
+    seen, meant = {}, {}
+    for name, layer in lora.adapted_layers(learner.network.model).items():
+        delta = lora.delta_of(layer)
+        inputs = torch.randn(2048, layer.in_features).bfloat16()
+        meant[name] = inputs.float() @ (delta if layer.fan_in_fan_out else delta.T)
+        with lora.switched_off(learner.network.model):
+            without = layer(inputs)
+        seen[name] = layer(inputs).float() - without.float()
+    assert share_kept(flat(seen), flat(meant)) == pytest.approx(1, abs=0.05)
+
+
 def test_the_reference_of_a_float32_file_is_rounded_as_the_policy_is(runner, model):
     grpo = {"maxNewTokens": 4, "loss": {"klCoefficient": 0.1}}
     run = runner(policy_job(model, model=BFLOAT16, grpo=grpo, rewards=OFTEN_EARNED, maxSteps=2))

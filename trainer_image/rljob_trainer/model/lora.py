@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from rljob_api import InputError
@@ -40,8 +42,23 @@ def attach(model: Any, config: Lora, base: Pretrained, *, reward_model: bool) ->
             parameter.data = parameter.data.float()
     for module in adapted_layers(model).values():
         module.cast_input_dtype_enabled = False  # autocast sees to that, without a copy of the input in float32
+        if type(module.get_base_layer()) in (nn.Linear, Conv1D):  # a subclass may do more than a product
+            module.forward = MethodType(_adapted_product, module)
     if reward_model:
         model.score.requires_grad_(True)
+
+
+def _adapted_product(layer: "LoraLayer", inputs: Tensor) -> Tensor:
+    """Adds the adapter's output inside the base's product, before that is rounded.
+
+    peft adds it afterwards. In bfloat16 a small change is then rounded away, and no pass sees what was learned.
+    """
+    base = layer.get_base_layer()
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    change = layer.lora_B[ADAPTER](layer.lora_A[ADAPTER](rows) * layer.scaling[ADAPTER])
+    outputs = torch.addmm(change, rows, base.weight if layer.fan_in_fan_out else base.weight.T)
+    outputs = outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+    return outputs if base.bias is None else outputs + base.bias
 
 
 @contextmanager

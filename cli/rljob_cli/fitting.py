@@ -1,5 +1,7 @@
 """Why a job cannot run on given hardware, and the changes after which it could."""
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,13 +11,16 @@ from pydantic import ValidationError
 from rljob_api import Spec
 from rljob_api.base import Json
 from rljob_api.manifest import without_nulls
+from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_operator.decide.merge import merge
 from rljob_trainer.model.obstacles import obstacles
 from rljob_trainer.model.plan import GIB, USABLE, VLLM_BYTES, Plan, Planner
 from rljob_trainer.model.planning import planner_for, teacher_size
+from rljob_trainer.runs.room import most_checkpoints
 
 MOST_GPUS = 1024  # of the trainer, that advice looks at
 _MEMORY = "memory"  # among the causes
+_SPREAD: Json = {"storage": {"accessMode": "ReadWriteMany"}}
 Change = tuple[str, Json]  # in words, and as a patch of the spec
 
 
@@ -25,6 +30,7 @@ class Fit:
 
     planner: Planner
     gpus_per_node: int
+    knows_nodes: bool  # the user has said how many GPUs a node has
 
     @property
     def spec(self) -> Spec:
@@ -43,8 +49,10 @@ class Fit:
             found["generation.gpus"] = self._small_server("generation", spec.generation.gpus)
         if spec.teacher and spec.teacher_replicas:
             found["grpo.teacher.gpus"] = self._small_server("grpo.teacher", spec.teacher.gpus)
-        if spec.storage.access_mode:
+        if spec.storage.access_mode or self.knows_nodes:
             found["storage.accessMode"] = self.crowding
+        if spec.storage.size:
+            found["storage.size"] = self.small_volume
         if (largest := max(self._pod_gpus)) > self.gpus_per_node:
             found["gpus"] = f"One pod of the job needs {largest} GPUs, and a node has {self.gpus_per_node}."
         return {field: sentence for field, sentence in (found | obstacles(spec)).items() if sentence}
@@ -59,8 +67,24 @@ class Fit:
         if not is_for_one_node or sum(counts) == 1 or spec.gpus <= self.gpus_per_node:
             return None
         return (
-            f"A ReadWriteOnce claim puts all {sum(counts)} pods on one node. They need {spec.gpus} GPUs, and a node has"
-            f" {self.gpus_per_node} (--gpus-per-node). Pods can spread only with storage.accessMode: ReadWriteMany."
+            f"A ReadWriteOnce claim puts the job's {sum(counts)} pods on one node. They need {spec.gpus} GPUs, and a"
+            f" node is taken to have {self.gpus_per_node} (--gpus-per-node). Pods can spread only with"
+            " storage.accessMode: ReadWriteMany."
+        )
+
+    @property
+    def small_volume(self) -> str | None:
+        """Says so if a new claim cannot hold the checkpoints, the model's download and the weights for vLLM."""
+        storage = self.spec.storage
+        kept = most_checkpoints(self.spec)
+        model_bytes = self.planner.hardware.value_bytes * self.planner.size.parameters
+        needed = kept * self.plan.checkpoint_bytes + self.plan.sync_bytes + model_bytes
+        size = storage.size or DEFAULT_SIZE
+        if storage.claim_name or needed <= _quantity_bytes(size):
+            return None
+        return (
+            f"Raise storage.size from {size}: up to {kept} checkpoints and the model's other copies take"
+            f" {math.ceil(needed / GIB)}Gi. In a cluster, a job does not start on a claim that is too small."
         )
 
     def changed(self, patch: Json) -> "Fit | None":
@@ -106,12 +130,17 @@ def remedies(fit: Fit) -> Iterator[str]:
     for alternatives in _changes(fit) if fit.causes else ():
         for words, patch in alternatives:
             other = fit.changed(patch)
+            if other and other.crowding and not fit.crowding:
+                words += ", with storage.accessMode: ReadWriteMany"
+                other = fit.changed(patch | _SPREAD)
             if other and other.causes.keys() < fit.causes.keys():
-                unremedied &= other.causes.keys()
-                yield f"{words}."
+                removed = fit.causes.keys() - other.causes.keys()
+                yield f"{words}." if removed & unremedied else f"Or: {words}."
+                unremedied -= removed
                 break
-    if _MEMORY in unremedied:
-        yield "No one change makes it fit. Use larger GPUs, a smaller model or shorter sequences."
+    if unremedied & {_MEMORY, "generation.gpus", "grpo.teacher.gpus"}:
+        devices = "more or larger GPUs" if fit.spec.trainer.gpus else "more memory"
+        yield f"No one change makes it fit. Combine model.lora, {devices}, a smaller model and shorter sequences."
 
 
 def _changes(fit: Fit) -> Iterator[list[Change]]:
@@ -130,8 +159,8 @@ def _changes(fit: Fit) -> Iterator[list[Change]]:
         yield [(f"Set generation.gpus to {size}", {"generation": {"gpus": size}}) for size in sizes]
     if spec.teacher and spec.teacher_replicas:
         yield [(f"Set grpo.teacher.gpus to {size}", {"grpo": {"teacher": {"gpus": size}}}) for size in sizes]
-    if spec.storage.access_mode:
-        yield [("Set storage.accessMode to ReadWriteMany", {"storage": {"accessMode": "ReadWriteMany"}})]
+    if fit.crowding:
+        yield [("Set storage.accessMode to ReadWriteMany", _SPREAD)]
     if spec.generates and spec.trainer.gpus and not spec.vllm_replicas:
         words = "Give vLLM GPUs of its own, with generation: {{engine: vllm, colocate: false, gpus: {}}}"
         yield [
@@ -142,6 +171,11 @@ def _changes(fit: Fit) -> Iterator[list[Change]]:
         yield [
             _with_trainer_gpus(count, min(count, sizes[-1])) for count in counts if count >= fit.planner.hardware.ranks
         ]
+
+
+def _quantity_bytes(size: str) -> float:
+    number, prefix, binary = re.split("([MGTP])", size)
+    return float(float(number) * (1024 if binary else 1000) ** ("MGTP".index(prefix) + 2))
 
 
 def _with_trainer_gpus(count: int, per_pod: int) -> Change:

@@ -1,8 +1,6 @@
 """`rljob plan`: what fits, from the model's configuration alone."""
 
 import json
-import math
-import re
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -15,12 +13,10 @@ from rljob_api.manifest import read_manifest
 from rljob_api.resources import trainer_needs
 from rljob_cli.fitting import Fit, remedies
 from rljob_cli.local import before_training, relative_to, with_trials
-from rljob_operator.decide.children import DEFAULT_SIZE
 from rljob_trainer.model.hardware import compute_dtype, device_memory
 from rljob_trainer.model.plan import GIB, Hardware
 from rljob_trainer.model.planning import planner_for
 from rljob_trainer.rendering.pretrained import load_config, max_length_of
-from rljob_trainer.runs.room import most_checkpoints
 
 ASSUMED_GPU_GIB = 80
 ASSUMED_PROMPT_TOKENS = 1024
@@ -50,7 +46,8 @@ def describe(spec: Spec, gpu_gib: float | None, longest: int | None = None, gpus
     if gpu_gib and not spec.trainer.gpus:
         spec = spec.replace(trainer=spec.trainer.replace(gpus=1))
     planner = planner_for(spec, longest or _longest(spec), _hardware(spec, gpu_gib))
-    fit = Fit(planner, gpus_per_node or max(ASSUMED_GPUS_PER_NODE, spec.trainer.gpus, spec.generation.gpus))
+    node = gpus_per_node or max(ASSUMED_GPUS_PER_NODE, spec.trainer.gpus, spec.generation.gpus)
+    fit = Fit(planner, node, knows_nodes=bool(gpus_per_node))
     return {
         "fits": not fit.causes,
         **fit.plan.summary().to_json(),
@@ -94,22 +91,8 @@ def _notes(fit: Fit, *, assumed: bool) -> Iterator[str]:
     positions = max_length_of(load_config(spec.model))
     if (spec.longest_sequence or spec.step_shape.max_tokens or 0) > positions and "maxTokens" not in fit.causes:
         yield f"The model has {positions} positions, so no sequence is longer than that, whatever the job allows."
-    if fit.crowding and not spec.storage.access_mode:
-        yield fit.crowding
-    kept = most_checkpoints(spec)
-    model_bytes = fit.planner.hardware.value_bytes * fit.planner.size.parameters
-    needed = kept * fit.plan.checkpoint_bytes + fit.plan.sync_bytes + model_bytes
-    size = spec.storage.size or DEFAULT_SIZE
-    if not spec.storage.claim_name and needed > _quantity_bytes(size):
-        yield (
-            f"Raise storage.size from {size}: up to {kept} checkpoints and the model's other copies take"
-            f" {math.ceil(needed / GIB)}Gi. A job does not start on a volume that is too small."
-        )
-
-
-def _quantity_bytes(size: str) -> float:
-    number, prefix, binary = re.split("([MGTP])", size)
-    return float(float(number) * (1024 if binary else 1000) ** ("MGTP".index(prefix) + 2))
+    # These defaults are only advised against: the nodes may be larger, and `rljob run` makes no claim.
+    yield from (note for note in (fit.crowding, fit.small_volume) if note and note not in fit.causes.values())
 
 
 def as_text(name: str, report: Json) -> str:
@@ -122,7 +105,7 @@ def as_text(name: str, report: Json) -> str:
         "Host memory and CPUs": f"{report['hostMemoryGiB']} GiB and {report['cpus']} for a trainer pod",
         "A checkpoint": f"{report['checkpointGiB']:.1f} GiB",
     }
-    lines = [f"{name} {'fits' if report['fits'] else 'does not fit'} {device}."]
+    lines = [f"{name} fits {device}." if report["fits"] else f"{name} does not fit, as planned for {device}:"]
     lines += report["causes"]
     lines += [f"  {label:26}{value}" for label, value in rows.items()]
     return "\n".join([*lines, *report["advice"]])

@@ -66,7 +66,7 @@ def test_a_job_that_cannot_fit_is_told_of_changes_that_do(plan, job_for):
     assert not refused["fits"]
     assert "23.0 GiB for weights, gradients and the optimizer" in refused["causes"][0]
     assert refused["advice"][0].startswith("Set model.lora")
-    assert refused["advice"][1] == "Train on 2 such GPUs: trainer.replicas 1 and trainer.gpus 2."
+    assert refused["advice"][1] == "Or: Train on 2 such GPUs: trainer.replicas 1 and trainer.gpus 2."
     assert plan(job_for(trainer={"gpus": 2}), 24)["fits"]
 
 
@@ -85,13 +85,19 @@ LARGE = {"trainer": {"replicas": 2, "gpus": 8}, "generation": {"replicas": 8, "g
 @pytest.mark.parametrize(
     ("changes", "cause", "advice"),
     [
-        ({"generation": {"gpus": 3}}, "32 attention heads and 8 key heads", "Set generation.gpus to 1."),
-        ({"generation": {"gpus": 3, "colocate": True}, "trainer": {"gpus": 6}}, "It can over 1, 2, 4, 8", None),
+        ({"generation": {"gpus": 3}}, "attention heads (32, with 8 for keys)", "Set generation.gpus to 1."),
+        (
+            {"generation": {"gpus": 3, "colocate": True}, "trainer": {"gpus": 6}},
+            "numbers of GPUs work: 1, 2, 4, 8",
+            None,
+        ),
         (merge(GAME, {"environment": {"maxTokens": 131072}}), "131072, and the model has only 32768 positions", None),
         ({"data": {"maxPromptTokens": 32768}}, "maxPromptTokens and maxNewTokens add up to 33280", None),
+        ({"validation": {"maxNewTokens": 32768}}, "validation.maxNewTokens is 32768", None),
+        ({"storage": {"size": "100Gi"}}, "Raise storage.size from 100Gi", None),
         (
             LARGE | {"storage": {"accessMode": "ReadWriteOnce"}},
-            "all 10 pods on one node. They need 32 GPUs",
+            "10 pods on one node. They need 32 GPUs",
             "Set storage.accessMode to ReadWriteMany.",
         ),
     ],
@@ -108,7 +114,7 @@ def test_a_job_that_cannot_run_is_refused_with_its_cause(plan, job_for, changes,
     "changes",
     [
         {"generation": {"gpus": 3, "args": ["--tensor-parallel-size=1", "--pipeline-parallel-size=3"]}},
-        {"generation": {"args": ["--max-model-len", "4096"]}, "data": {"maxPromptTokens": 32768}},
+        merge(GAME, {"generation": {"args": ["--max-model-len", "4096"]}, "environment": {"maxTokens": 131072}}),
         {"trainer": {"gpus": 4}, "generation": {"gpus": 4}, "storage": {"accessMode": "ReadWriteOnce"}},
         LARGE,
     ],
@@ -143,6 +149,12 @@ def test_a_colocated_server_that_does_not_fit_is_the_cause_and_more_gpus_for_it_
     assert "131.4 GiB for its share of the model" in report["causes"][0]
     assert report["advice"][0] == "Set generation.gpus to 4."
     assert plan(merge(job, {"spec": {"generation": {"gpus": 4}}}), 80)["fits"]
+
+
+def test_advice_for_more_gpus_than_a_node_has_spreads_the_pods(plan, job_for):
+    assert "trainer.gpus 8, with storage.accessMode: ReadWriteMany." in " ".join(
+        plan(job_for("Qwen3-8B"), 32)["advice"]
+    )
 
 
 def test_lora_is_not_advised_where_the_api_would_refuse_it(plan, job_for):

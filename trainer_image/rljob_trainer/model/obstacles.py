@@ -18,7 +18,7 @@ def obstacles(spec: Spec) -> dict[str, str]:
     found = {"model": _quantization(spec, config)}
     if spec.uses_vllm:
         found["generation.gpus"] = _uneven_heads("generation", spec.vllm_gpus, spec.generation.args, config)
-    if spec.vllm_replicas:
+    if spec.generates:
         found["maxTokens"] = _too_long(spec, config)
     if spec.teacher and spec.teacher_replicas:
         of_teacher = load_config(spec.teacher.as_pretrained(spec.model))
@@ -48,18 +48,33 @@ def _uneven_heads(field: str, gpus: int, args: Sequence[str], config: Any) -> st
     if not gpus or gpus in counts:
         return None
     return (
-        f"{field}.gpus is {gpus}, and vLLM cannot split the model's {heads} attention heads and {key_heads} key heads"
-        f" over that many GPUs. It can over {', '.join(map(str, counts[:8]))}."
+        f"{field}.gpus is {gpus}, and vLLM cannot split the model's attention heads ({heads}, with {key_heads} for"
+        f" keys) over that many GPUs. These numbers of GPUs work: {', '.join(map(str, counts[:8]))}."
     )
 
 
 def _too_long(spec: Spec, config: Any) -> str | None:
-    """vLLM refuses to start with a longer sequence than the model has positions for."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    stretch = rope.get("factor") if rope.get("rope_type") in ("linear", "dynamic", "yarn") else None
-    unstretched = rope.get("original_max_position_embeddings") if stretch else None
-    positions = max(max_length_of(config), int((unstretched or max_length_of(config)) * (stretch or 1)))
-    if (spec.longest_sequence or 0) <= positions or any(map(_OWN_LENGTH.match, spec.generation.args)):
+    """A prompt must leave room for its completion, and vLLM refuses to start with a longer limit than the model's."""
+    positions = max_length_of(config)
+    longest = spec.longest_sequence or 0
+    of_validation = spec.most_new_tokens == spec.validation.max_new_tokens
+    new_tokens = "validation.maxNewTokens" if of_validation else "maxNewTokens"
+    if spec.environment:
+        is_told_to_vllm = spec.vllm_replicas and not any(map(_OWN_LENGTH.match, spec.generation.args))
+        if not is_told_to_vllm or longest <= _stretched(positions, config):
+            return None
+        excess = f"environment.maxTokens is {longest}"
+    elif longest > positions:
+        excess = f"data.maxPromptTokens and {new_tokens} add up to {longest}"
+    elif spec.most_new_tokens >= positions:
+        excess = f"{new_tokens} is {spec.most_new_tokens}"
+    else:
         return None
-    fields = "environment.maxTokens is" if spec.environment else "data.maxPromptTokens and maxNewTokens add up to"
-    return f"{fields} {spec.longest_sequence}, and the model has only {positions} positions. Lower that to {positions}."
+    return f"{excess}, and the model has only {positions} positions. Lower that."
+
+
+def _stretched(positions: int, config: Any) -> float:
+    """vLLM also counts the positions that a scaling of the rotary embeddings adds."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    factor = rope.get("factor") if rope.get("rope_type") in ("linear", "dynamic", "yarn") else None
+    return float(max(positions, (rope.get("original_max_position_embeddings") or positions) * (factor or 1)))

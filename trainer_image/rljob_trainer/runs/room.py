@@ -1,6 +1,5 @@
 """Whether the volume has room for what a job will write, found out before the job has spent anything on training."""
 
-import math
 import shutil
 from pathlib import Path
 
@@ -32,10 +31,10 @@ def check_room(run: Path, spec: Spec, checkpoint_bytes: int, sync_bytes: int) ->
     needed = max(count - saved, min(count, 1)) * checkpoint_bytes + sync_bytes
     if usage.free >= needed or not usage.total:  # some file systems over a bucket report no size
         return None
-    sync = f", and the weights for vLLM {_gib(sync_bytes)}" if sync_bytes else ""
+    sync = f", and the weights for vLLM {_in_words(sync_bytes)}" if sync_bytes else ""
     shortage = (
-        f"The volume has {usage.free / GIB:.1f} GiB free, and this job needs room for {_gib(needed)}: it holds up to"
-        f" {count} checkpoints of {_gib(checkpoint_bytes)} at a time{sync}. {_ADVICE}"
+        f"The volume has {_in_words(usage.free)} free, and this job needs room for {_in_words(needed)}: it holds up to"
+        f" {count} checkpoints of {_in_words(checkpoint_bytes)} at a time{sync}. {_ADVICE}"
     )
     if not saved:
         raise InputError(shortage)
@@ -44,5 +43,5 @@ def check_room(run: Path, spec: Spec, checkpoint_bytes: int, sync_bytes: int) ->
     return shortage
 
 
-def _gib(size: int) -> str:
-    return f"{math.ceil(10 * size / GIB) / 10:g} GiB"
+def _in_words(size: int) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB"

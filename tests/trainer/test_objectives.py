@@ -11,6 +11,7 @@ from rljob_api.training import Optimizer
 from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Stats, Total
 from rljob_trainer.model.learner import learning_rate
 from rljob_trainer.objectives import group_advantages, policy_loss, preference_loss
+from tools.tiny import policy_job
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_losses.json").read_text())
 
@@ -113,3 +114,25 @@ def test_statistics_merge_to_those_of_one_batch(parts):
 
     stored = (Stats.from_json(json.loads(json.dumps(of(part).to_json()))) for part in parts)
     assert sum(stored, Stats()) == of([value for part in parts for value in part])
+
+
+def test_a_sequence_ratio_keeps_advantages_that_differ_by_token():
+    logprobs = f64([-1, -2, -3]).requires_grad_()
+    old = logprobs.detach() - f64([0.3, 0, 0])
+    step = {"lengths": [3], "advantages": f64([3, 0, -3]), "total_tokens": 3, "total_sequences": 1}
+    loss, _ = policy_loss(
+        logprobs, old_logprobs=old, generation_logprobs=old, config=Loss(ratioLevel="sequence"), **step
+    )
+    loss.backward()
+    ratio = f64(0.1).exp().item()
+    assert logprobs.grad.tolist() == pytest.approx([-ratio, 0, ratio])
+
+
+def test_a_steps_kl_penalty_is_the_mean_of_its_updates_as_its_loss_is(runner, model):
+    """Every reward is 1, so the loss is the KL term alone. Weight decay moves the model from its start."""
+    grpo = {"updatesPerStep": 4, "loss": {"klCoefficient": 0.5}}
+    optimizer = {"learningRate": 0.01, "weightDecay": 5}
+    job = policy_job(model, grpo=grpo, optimizer=optimizer, rewards=[{"regex": {"pattern": "^"}}], maxSteps=2)
+    train = runner(job).lines[2]["train"]
+    assert train["kl_penalty"] > 0
+    assert train["loss"] == pytest.approx(0.5 * train["kl_penalty"])

@@ -47,7 +47,9 @@ def policy_loss(
     log_weight = old - sampler
     if config.ratio_level == "sequence":
         zeros = current.new_zeros(len(lengths))
-        log_ratio = zeros.index_add(0, owner, log_ratio)[owner] / length
+        # As in GSPO-token, the value is the sequence's and the gradient is the token's own. With one advantage for a
+        # sequence that equals GSPO, and a teacher's advantages, which differ by token, are not averaged away.
+        log_ratio = zeros.index_add(0, owner, log_ratio.detach())[owner] / length + (current - current.detach())
         log_weight = zeros.index_add(0, owner, log_weight)[owner]
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)

@@ -162,6 +162,7 @@ def accumulate(learner: Learner, shard: Shard, loss: Loss) -> Stats:
 
     stats = learner.accumulate(shard, loss_of)
     return stats | {
+        "kl_penalty": Mean(stats.summary()["kl_penalty"], 1),  # a step reports the mean of its updates, as for the loss
         "tokens": Total(shard.total_tokens),
         "sequences": Total(shard.total_samples),
         "scored_tokens": stats.entries["tokens"],

@@ -1223,19 +1223,26 @@ spec:
                 properties:
                   retries:
                     default: 2
-                    description: A failed call is made again this often. Then its samples are left out of the loss and of their baseline.
+                    description: How often a failed reward call or episode is tried again, with the replies that were already sampled.
                     maximum: 100
                     minimum: 0
                     type: integer
+                  reward:
+                    default: 0
+                    description: The reward of a reply on which your code fails at every try, unless its group has a lower one.
+                    maximum: 1.0e+30
+                    minimum: -1.0e+30
+                    type: number
                   maxRate:
                     default: 0.1
-                    description: The share of recent samples that may be left out. Above it, the attempt saves a checkpoint and ends.
+                    description: The share of recent samples that an outage may cost. Above it, the attempt saves a checkpoint and ends.
                     maximum: 1
                     minimum: 0
                     type: number
                 type: object
                 default:
                   retries: 2
+                  reward: 0
                   maxRate: 0.1
               optimizer:
                 description: AdamW and its learning-rate schedule.

@@ -307,9 +307,11 @@ class ErrorPolicy(Model):
     """What happens when a reward call or an episode fails."""
 
     retries: int = Field(2, ge=0, le=100)
-    """A failed call is made again this often. Then its samples are left out of the loss and of their baseline."""
+    """How often a failed reward call or episode is tried again, with the replies that were already sampled."""
+    reward: float = Field(0, ge=-1e30, le=1e30)
+    """The reward of a reply on which your code fails at every try, unless its group has a lower one."""
     max_rate: float = Field(0.1, ge=0, le=1)
-    """The share of recent samples that may be left out. Above it, the attempt saves a checkpoint and ends."""
+    """The share of recent samples that an outage may cost. Above it, the attempt saves a checkpoint and ends."""
 
 
 class Checkpoint(Model):

@@ -114,6 +114,7 @@ class Stage:
         self.renderer = renderer_of()
         self.workers = WorkersHere
         self.engine_seconds = 0
+        self.is_measured = False
         self.engine = None
         self.name = None
 
@@ -142,7 +143,7 @@ class Stage:
         try:
             await scorer.start()
             environment = MultiTurnEnvironment(self.engine, self.renderer, scorer, workers, spec)
-            sampling = Sampling(episodes, spec.grpo.max_new_tokens, 1, 1, 0)
+            sampling = Sampling(episodes, spec.grpo.max_new_tokens, 1, 1, 0, self.is_measured)
             groups = (environment.run_group(prompt_of(columns), sampling, 0) for columns in rows)
             return [trajectory for group in await asyncio.gather(*groups) for trajectory in group]
         finally:

@@ -12,6 +12,7 @@ import requests
 from rljob_api import pod
 from rljob_trainer.environments.pods import PodWorkers
 from rljob_trainer.environments.workers import LocalWorkers
+from rljob_trainer.rewards.errors import Outage
 from rljob_trainer.runtime.processes import free_port
 from tools.cluster.process import Process, wait_until
 
@@ -34,6 +35,8 @@ class Game:
             os._exit(1)
         while self.what == "spin":
             pass
+        if self.what == "compute":
+            eval("9**9**9")
         while self.what == "wait" and not (HERE / "go").exists():
             time.sleep(0.01)
         if self.what == "flaky" and not (HERE / "failed").exists():
@@ -125,6 +128,15 @@ def test_code_that_never_returns_fails_alone_and_its_process_is_ended(stage, sta
     assert seen == [1]
 
 
+@pytest.mark.parametrize(("pods", "retries"), [(0, 0), (1, 1)], ids=["here", "in a pod"])
+def test_a_row_that_holds_the_gil_costs_only_itself(stage, start_pods, pods, retries):
+    start_pods(pods)
+    kinds = rows("fine", "compute", *["fine"] * 6)
+    episodes = stage.play(GAME, GYM | {"timeoutSeconds": 3}, ["Hi"], kinds, errorPolicy={"retries": retries})
+    assert [episode.score.reward for episode in episodes] == [1, None, *[1] * 6]
+    assert len(stage.engine.requests) == 8
+
+
 def test_losing_a_pod_costs_only_its_episodes(stage, start_pods):
     async def kill_one():
         await until(lambda: len(pids(stage, "wait")) == 2)
@@ -137,3 +149,4 @@ def test_losing_a_pod_costs_only_its_episodes(stage, start_pods):
     failures = [str(episode.score.error) for episode in episodes if episode.score.reward != 1]
     assert len(failures) == 3
     assert all("was lost" in failure for failure in failures)
+    assert sum(isinstance(episode.score.error, Outage) for episode in episodes) == 3

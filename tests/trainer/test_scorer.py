@@ -12,7 +12,7 @@ import pytest
 
 from rljob_api import InputError
 from rljob_api.manifest import parse_job
-from rljob_trainer.rewards import term
+from rljob_trainer.rewards import functions, term
 from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.errors import RewardBug
 from rljob_trainer.rewards.scorer import RewardScorer
@@ -155,6 +155,35 @@ def test_one_bad_score_costs_only_its_own_sample(tmp_path):
     write_function(tmp_path, "return [float('nan'), 2]")
     (scores,) = score(tmp_path, [python_reward("f")], ["a", "b"])
     assert rewards_of(scores) == [None, 2]
+
+
+@pytest.mark.parametrize("failure", ["int('?')", "os._exit(1)", "eval('9**9**9')"])
+def test_a_completion_that_fails_its_call_costs_only_itself_and_the_others_are_still_compared(tmp_path, failure):
+    write_function(tmp_path, f"if 'bad' in completions: {failure}\nreturn [len(completions)] * len(completions)")
+    (scores,) = score(tmp_path, [python_reward("f", timeoutSeconds=2)], ["a", "bad", "b"])
+    assert rewards_of(scores) == [2, None, 2]
+    assert all(each.first_error for each in scores)
+
+
+@pytest.mark.parametrize("failure", ["os._exit(1)", "eval('9**9**9')"])
+def test_a_completion_that_takes_down_an_async_functions_process_costs_no_other_call(tmp_path, failure):
+    body = f"await asyncio.sleep(0.1 if 'bad' in completions else 0.5)\nif 'bad' in completions: {failure}\n"
+    write_function(tmp_path, body + "return [1] * len(completions)", "async def")
+    groups = score(tmp_path, [python_reward("f", timeoutSeconds=2)], ["bad", "a"], ["b"], ["c", "d"], at_once=True)
+    assert list(map(rewards_of, groups)) == [[None, 1], [1], [1, 1]]
+
+
+def test_a_completion_does_not_escape_a_penalty_by_hanging_its_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(functions, "REGEX_SECONDS", 1)
+    ((hung,),) = score(tmp_path, [{"regex": {"pattern": "^(a+)+$"}, "weight": -2}], ["a" * 60 + "b"])
+    assert (hung.reward, hung.timeouts) == (-2, 1)
+
+
+def test_a_completion_with_nothing_to_grade_does_not_show_that_a_function_works(tmp_path):
+    write_function(tmp_path, "raise RuntimeError('the sandbox is away')")
+    (scores,) = score(tmp_path, [python_reward("f") | {"extract": r"(\d)"}], ["4", "none"])
+    assert rewards_of(scores) == [None, 0]
+    assert not any(each.worked for each in scores)
 
 
 @pytest.mark.parametrize("failure", ["raise ConnectionError", "os._exit(1)"])

@@ -1,8 +1,8 @@
 """The nouns of the trainer, in the order in which data passes through them. None needs torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,6 +109,7 @@ class Transcript:
     last_reply: str = ""
     tool_calls: int = 0
     tool_errors: int = 0
+    tool_error_texts: Sequence[str] = ()  # what the first few of those errors said
 
     def to_line(self) -> Json:
         """Its part of a line of samples or of answers."""
@@ -123,8 +124,16 @@ class Score:
     reward: float | None  # the weighted sum; None exactly when there is an `error`
     correct: bool | None = None  # None if no term decides it, or one that does has failed
     terms: Mapping[str, float | None] = field(default_factory=dict)  # of its set; None where one gave no score
-    timeouts: int = 0  # checks that the completion made run out of time, which score 0
-    error: JobError | None = None  # a failure of ours or of the user's code, never of the policy
+    timed_out: frozenset[str] = frozenset()  # terms whose check the completion made run out of time, which score 0
+    error: JobError | None = None  # why it has no reward. `rollout.blame` decides whether the reply caused that
+    failed: frozenset[str] = frozenset()  # terms that failed at every try. An episode's failure is the environment's
+    worked: frozenset[str] = frozenset()  # terms whose code ran on this reply, and gave an answer
+    first_error: JobError | None = None  # of the first try, whether or not a later try succeeded
+    gave_up: bool = False  # its agent raised at a limit of the episode. That costs as much as a reply's own failure
+
+    @property
+    def timeouts(self) -> int:
+        return len(self.timed_out)
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,13 @@ class Trajectory:
         return samples
 
 
+class Origin(NamedTuple):
+    """Where in a held-out set a sample comes from."""
+
+    unit: bytes  # equal for the rows that count as one: copies, and the pairs that one source row makes
+    row: int  # its place in the tokenized set
+
+
 @dataclass(frozen=True, eq=False)
 class TrainingSample:
     """One token sequence to train on. Every array has one entry for each token, and 0 where the mask is false."""
@@ -179,6 +195,7 @@ class TrainingSample:
     advantages: NDArray[np.float32]
     old_logprobs: NDArray[np.float32] | None = None  # under the weights at the start of the step
     reference_logprobs: NDArray[np.float32] | None = None  # under the starting model
+    origin: Origin | None = None  # of a sample of a held-out set
 
     @classmethod
     def of_completion(
@@ -285,7 +302,7 @@ class Shard:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The rollouts of one prompt, which are each other's baseline. Each list has one entry a scored rollout."""
+    """The rollouts of one prompt, which are each other's baseline. The lists cover those that have a reward."""
 
     prompt_index: int  # its place in the endless stream of rows
     version: int  # of the oldest weights that sampled any of it
@@ -293,8 +310,16 @@ class Group:
     rewards: list[float]
     truncated: list[bool]
     stats: Stats
-    error: JobError | None = None  # why rollouts failed, if any did
+    error: JobError | None = None  # why rollouts were left out, if an outage cost any
     transcripts: list[Json] = field(default_factory=list)  # as lines. Empty if the job has no environment
+    error_texts: Mapping[str, list[str]] = field(default_factory=dict)  # by the rate that counts them, for warnings
+    worked: frozenset[str] = frozenset()  # the terms that scored any of its replies
+    # If terms failed on all of its replies: those terms, and the group as it is if they work for other groups.
+    in_doubt: tuple[frozenset[str], "Group"] | None = None
+
+    def given(self, working: Set[str]) -> "Group":
+        """The group, once these terms are known to score other replies. Their failures are then no outage."""
+        return self.in_doubt[1] if self.in_doubt and self.in_doubt[0] <= working else self
 
     @property
     def samples(self) -> list[TrainingSample]:

@@ -17,6 +17,7 @@ class Sampling:
     temperature: float  # 0 is greedy
     top_p: float
     seed: int
+    is_measured: bool = False  # the episodes are those of a validation or a test
 
 
 def sampling_of(spec: Spec, episodes: int, max_new_tokens: int, temperature: float, key: str) -> Sampling:

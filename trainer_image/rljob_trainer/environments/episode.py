@@ -24,7 +24,7 @@ from rljob_trainer.generation.engine import Engine, Request
 from rljob_trainer.rendering.history import History, NextPrompt
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rendering.tool_calls import Parsed, ToolCallParser
-from rljob_trainer.rewards.errors import RewardBug, RewardError
+from rljob_trainer.rewards.errors import RewardBug, RewardError, brief
 from rljob_trainer.types import Messages, Prompt, Transcript
 
 
@@ -112,6 +112,7 @@ class Episode:
             last_reply=self._rules.renderer.decode(turns[-1].completion.ids) if turns else "",
             tool_calls=self._tool_calls,
             tool_errors=min(end.tool_errors, self._tool_calls) if end else 0,
+            tool_error_texts=list(map(brief, end.tool_error_texts)) if end else (),
         )
 
     async def _serve(self, channel: Channel, answering: set[asyncio.Task[None]]) -> End:

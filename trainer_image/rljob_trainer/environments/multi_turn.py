@@ -1,30 +1,49 @@
 """The environment of a job that has `spec.environment`: episodes of many turns, played by the user's code."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 from rljob_api import Spec
+from rljob_api.environment import ENVIRONMENT
 from rljob_trainer.environments.base import Sampling
 from rljob_trainer.environments.episode import Episode, Rules
-from rljob_trainer.environments.protocol import End, WorkerEnded
+from rljob_trainer.environments.protocol import End, EpisodeTimeout, WorkerEnded
+from rljob_trainer.environments.replay import Recorded, Replay
 from rljob_trainer.environments.workers import Workers
 from rljob_trainer.generation.engine import Engine
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.base import Outcome, RewardInput
-from rljob_trainer.rewards.errors import RewardError
+from rljob_trainer.rewards.errors import ConnectionFailed, Outage, RewardError
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.term import pause_before
 from rljob_trainer.types import Prompt, Score, Trajectory, Transcript
 
+_OF_A_PROCESS = (WorkerEnded, EpisodeTimeout)  # another episode in the same process may have caused these
+_NOT_OF_THE_REPLY = (Outage, ConnectionFailed, *_OF_A_PROCESS)
+
 
 @dataclass(frozen=True)
 class _Played:
-    """The last try of an episode. It has an `end` or an `error`."""
+    """One try of an episode. It has an `end` or an `error`."""
 
     episode: Episode
     transcript: Transcript
+    replies: list[Recorded]
     end: End | None = None
     error: RewardError | None = None
+    first_error: RewardError | None = None  # of the episode's first try
+
+    def to_trajectory(self, score: Score | None) -> Trajectory:
+        """`score` is what the rewards made of an episode that ended."""
+        if score and self.end:
+            worked = score.worked | {ENVIRONMENT}
+            score = replace(
+                score, worked=worked, first_error=self.first_error or score.first_error, gave_up=self.end.gave_up
+            )
+        else:
+            score = Score(None, error=self.error, failed=frozenset([ENVIRONMENT]), first_error=self.first_error)
+        return Trajectory(self.episode.history.turns, score, self.transcript, self.episode.out_of_tokens)
 
 
 def failure_at(prompt: Prompt, error: RewardError) -> RewardError:
@@ -46,33 +65,40 @@ class MultiTurnEnvironment:
         played = await asyncio.gather(*(self._play(prompt, sampling, place) for place in range(sampling.episodes)))
         ended = [each for each in played if each.end]
         scores = iter(await self._scorer.score(self._to_score(prompt, ended, step)) if ended else ())
-        return [
-            Trajectory(
-                turns=each.episode.history.turns,
-                score=next(scores) if each.end else Score(None, error=each.error),
-                transcript=each.transcript,
-                out_of_tokens=each.episode.out_of_tokens,
-            )
-            for each in played
-        ]
+        return [each.to_trajectory(next(scores) if each.end else None) for each in played]
 
     async def _play(self, prompt: Prompt, sampling: Sampling, place: int) -> _Played:
-        """A retry starts from the beginning. After a crash the last is alone, since the crash may be another's."""
+        """A retry starts from the beginning, with the replies of the try that failed.
+
+        A crash or a timeout may be another episode's, so it is final only in a process that the episode has to itself.
+        """
         retries = self._rules.spec.error_policy.retries
+        kept = last = await self._try(prompt, sampling, place, Replay(self._engine, []), alone=False)
+        first_error = kept.error
         alone = False
-        attempt = 0
-        while True:
-            episode = Episode(self._rules, self._engine, sampling, f"{place}/{attempt}")
-            try:
-                async with self._places, self._workers.connect(alone=alone) as channel:
-                    end = await episode.play(channel, self._rules.start(prompt))
-                return _Played(episode, episode.transcript(end), end)
-            except RewardError as error:
-                if attempt == retries:
-                    return _Played(episode, episode.transcript(None), error=failure_at(prompt, error))
-                alone = isinstance(error, WorkerEnded) and attempt + 1 == retries
-            await pause_before(attempt)
-            attempt += 1
+        for retry in count():
+            needs_own_process = isinstance(last.error, _OF_A_PROCESS)
+            if last.end or (retry >= retries and (alone or not needs_own_process)):
+                break
+            await pause_before(retry)
+            alone = needs_own_process and retry + 1 >= retries
+            replay = Replay(self._engine, kept.replies)
+            last = await self._try(prompt, sampling, place, replay, alone=alone)
+            went_another_way = bool(last.end) or replay.has_sampled
+            if not replay.unused or (went_another_way and _may_start_over(kept, sampling)):
+                kept = last
+            elif went_another_way:
+                break
+        return replace(kept, first_error=first_error)
+
+    async def _try(self, prompt: Prompt, sampling: Sampling, place: int, replay: Replay, *, alone: bool) -> _Played:
+        episode = Episode(self._rules, replay, sampling, f"{place}/0")
+        try:
+            async with self._places, self._workers.connect(alone=alone) as channel:
+                end = await episode.play(channel, self._rules.start(prompt))
+        except RewardError as error:
+            return _Played(episode, episode.transcript(None), replay.used, error=failure_at(prompt, error))
+        return _Played(episode, episode.transcript(end), replay.used, end)
 
     def _to_score(self, prompt: Prompt, ended: list[_Played], step: int) -> RewardInput:
         return RewardInput(
@@ -85,6 +111,14 @@ class MultiTurnEnvironment:
             opening=self._rules.renderer.opening(prompt.ids),
             outcomes=[_outcome(each.transcript, each.end) for each in ended if each.end],
         )
+
+
+def _may_start_over(failed: _Played, sampling: Sampling) -> bool:
+    """Whether a retry in which the environment answered differently, and so got other replies, may replace a failure.
+
+    That would be a second chance for a reply that the environment has refused, so a validation never allows it.
+    """
+    return not sampling.is_measured and isinstance(failed.error, _NOT_OF_THE_REPLY)
 
 
 def _outcome(transcript: Transcript, end: End) -> Outcome:

@@ -14,7 +14,7 @@ from rljob_api import pod
 from rljob_api.environment import Environment
 from rljob_trainer.environments.protocol import ROUTE, Channel, Disconnected, EpisodeTimeout, TimedOut, connect
 from rljob_trainer.environments.workers import LocalWorkers, Workers
-from rljob_trainer.rewards.errors import RewardError
+from rljob_trainer.rewards.errors import Outage
 from rljob_trainer.rewards.pool import START_SECONDS
 from rljob_trainer.runtime.discovery import urls_of
 
@@ -57,7 +57,7 @@ class PodWorkers:
                     await channel.send(TimedOut())
                 raise
             except Disconnected:
-                raise RewardError(f"its pod at {url} was lost") from None
+                raise Outage(f"its pod at {url} was lost") from None
 
     async def close(self) -> None:
         """The operator removes the pods."""

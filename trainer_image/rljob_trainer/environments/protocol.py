@@ -16,10 +16,19 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationEr
 
 from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
-from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, RewardBug, RewardError, brief
+from rljob_trainer.rewards.errors import (
+    MAX_SCORE,
+    CompletionBug,
+    ConnectionFailed,
+    Outage,
+    RewardBug,
+    RewardError,
+    brief,
+)
 
 ROUTE = "/episode"
 MAX_MIB = 32  # of one message
+MAX_ERROR_TEXTS = 8  # of an episode's failed tool calls, which a warning may quote
 _CLOSE_SECONDS = 0.5  # for the other side to agree to close
 
 
@@ -42,7 +51,10 @@ def _is_a_message(message: Json) -> Json:
 
 
 ChatMessages = list[Annotated[Json, AfterValidator(_is_a_message)]]
-_ERRORS = {kind.__name__: kind for kind in (InputError, RewardBug, CompletionBug, WorkerEnded)}
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (InputError, RewardBug, CompletionBug, ConnectionFailed, Outage, WorkerEnded, EpisodeTimeout)
+}
 
 
 class Describe(BaseModel):
@@ -117,7 +129,9 @@ class End(BaseModel):
     reward: float | None = Field(None, ge=-MAX_SCORE, le=MAX_SCORE)
     messages: ChatMessages = []  # that came after the last reply
     tool_errors: int = Field(0, ge=0)
+    tool_error_texts: list[str] = Field([], max_length=MAX_ERROR_TEXTS)
     attributes: Json = {}
+    gave_up: bool = False  # an agent raised once it was at a limit
 
 
 class Failure(BaseModel):

@@ -1,6 +1,7 @@
 """Loading an environment, and playing a few rows up to their first prompt, before any model loads."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rljob_api import InputError, Spec
@@ -64,7 +65,22 @@ async def try_environment(workers: Workers, spec: Spec, data: Datasets, renderer
     is_certain = all(isinstance(error, RewardBug) and not isinstance(error, CompletionBug) for error in errors)
     is_final = is_certain and not first_prompts
     findings = [Finding(f"{str(error).rstrip('.')}. That was in a trial.", True, is_final) for error in errors[:1]]
+    asked = [(title, tuple(ids)) for (title, _), ids in zip(trials, results, strict=True) if isinstance(ids, list)]
+    findings += map(Finding, _copies(asked, data))
     return Tried(description.code, first_prompts, findings)
+
+
+def _copies(asked: list[tuple[str, tuple[int, ...]]], data: Datasets) -> Iterator[str]:
+    """Warns of each held-out set whose tried rows all got one first prompt. `asked` has the title of each one's set."""
+    for title, dataset in data.by_title.items():
+        prompts = [ids for own, ids in asked if own == title]
+        if dataset not in data.training and len(prompts) > 1 and len(set(prompts)) == 1 and dataset.distinct_rows > 1:
+            is_trained_on = any(ids == prompts[0] and data.by_title[own] in data.training for own, ids in asked)
+            yield (
+                f"{title}: the environment wrote the same first prompt for all {len(prompts)} rows that were tried"
+                f"{', and for training rows too' if is_trained_on else ''}. Such rows are copies and count once,"
+                " so stop.confidence can prove little. Check that the environment uses each row's columns."
+            )
 
 
 async def _describe(workers: Workers) -> Description:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.inputs import TRAIN
-from rljob_trainer.rewards.errors import RewardBug
+from rljob_trainer.rewards.errors import RewardBug, WrongCount
 from rljob_trainer.types import Messages, Row
 
 Values = list[float | None]
@@ -75,6 +75,9 @@ class TermScore:
     value: float | None = None  # None with no `error`: the term does not apply to it
     timed_out: bool = False
     error: JobError | None = None
+    is_joint: bool = False  # the error is that of a whole call, so another completion may have caused it
+    first_error: JobError | None = None  # of the first try, whether or not a later try gave a score
+    is_graded: bool = True  # false if there was nothing to grade, so that the term's function was not called
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class RewardFn(ABC):
     """A kind of reward. It lives on the orchestrator's event loop, and scores many groups at a time."""
 
     compares = False  # a score may depend on the group's other completions, so a retry is for them all
+    shares_process = False  # calls run side by side in one process, so one call's crash or hang fails the others
 
     async def start(self) -> Loaded:
         """Finds out now whether it can work. An InputError says that it never will."""
@@ -97,6 +101,10 @@ class RewardFn(ABC):
     @abstractmethod
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         """One for each completion. A JobError fails them all."""
+
+    async def score_apart(self, group: RewardInput) -> Sequence[TermScore]:
+        """Like `score`, in a process that serves no other call meanwhile."""
+        return await self.score(group)
 
     async def close(self) -> None:  # noqa: B027
         """Ends its processes and connections."""
@@ -109,7 +117,7 @@ def as_values(result: object, count: int) -> Values:
         raise RewardBug(f"it returned {_kind_of(result)}. {wanted}")
     values = list(result)
     if len(values) != count:
-        raise RewardBug(f"it returned {len(values)} values for {count} completions")
+        raise WrongCount(f"it returned {len(values)} values for {count} completions")
     for value in values:
         if isinstance(value, Mapping | list | tuple):
             raise RewardBug(f"it returned a list that holds {_kind_of(value)}. {wanted}")

@@ -21,7 +21,7 @@ from rljob_api.redact import redact
 from rljob_api.rewards import Endpoint, Http, Judge
 from rljob_trainer.data.columns import Cells, placeholders
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore, as_values
-from rljob_trainer.rewards.errors import CompletionBug, RewardBug, RewardError, RewardTimeout, brief
+from rljob_trainer.rewards.errors import CompletionBug, Outage, RewardBug, RewardError, RewardTimeout, brief
 from rljob_trainer.rewards.functions import score_each
 from rljob_trainer.rewards.judging import contained, read_verdict
 
@@ -63,7 +63,7 @@ class Client:
             except TimeoutError:
                 raise RewardTimeout.after(seconds) from None
             except (aiohttp.ClientError, ValueError) as error:
-                raise RewardError(self.shown(f"{self._url} cannot be reached: {error}")) from None
+                raise Outage(self.shown(f"{self._url} cannot be reached: {error}")) from None
         with suppress(ValueError, RecursionError):
             if status == HTTPStatus.OK:
                 return json.loads(content)
@@ -83,7 +83,7 @@ class Client:
         for _ in range(MAX_WAITS):
             while (wait := self._not_before - time.monotonic()) > 0:
                 if self._not_before > deadline:
-                    raise RewardError(f"the server asks for a pause of {wait:.0f} s, which is beyond timeoutSeconds")
+                    raise Outage(f"the server asks for a pause of {wait:.0f} s, which is beyond timeoutSeconds")
                 await asyncio.sleep(wait)
             # A redirect could take the key to another server.
             async with self._session.post(self._url, json=body, allow_redirects=False) as reply:
@@ -181,7 +181,10 @@ def retry_after(header: str, now: float) -> float | None:
 
 
 def _error_for(status: int) -> type[RewardError]:
-    if status == HTTPStatus.OK or status in _PASSING or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+    """A server answers 500 when its own code raises, which a completion may cause. Above that, it is out of service."""
+    if status in _PASSING or status > HTTPStatus.INTERNAL_SERVER_ERROR:
+        return Outage
+    if status in (HTTPStatus.OK, HTTPStatus.INTERNAL_SERVER_ERROR):
         return RewardError
     return CompletionBug if status in _OF_THIS_REQUEST else RewardBug
 

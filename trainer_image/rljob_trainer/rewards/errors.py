@@ -14,6 +14,22 @@ class RewardBug(RewardError):
     """The function itself looks wrong, rather than something that it calls."""
 
 
+class WrongCount(RewardBug):
+    """The function returned more or fewer scores than it was given completions."""
+
+
+class Outage(RewardError):
+    """A pod or a server was lost. The reply that was being scored is never blamed for that."""
+
+
+class ConnectionFailed(RewardError):
+    """The user's code could not reach a server. A reply is blamed only if others of its own group were scored."""
+
+
+class RewardCrash(RewardError):
+    """The process that served a call has ended."""
+
+
 class RewardTimeout(RewardError):
     """A call ran out of time."""
 

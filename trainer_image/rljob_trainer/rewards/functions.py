@@ -10,7 +10,7 @@ from rljob_api import InputError, Spec
 from rljob_api.errors import JobError
 from rljob_api.rewards import PythonFunction, ScoringModel
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore, Values
-from rljob_trainer.rewards.errors import RewardError, RewardTimeout
+from rljob_trainer.rewards.errors import Outage, RewardTimeout
 from rljob_trainer.rewards.extraction import final_answer
 from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS, Worker, WorkerPool
 from rljob_trainer.rewards.text_match import exact_match
@@ -98,6 +98,7 @@ class PythonReward(RewardFn):
         self._new_worker = partial(Worker, load, START_SECONDS)
         self._first: Worker[UserFunction] = self._new_worker()
         self._pool = WorkerPool([self._first])
+        self._apart: WorkerPool[UserFunction] = WorkerPool([self._new_worker() for _ in range(DEFAULT_PROCESSES)])
         self._grace = 0
 
     async def start(self) -> Loaded:
@@ -106,6 +107,7 @@ class PythonReward(RewardFn):
         if function.is_async:
             self._pool = WorkerPool([self._first] * (concurrency or ASYNC_CONCURRENCY))
             self._grace = CANCEL_SECONDS
+            self.shares_process = True
         else:
             others = (self._new_worker() for _ in range(1, concurrency or DEFAULT_PROCESSES))
             self._pool = WorkerPool([self._first, *others])
@@ -113,17 +115,24 @@ class PythonReward(RewardFn):
         return Loaded(function.parameters | singular, self._code or function.code)
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
+        return await self._score(group, self._pool)
+
+    async def score_apart(self, group: RewardInput) -> Sequence[TermScore]:
+        return await self._score(group, self._apart)
+
+    async def close(self) -> None:
+        self._pool.close()
+        self._apart.close()
+
+    async def _score(self, group: RewardInput, pool: WorkerPool[UserFunction]) -> Sequence[TermScore]:
         seconds = self._config.timeout_seconds
         try:
-            values: Values = await self._pool.call(
+            values: Values = await pool.call(
                 lambda host, function: host.call(function, UserFunction.score, group, seconds), seconds + self._grace
             )
         except RewardTimeout:
             raise RewardTimeout.after(seconds) from None
         return list(map(TermScore, values))
-
-    async def close(self) -> None:
-        self._pool.close()
 
 
 class ModelReward(RewardFn):
@@ -147,7 +156,7 @@ class ModelReward(RewardFn):
                 lambda host, model: host.call(model, LearnedReward.score, conversations, row.where), self._seconds
             )
         except RewardTimeout:
-            raise RewardError("the reward model did not answer within trainer.stepTimeoutSeconds") from None
+            raise Outage("the reward model did not answer within trainer.stepTimeoutSeconds") from None
         return list(map(TermScore, values))
 
     async def close(self) -> None:

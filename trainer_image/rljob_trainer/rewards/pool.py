@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from rljob_trainer.rewards.errors import RewardError, RewardTimeout
+from rljob_trainer.rewards.errors import Outage, RewardCrash, RewardTimeout
 from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost, Ref
 
@@ -33,7 +33,7 @@ class Worker(Generic[T]):
             return host, await asyncio.wait_for(asyncio.wrap_future(created), self._start_seconds)
         except TimeoutError:
             host.kill()
-            raise RewardError(f"it did not load within {self._start_seconds:g} s") from None
+            raise Outage(f"it did not load within {self._start_seconds:g} s") from None
         except Exception:
             host.kill()
             raise
@@ -46,7 +46,7 @@ class Worker(Generic[T]):
             host.kill()
             raise RewardTimeout.after(seconds) from None
         except ProcessEnded as error:
-            raise RewardError(str(error)) from None
+            raise RewardCrash(str(error)) from None
 
     def close(self) -> None:
         if self._started:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from rljob_api import InputError, Spec
@@ -10,7 +11,7 @@ from rljob_api.environment import ENVIRONMENT
 from rljob_api.errors import JobError
 from rljob_api.rewards import named
 from rljob_trainer.rewards.base import Loaded, RewardInput, TermScore
-from rljob_trainer.rewards.errors import RewardBug, RewardError, Unscored
+from rljob_trainer.rewards.errors import Outage, RewardBug, RewardError, Unscored
 from rljob_trainer.rewards.term import Term, make_function
 from rljob_trainer.runtime.hosts import ProcessEnded
 from rljob_trainer.types import Score
@@ -19,7 +20,7 @@ ROUNDING = 1e-9  # parts that should add up to 1, such as 0.7 + 0.2 + 0.1, may f
 
 
 class RewardScorer:
-    """A failure never raises, and never scores 0: it is the `error` of the Scores that it touches."""
+    """A failure never raises. It is the `error` of the Scores that it touches, which have no reward."""
 
     def __init__(self, spec: Spec, config_maps: Path, without: Collection[str] = ()) -> None:
         """`without` names terms that are left out."""
@@ -59,14 +60,23 @@ class RewardScorer:
         deciding = self._deciding[group.dataset]
         if terms.get(ENVIRONMENT) == TermScore(None):
             deciding = self._deciding_instead[group.dataset] or deciding
-        correct = _is_correct([terms[name] for name in deciding if name in terms])
-        errors = (self.explain(name, score.error, group) for name, score in terms.items() if score.error)
-        if error := next(errors, None):
-            return Score(None, correct, values, error=error)
-        weighted = [self._weights[name] * value for name, value in values.items() if value is not None]
+        errors = {name: self.explain(name, term.error, group) for name, term in terms.items() if term.error}
+        first_errors = (self.explain(name, term.first_error, group) for name, term in terms.items() if term.first_error)
+        score = Score(
+            reward=None,
+            correct=_is_correct([terms[name] for name in deciding if name in terms]),
+            terms=values,
+            timed_out=frozenset(name for name, term in terms.items() if term.timed_out),
+            failed=frozenset(errors),
+            worked=frozenset(name for name, term in terms.items() if term.is_graded and not term.error),
+            first_error=next(first_errors, None),
+        )
+        if errors:  # an outage comes first, since the sample is then left out whatever else has failed
+            return replace(score, error=max(errors.values(), key=lambda error: isinstance(error, Outage)))
+        weighted = [self._weighted(name, term) for name, term in terms.items() if term.value is not None]
         if not weighted and not self._has_teacher:
-            return Score(None, correct, values, error=Unscored(f"{group.row.where}: every reward returned None"))
-        return Score(math.fsum(weighted), correct, values, timeouts=sum(score.timed_out for score in terms.values()))
+            return replace(score, error=Unscored(f"{group.row.where}: every reward returned None"))
+        return replace(score, reward=math.fsum(weighted))
 
     def explain(self, name: str, error: JobError, group: RewardInput) -> RewardError:
         """An error of the same kind, which names the row and the term."""
@@ -80,6 +90,11 @@ class RewardScorer:
     async def close(self) -> None:
         for term in self._terms.values():
             await term.close()
+
+    def _weighted(self, name: str, term: TermScore) -> float:
+        """A completion cannot escape a penalty by making its check run out of time."""
+        weight = self._weights[name]
+        return min(weight, 0) if term.timed_out else weight * (term.value or 0)
 
     async def _start(self, name: str) -> Loaded:
         try:

@@ -11,7 +11,7 @@ from rljob_api.errors import JobError
 from rljob_api.rewards import Reward
 from rljob_trainer.rendering.thinking import END_THINK
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore
-from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, RewardTimeout
+from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, Outage, RewardCrash, RewardTimeout, WrongCount
 from rljob_trainer.rewards.extraction import after_thinking, in_answer_tag
 from rljob_trainer.rewards.functions import (
     REGEX_SECONDS,
@@ -40,8 +40,8 @@ class Term:
         return await self._function.start()
 
     async def score(self, group: RewardInput, retries: int) -> list[TermScore]:
-        """Only those that failed take the scores of a retry."""
-        scores = await self._once(group)
+        """A retry grades the same completions again, and only those that failed take its scores."""
+        first = scores = await self._once(group)
         for retry in range(retries):
             if not (failed := [at for at, score in enumerate(scores) if score.error]):
                 break
@@ -49,20 +49,51 @@ class Term:
             asked = range(len(scores)) if self._function.compares else failed
             again = dict(zip(asked, await self._once(group.only(asked)), strict=True))
             scores = [again[at] if score.error else score for at, score in enumerate(scores)]
-        return scores
+        scores = await self._isolate(group, scores)
+        return [replace(score, first_error=before.error) for score, before in zip(scores, first, strict=True)]
 
     async def close(self) -> None:
         await self._function.close()
         if self._extractor:
             self._extractor.close()
 
-    async def _once(self, group: RewardInput) -> list[TermScore]:
+    async def _isolate(self, group: RewardInput, scores: list[TermScore]) -> list[TermScore]:
+        """After a whole call has failed, grades each of its completions alone, so that one costs only itself.
+
+        A function may compare completions, so those that pass alone are then graded together once more.
+        """
+        suspects = [at for at, score in enumerate(scores) if score.is_joint and not isinstance(score.error, Outage)]
+        had_company = len(suspects) > 1
+        alone = await asyncio.gather(*(self._alone(group.only([at]), scores[at], had_company) for at in suspects))
+        found = dict(zip(suspects, alone, strict=True))
+        innocent = [at for at in suspects if not found[at].error]
+        if not innocent:
+            return scores
+        if len(innocent) == len(suspects) and isinstance(scores[suspects[0]].error, WrongCount):
+            return scores  # no completion causes that: the function cannot score a group
+        if self._function.compares and 1 < len(innocent) < len(suspects):
+            together = await self._once(group.only(innocent))
+            found |= {at: score for at, score in zip(innocent, together, strict=True) if not score.error}
+        return [found.get(at, score) for at, score in enumerate(scores)]
+
+    async def _alone(self, one: RewardInput, score: TermScore, had_company: bool) -> TermScore:
+        """`score` has the error of the last call that this one completion was part of."""
+        if had_company and not self._may_be_of_another_call(score):
+            (score,) = await self._once(one)
+        if self._may_be_of_another_call(score):
+            (score,) = await self._once(one, apart=True)
+        return score
+
+    def _may_be_of_another_call(self, score: TermScore) -> bool:
+        return self._function.shares_process and isinstance(score.error, RewardCrash | RewardTimeout)
+
+    async def _once(self, group: RewardInput, *, apart: bool = False) -> list[TermScore]:
         parts: Sequence[str | TermScore] = group.texts
         if not group.is_extracted and (self._extractor or self.config.needs_answer):
             parts = await asyncio.gather(*(self._graded_part(text, group.opening) for text in group.texts))
             group = replace(group, opening="")
         texts = {at: part for at, part in enumerate(parts) if isinstance(part, str)}
-        scores = iter(await self._grade(replace(group.only(list(texts)), texts=list(texts.values()))))
+        scores = iter(await self._grade(replace(group.only(list(texts)), texts=list(texts.values())), apart))
         return [next(scores) if isinstance(part, str) else part for part in parts]
 
     async def _graded_part(self, completion: str, opening: str) -> str | TermScore:
@@ -78,16 +109,19 @@ class Term:
                     lambda host, it: host.call(it, Search.last_match, whole), REGEX_SECONDS
                 )
             except JobError as error:
-                return TermScore(0.0, timed_out=True) if isinstance(error, RewardTimeout) else TermScore(error=error)
+                if isinstance(error, RewardTimeout):
+                    return TermScore(0.0, timed_out=True, is_graded=False)
+                return TermScore(error=error)
         if text is None:
-            return "" if config.model else TermScore(0.0)
+            return "" if config.model else TermScore(0.0, is_graded=False)
         return in_answer_tag(text) if config.needs_answer else text
 
-    async def _grade(self, group: RewardInput) -> list[TermScore]:
+    async def _grade(self, group: RewardInput, apart: bool) -> list[TermScore]:
+        score = self._function.score_apart if apart else self._function.score
         try:
-            return list(map(_within_bounds, await self._function.score(group))) if group.texts else []
+            return list(map(_within_bounds, await score(group))) if group.texts else []
         except JobError as error:
-            return [TermScore(error=error)] * len(group.texts)
+            return [TermScore(error=error, is_joint=True)] * len(group.texts)
 
 
 async def pause_before(retry: int) -> None:

@@ -44,7 +44,7 @@ class Finding:
 
 
 async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer: Renderer) -> list[Trial]:
-    """On the first, the middle and the last row of each set. No call is retried.
+    """On the first, the middle and the last row of each set. A failed call is not retried.
 
     With an environment, the user's own terms are left out, since they may need a whole episode.
     """

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import re
+import socket
 import sys
 import sysconfig
 import traceback
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob_api.errors import InputError, causes_of
-from rljob_trainer.rewards.errors import CompletionBug, RewardBug, RewardError, brief
+from rljob_trainer.rewards.errors import CompletionBug, ConnectionFailed, RewardBug, RewardError, brief
 
 _BUGS = (ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, TypeError, ValueError)
 _OF_PARSING = (ArithmeticError, AssertionError, IndexError, ValueError)
@@ -46,6 +47,8 @@ class UserCode:
     def as_failure(self, error: BaseException) -> RewardError:
         if isinstance(error, RewardError):
             return error
+        if any(isinstance(cause, ConnectionError | socket.gaierror) for cause in causes_of(error)):
+            return ConnectionFailed(self.describe(error))
         if not all(isinstance(cause, _BUGS) and not isinstance(cause, OSError) for cause in causes_of(error)):
             return RewardError(self.describe(error))
         is_of_parsing = isinstance(error, _OF_PARSING) or "NoneType" in str(error)  # the latter: a search found nothing

@@ -13,7 +13,7 @@ from rljob_api.base import Json
 from rljob_trainer.environments.players.base import Policy
 from rljob_trainer.environments.players.calling import Caller, as_reward
 from rljob_trainer.environments.players.openai_format import MODEL, ChatRequest, as_chunks, as_completion, error_body
-from rljob_trainer.environments.protocol import Ask, AtLimit, End, Reply, Start, check_key
+from rljob_trainer.environments.protocol import MAX_ERROR_TEXTS, Ask, AtLimit, End, Reply, Start, check_key
 from rljob_trainer.rewards.errors import RewardError
 
 BASE = "/agents/{episode}/v1"
@@ -25,7 +25,7 @@ class AgentSession:
     def __init__(self, policy: Policy) -> None:
         self.key = secrets.token_urlsafe(24)
         self.at_limit = False
-        self.tool_errors = 0  # as far as they can be seen from here
+        self.tool_errors: list[str] = []  # as far as they can be seen from here
         self._policy = policy
         self._nodes: dict[tuple[int, str], int] = {}  # a trie of conversations: from a node and a message, the next
         self._turn_at: dict[int, int] = {}  # by the node at which a turn's reply ends
@@ -55,7 +55,8 @@ class AgentSession:
         answer.message["content"] = request.until_stop(answer.message["content"])
         self._turn_at[self._node_after(node, _meaning(answer.message))] = answer.turn
         called = [call["function"]["name"] for call in answer.message.get("tool_calls", ())]
-        self.tool_errors += bool(answer.malformed) + sum(name not in request.tool_names for name in called)
+        self.tool_errors += [answer.malformed] if answer.malformed else []
+        self.tool_errors += [f"There is no tool {name:.100}." for name in called if name not in request.tool_names]
         return answer
 
     def _node_after(self, node: int, step: str) -> int:
@@ -82,19 +83,26 @@ class AgentPlayer:
         ]
 
     async def play(self, start: Start, policy: Policy) -> End:
-        """An agent that raises once it is at a limit has not solved its task. Nothing has failed, so it gets 0."""
+        """An agent that raises once it is at a limit has given up its task. That is an ending, and is not retried."""
         name = secrets.token_hex(8)
         session = self._sessions[name] = AgentSession(policy)
         base_url = self._address + BASE.format(episode=name)
+        gave_up = False
         try:
             reward = await Caller().call_with_row(self._run, start, base_url=base_url, api_key=session.key)
         except Exception:
             if not session.at_limit:
                 raise
             reward = 0
+            gave_up = True
         finally:
             del self._sessions[name]
-        return End(reward=as_reward(reward, "the agent"), tool_errors=session.tool_errors)
+        return End(
+            reward=as_reward(reward, "the agent"),
+            tool_errors=len(session.tool_errors),
+            tool_error_texts=session.tool_errors[:MAX_ERROR_TEXTS],
+            gave_up=gave_up,
+        )
 
     def _session(self, request: web.Request) -> AgentSession:
         if not (session := self._sessions.get(request.match_info["episode"])):

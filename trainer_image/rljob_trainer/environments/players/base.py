@@ -6,7 +6,8 @@ from itertools import count
 from typing import Protocol
 
 from rljob_api.base import Json
-from rljob_trainer.environments.protocol import Ask, AtLimit, Channel, End, Queued, Reply, Start
+from rljob_trainer.environments.protocol import MAX_ERROR_TEXTS, Ask, AtLimit, Channel, End, Queued, Reply, Start
+from rljob_trainer.rewards.errors import brief
 
 MAX_CHARACTERS = 4_000_000  # of a message. More than any context holds, so the rest could not be read anyway
 
@@ -52,7 +53,7 @@ class Conversation:
         self._finds_calls = finds_calls
         self._last_turn: int | None = None
         self._unsent = [dict(message) for message in start.prompt]
-        self._tool_errors = 0
+        self._tool_errors: list[str] = []
 
     def add_to_prompt(self, content: object, separator: str = "") -> None:
         """None adds nothing."""
@@ -67,7 +68,8 @@ class Conversation:
         """As TRL words it. Without a `call`, it answers one that was malformed."""
         whose = {"name": call["function"]["name"], "tool_call_id": call["id"]} if call else {}
         self._unsent.append({"role": "tool", **whose, "content": as_text({"error": result} if failed else result)})
-        self._tool_errors += failed
+        if failed:
+            self._tool_errors.append(brief(f"{call['function']['name']}: {result}" if call else str(result)))
 
     async def reply(self) -> Reply | None:
         """None when the episode is at a limit."""
@@ -87,7 +89,13 @@ class Conversation:
 
     def end(self, reward: float | None, attributes: Json | None = None) -> End:
         unread = [message for message in self._unsent if message["content"]]
-        return End(reward=reward, messages=unread, tool_errors=self._tool_errors, attributes=attributes or {})
+        return End(
+            reward=reward,
+            messages=unread,
+            tool_errors=len(self._tool_errors),
+            tool_error_texts=self._tool_errors[:MAX_ERROR_TEXTS],
+            attributes=attributes or {},
+        )
 
 
 def as_text(content: object) -> str:

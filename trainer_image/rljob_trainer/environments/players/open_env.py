@@ -15,7 +15,7 @@ from rljob_trainer.environments.players.base import Conversation, Policy
 from rljob_trainer.environments.players.calling import as_reward
 from rljob_trainer.environments.protocol import MAX_MIB, End, Start
 from rljob_trainer.rendering.thinking import END_THINK
-from rljob_trainer.rewards.errors import RewardError, brief
+from rljob_trainer.rewards.errors import ConnectionFailed, Outage, RewardError, brief
 
 POLL_SECONDS = 0.05  # for a place at a server that is full. It doubles, up to a second
 BRACES_TRIED = 64  # in a reply, as the start of its action
@@ -43,7 +43,7 @@ class _Session:
             await self._socket.send_json({"type": kind, "data": data})
         frame = await self._socket.receive()
         if frame.type is not aiohttp.WSMsgType.TEXT:
-            raise RewardError("the OpenEnv server hung up")
+            raise ConnectionFailed("the OpenEnv server hung up")
         answer = frame.json()
         result = answer["data"]
         if answer["type"] == "error":
@@ -86,7 +86,7 @@ class OpenEnvPlayer:
                         conversation = await _with_actions(session, first, action, start, policy)
                 return conversation.end(session.reward)
         except aiohttp.ClientError as error:
-            raise RewardError(redact(f"{self._socket_url} cannot be used: {type(error).__name__}: {error}")) from None
+            raise Outage(redact(f"{self._socket_url} cannot be used: {type(error).__name__}: {error}")) from None
 
     async def _action_schema(self, client: aiohttp.ClientSession) -> Json:
         if self._action is None:

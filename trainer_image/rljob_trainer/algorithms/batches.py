@@ -10,9 +10,10 @@ from rljob_trainer.metrics.stats import Mean, Stats
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.rollout.offline import OfflineSource, ToExamples
 from rljob_trainer.runtime.context import Context
-from rljob_trainer.types import Shard
+from rljob_trainer.types import Shard, TrainingSample
 
 VALIDATION_ROWS_AT_ONCE = 1024
+Measured = tuple[TrainingSample, Stats]
 
 
 class Batches:
@@ -35,14 +36,15 @@ class Batches:
         """By set. A shard is packed when it is asked for."""
         return {name: self._shards(split, name, range(rows)) for name, rows in self._summary.rows(split).items()}
 
-    def measure(self, split: Split, rows_of: Callable[[Iterator[Shard]], Iterable[Stats]]) -> Metrics:
-        """`rows_of` gives the statistics of each of this rank's examples in one set."""
+    def measure(self, split: Split, rows_of: Callable[[Iterator[Shard]], Iterable[Measured]]) -> Metrics:
+        """`rows_of` gives each of this rank's examples in one set, as one of its samples and its statistics."""
         metrics = {}
         with self._stopwatch("validate"):
             for name, shards in self.held_out(split).items():
                 own = RowMeans()
-                for row in rows_of(shards):
-                    own.add(row)
+                for sample, stats in rows_of(shards):
+                    assert sample.origin
+                    own.add(stats, *sample.origin)
                 metrics[name] = RowMeans.joined(self._learner.world.gather(own)).summary()
         return metrics
 

@@ -14,7 +14,7 @@ from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import Dpo
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.algorithms.batches import Batches, of_one_row
+from rljob_trainer.algorithms.batches import Batches, Measured, of_one_row
 from rljob_trainer.algorithms.reference import Reference, reply_logprobs
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.marked_encoders import MarkedPairEncoder
@@ -63,7 +63,7 @@ class DpoAlgorithm(Algorithm[Dpo]):
         steps = self._batches.steps_with_new_rows(self._context.spec.max_steps)
         yield from map(self._batches.of_step, range(1, steps + 1))
 
-    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Stats]:
+    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Measured]:
         """The SFT term is a mean over all chosen tokens of the set, so no loss is known before its last shard."""
         pairs = []
         chosen_tokens = 0
@@ -71,11 +71,11 @@ class DpoAlgorithm(Algorithm[Dpo]):
             reference = self._reference.logprobs(shard)
             present = reply_logprobs(self.models.learner, shard)
             for example in shard.examples:
-                pairs.append([(present[side], reference[side], side.trained_tokens) for side in example])
+                pairs.append((example[0], [(present[side], reference[side], side.trained_tokens) for side in example]))
                 chosen_tokens += example[0].trained_tokens
         gather = self._context.world.gather
         tokens_a_pair = sum(gather(chosen_tokens)) / sum(gather(len(pairs)))
-        for pair in pairs:
+        for chosen, pair in pairs:
             logprobs, of_reference, lengths = torch.tensor(pair).T[:, None]
             _, stats = dpo_loss(
                 logprobs,
@@ -85,7 +85,7 @@ class DpoAlgorithm(Algorithm[Dpo]):
                 total_chosen_tokens=tokens_a_pair,
                 config=self._settings,
             )
-            yield of_one_row(stats)
+            yield chosen, of_one_row(stats)
 
     def _loss_of(self, shard: Shard) -> LossFunction:
         """Whose parts add up to the mean over all ranks."""

@@ -11,7 +11,7 @@ from rljob_api.inputs import Split
 from rljob_api.status import Metrics
 from rljob_api.training import RewardModel
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.algorithms.batches import Batches, of_one_row
+from rljob_trainer.algorithms.batches import Batches, Measured, of_one_row
 from rljob_trainer.data.encoders import PairEncoder
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.metrics.stats import Stats, Total
@@ -49,12 +49,12 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
     def measure(self, step: int, split: Split) -> Metrics:
         return self._batches.measure(split, self._pairs)
 
-    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Stats]:
+    def _pairs(self, shards: Iterator[Shard]) -> Iterator[Measured]:
         learner = self.models.learner
         for shard in shards:
             scores = learner.passes.evaluate(learner.network, shard)
             for pair in shard.examples:
-                yield of_one_row(_loss(torch.tensor([scores[sample].item() for sample in pair]), 1)[1])
+                yield pair[0], of_one_row(_loss(torch.tensor([scores[sample].item() for sample in pair]), 1)[1])
 
 
 def accumulate(learner: Learner, shard: Shard) -> Stats:

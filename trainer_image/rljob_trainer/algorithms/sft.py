@@ -12,7 +12,7 @@ from rljob_api.status import Metrics
 from rljob_api.training import Sft
 from rljob_trainer.algorithms.answering import Answering
 from rljob_trainer.algorithms.base import Algorithm, Data
-from rljob_trainer.algorithms.batches import Batches
+from rljob_trainer.algorithms.batches import Batches, Measured
 from rljob_trainer.data.encoders import PromptEncoder
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.marked_encoders import ConversationEncoder
@@ -64,15 +64,15 @@ class SftAlgorithm(Algorithm[Sft]):
         answered = self._answering.measure(step, split) if self._answering else {}
         return {name: metrics | answered.get(name, {}) for name, metrics in measured.items()}
 
-    def _sequences(self, shards: Iterator[Shard]) -> Iterator[Stats]:
+    def _sequences(self, shards: Iterator[Shard]) -> Iterator[Measured]:
         learner = self.models.learner
         for shard in shards:
             by_sample = learner.passes.evaluate(
                 learner.network, shard, lambda prediction: torch.stack([prediction.values, prediction.are_likeliest], 1)
             )
-            for tokens in by_sample.values():
+            for sample, tokens in by_sample.items():
                 logprob, right = tokens.sum(0, dtype=float)
-                yield Stats({"loss": Mean(-logprob, len(tokens)), "token_accuracy": Mean(right, len(tokens))})
+                yield sample, Stats({"loss": Mean(-logprob, len(tokens)), "token_accuracy": Mean(right, len(tokens))})
 
 
 def _loss(prediction: Prediction, total_tokens: int) -> tuple[Tensor, Stats]:

@@ -16,7 +16,7 @@ from rljob_trainer.data.encoders import Encoder
 from rljob_trainer.data.files import fingerprint
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.rows import read_cells
-from rljob_trainer.data.tokenizing import SCHEMA, encode_all
+from rljob_trainer.data.tokenizing import SCHEMA, UNIT, encode_all
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import out_of_space, sync, write_json
 from rljob_trainer.types import Marked, Prompt, Row
@@ -58,6 +58,21 @@ class Dataset:
     def marked(self, row: int) -> list[Marked]:
         return list(map(Marked, self.sequences(row), self.table["spans"][row].as_py()))
 
+    def unit(self, row: int) -> bytes:
+        """In a held-out set, a value that is equal for copies and for the pairs that one source row makes."""
+        return bytes(self.table[UNIT][row].as_py())
+
+    @property
+    def distinct_rows(self) -> int:
+        """How many units a held-out set has."""
+        return len(self.table[UNIT].unique())
+
+    @property
+    def copies(self) -> int:
+        """How many rows of a held-out set repeat an earlier one."""
+        columns = [UNIT] if self.has_prompts else [UNIT, "tokens_hash"]
+        return len(self) - len(set(zip(*(self.table[name].to_pylist() for name in columns), strict=True)))
+
     @property
     def has_prompts(self) -> bool:
         return bool(self.table["row"][0].is_valid)
@@ -70,8 +85,9 @@ class Dataset:
 def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
     """From the cache in `folder` if the files, the settings and the tokenizer are the same. Else it is made anew."""
     source = listing.source
+    needed = [name for name in SCHEMA.names if listing.is_held_out or name != UNIT]
     key = repr(
-        (version("rljob"), SCHEMA.names, source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint)
+        (version("rljob"), needed, source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint)
     )
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:KEY_DIGITS]}.arrow"
     with suppress(OSError, ValueError, TypeError):

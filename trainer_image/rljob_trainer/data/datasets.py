@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow.compute
@@ -25,10 +25,18 @@ class DataSummary:
     """What the ranks know of the data."""
 
     sets: list[tuple[Listing, SetSummary]]
-    warnings: list[str]  # rows that were skipped, cut or leaked
+    warnings: list[str]  # rows that were skipped, cut, leaked or copied
+    distinct: dict[str, int] = field(default_factory=dict)  # rows that count, by the title of a held-out set
 
     def rows(self, split: Split) -> dict[str, int]:
         return {listing.name: summary.rows for listing, summary in self.sets if listing.split == split}
+
+    def distinct_rows(self, split: Split) -> dict[str, int]:
+        """The rows of each validation or test set, with copies and the pairs of one source row counted once.
+
+        A validation may count fewer, since it also joins the rows whose environment writes the same first prompt.
+        """
+        return {listing.name: self.distinct[listing.title] for listing, _ in self.sets if listing.split == split}
 
     def longest(self, spec: Spec, model_length: int) -> int:
         """Tokens in a sequence, with all that may be sampled after it."""
@@ -98,7 +106,15 @@ class Datasets:
     async def summary(self) -> DataSummary:
         warnings = [note for listing, dataset in self._loaded for note in _notes(listing, dataset)]
         warnings += filter(None, (self._leak_warning(listing, dataset) for listing, dataset in self._loaded))
-        return DataSummary([(listing, dataset.summary) for listing, dataset in self._loaded], warnings)
+        held_out = {listing.title: dataset for listing, dataset in self._loaded if listing.is_held_out}
+        distinct = {title: dataset.distinct_rows for title, dataset in held_out.items()}
+        warnings += (
+            f"{title}: {copies} of {len(dataset)} rows are copies of others. Equal rows count once, so its metrics are"
+            f" over {distinct[title]} rows."
+            for title, dataset in held_out.items()
+            if (copies := dataset.copies)
+        )
+        return DataSummary([(listing, dataset.summary) for listing, dataset in self._loaded], warnings, distinct)
 
     async def remove_other_files(self) -> None:
         """What earlier attempts cached, and this one does not use."""

@@ -23,6 +23,7 @@ class Encoded:
     columns_matter: bool = False  # rewards read its other columns, so a resume must find them unchanged
     columns_set_task: bool = False  # an environment reads them, so rows with equal prompts may still differ
     spans: list[list[list[int]]] = field(default_factory=list)  # of the first sequences, where those are Marked
+    source: str | None = None  # the file and line of a pair, since one record may make several
 
 
 class Encoder(Protocol):
@@ -147,7 +148,7 @@ class PairEncoder:
         all_chosen = tokens([pair.prompt + pair.chosen for pair in pairs], limit)
         all_rejected = tokens([pair.prompt + pair.rejected for pair in pairs], limit)
         prompts = tokens([pair.prompt for pair in pairs], prompt_limit) if prompt_limit else [[]] * len(pairs)
-        for prompt, chosen, rejected in zip(prompts, all_chosen, all_rejected, strict=True):
+        for pair, prompt, chosen, rejected in zip(pairs, prompts, all_chosen, all_rejected, strict=True):
             if prompt_limit and len(prompt) > prompt_limit:
                 notes[skipped_for_length("pairs", self.data)] += 1
             elif chosen[:limit] == rejected[:limit]:
@@ -155,4 +156,4 @@ class PairEncoder:
             else:
                 if max(len(chosen), len(rejected)) > limit:
                     notes[cut_at("pairs", limit)] += 1
-                yield Encoded([chosen[:limit], rejected[:limit]])
+                yield Encoded([chosen[:limit], rejected[:limit]], source=pair.where)

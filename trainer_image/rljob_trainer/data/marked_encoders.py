@@ -72,7 +72,9 @@ class MarkedPairEncoder:
         pairs = [pair for cells in records for pair in to_preferences(cells, self.data)]
         texts = [_side(pair, side, renderer, limit) for pair in pairs for side in (pair.chosen, pair.rejected)]
         sides = _encode(texts, renderer, limit, notes)
-        for (chosen, chosen_is_cut), (rejected, rejected_is_cut) in zip(sides[0::2], sides[1::2], strict=True):
+        for pair, (chosen, chosen_is_cut), (rejected, rejected_is_cut) in zip(
+            pairs, sides[0::2], sides[1::2], strict=True
+        ):
             if not chosen or not rejected or chosen[0].ids == rejected[0].ids:
                 notes[f"pairs were skipped, their sides being equal or without a reply within {limit} tokens"] += 1
             elif _has_long_prompt(chosen[0], self.data):
@@ -80,7 +82,7 @@ class MarkedPairEncoder:
             else:
                 if chosen_is_cut or rejected_is_cut:
                     notes[cut_at("pairs", limit)] += 1
-                yield _as_encoded([chosen[0], rejected[0]])
+                yield replace(_as_encoded([chosen[0], rejected[0]]), source=pair.where)
 
 
 def _side(pair: Preference, side: Messages, renderer: Renderer, limit: int) -> MarkedTexts:

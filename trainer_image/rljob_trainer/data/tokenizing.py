@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, groupby, islice
 
 import pyarrow
 
@@ -18,12 +18,14 @@ from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessHost
 
+UNIT = "unit"  # the column that is equal for the rows which count as one in a held-out set
 SCHEMA = pyarrow.schema(
     {
         "sequences": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "spans": pyarrow.list_(pyarrow.list_(pyarrow.list_(pyarrow.int32()))),
         "row": pyarrow.large_string(),  # a Row as JSON, since its columns may differ from row to row
         "tokens_hash": pyarrow.binary(8),
+        UNIT: pyarrow.binary(8),
     }
 )
 CHUNK_ROWS = 512
@@ -63,7 +65,8 @@ class ChunkEncoder:
             "sequences": [item.sequences for item in items],
             "spans": [item.spans for item in items],
             "row": [item.row and json.dumps(vars(item.row), default=str) for item in items],
-            "tokens_hash": [hashlib.blake2b(_task_of(item).encode(), digest_size=8).digest() for item in items],
+            "tokens_hash": [_digest(_task_of(item)) for item in items],
+            UNIT: list(_units(items)),
         }
         answers = [item.row.answer if item.row else "" for item in items]
         columns = [item.row.columns for item in items if item.row and item.columns_matter]
@@ -82,6 +85,25 @@ def _task_of(item: Encoded) -> str:
     """Equal for a training row and a validation row that ask the same."""
     columns = item.row.columns if item.row and item.columns_set_task else None
     return json.dumps([item.sequences[: len(item.spans) or None], columns], default=str, sort_keys=True)
+
+
+def _units(items: list[Encoded]) -> Iterator[bytes]:
+    """A digest of each item's source row. The items that one record has made are next to each other, and share it."""
+    for _, group in groupby(items, lambda item: item.source or id(item)):
+        contents = list(map(_content_of, group))
+        yield from [_digest("".join(sorted(contents)))] * len(contents)
+
+
+def _content_of(item: Encoded) -> str:
+    """Equal for copies. Other columns, such as an index, tell rows apart only if an environment reads them."""
+    if not item.row:
+        return repr(item.sequences)
+    columns = item.row.columns if item.columns_set_task else None
+    return json.dumps([item.sequences[-1], item.row.gold, columns], default=str, sort_keys=True)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
 
 
 def encode_all(records: Iterable[Cells], encoder: Encoder, renderer: Renderer) -> Iterator[Chunk]:

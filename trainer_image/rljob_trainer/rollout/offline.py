@@ -1,13 +1,13 @@
 """The orchestrator's side of an algorithm that trains on the data as it is."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rljob_api.inputs import Split
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.types import Example, Shard, TrainingSample
+from rljob_trainer.types import Example, Origin, Shard, TrainingSample
 
 ToExamples = Callable[[Dataset, int], list[Example]]  # of one row
 
@@ -37,8 +37,15 @@ class OfflineSource:
         return self._pack(map(self.data.training_row, places), packer)
 
     async def held_out_batch(self, split: Split, name: str, rows: range, packer: Packer) -> list[Shard]:
+        """Each sample has its origin, so that the ranks can count a row once."""
         dataset = self.data.of(split)[name]
-        return self._pack(((dataset, row) for row in rows), packer)
+        return packer.pack(
+            [
+                [replace(sample, origin=Origin(dataset.unit(row), row)) for sample in example]
+                for row in rows
+                for example in self.to_examples(dataset, row)
+            ]
+        )
 
     async def steps_with_new_rows(self, max_steps: int) -> int:
         """Later steps only repeat the rows of these."""

@@ -160,12 +160,14 @@ def _job() -> str:
             _lines(
                 "Completions that teach nothing",
                 "percentunit",
-                "Near 100% the task is too easy, too hard or cut off. A failed reward above errorPolicy.maxRate ends"
+                "Near 100% the task is too easy, too hard or cut off. An outage above errorPolicy.maxRate ends"
                 " the attempt.",
                 {
                     "zero advantage": _last("rljob_rollout_zero_advantage_rate"),
                     "truncated": _last("rljob_rollout_truncation_rate"),
-                    "reward or episode failed": _last("rljob_rollout_error_rate"),
+                    "left out by an outage": _last("rljob_rollout_error_rate"),
+                    "failed on its own reply": _last("rljob_rollout_reply_error_rate"),
+                    "retried": _last("rljob_rollout_retry_rate"),
                 },
             ),
             _lines(

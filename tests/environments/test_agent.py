@@ -133,6 +133,7 @@ def test_an_agent_at_a_limit_is_told_so_and_has_not_failed(stage, limit):
     rows = [{"catches": True}, {"catches": False}]
     episodes = stage.play(AGENTS, {"agent": "mine:endless"} | limit, ["More."], rows)
     assert [(len(episode.turns), episode.score.reward) for episode in episodes] == [(2, 0.25), (2, 0)]
+    assert [episode.score.gave_up for episode in episodes] == [False, True]
     assert stage.module.seen.count("context_length_exceeded") == 2
 
 

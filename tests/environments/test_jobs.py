@@ -87,7 +87,7 @@ def test_episodes_that_fail_are_left_out_and_end_the_attempt_above_the_rate(runn
     run = runner(BROKEN, game_job(model, errorPolicy={"retries": 0, "maxRate": 0.3}, **settings))
     assert [(line["rollout"]["error_rate"], line["train"]["sequences"]) for line in run.lines[1:]] == [(1 / 8, 56)] * 2
     failed = [answer for answer in run.answers(0) if "error" in answer]
-    assert [(answer["reward"], answer["correct"]) for answer in failed] == [(None, None)] * 2
+    assert [(answer["reward"], answer["correct"]) for answer in failed] == [(0, False)] * 2
     assert runner.command("report", run.folder, "-o", run.folder / "report.html").status == 0
     strict = runner(BROKEN, game_job(model, errorPolicy={"retries": 0, "maxRate": 0}, **settings), output="strict")
     assert strict.status == 1

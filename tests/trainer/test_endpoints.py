@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from rljob_api import InputError
 from rljob_trainer.rewards import term
 from rljob_trainer.rewards.endpoints import retry_after
+from rljob_trainer.rewards.errors import Outage
 from rljob_trainer.rewards.judging import contained, read_verdict
 from tests.trainer.test_scorer import rewards_of, score
 from tools.tiny import policy_job
@@ -194,12 +195,25 @@ def test_a_refused_key_ends_the_job_at_its_start_and_no_secret_is_written_anywhe
 
     server.answer = lambda body: says(f"{KEY}?" if len(server.requests) % 9 == 0 else "1")
     run = runner(policy_job(model, rewards=rewards, maxSteps=1, errorPolicy={"retries": 0, "maxRate": 1}))
-    assert run.lines[1]["rollout"]["error_rate"] > 0
+    assert run.lines[1]["rollout"]["reply_error_rate"] > 0
     assert server.requests[-1].path == "/v1/chat/completions?code=in-the-query"
     written = refused.err + run.err + "".join(path.read_text() for path in run.folder.rglob("*.json*"))
     assert "the judge's reply" in written
     assert KEY not in written
     assert "in-the-query" not in written
+
+
+@pytest.mark.parametrize(("status", "rewards", "calls"), [(500, [1, None, 1], 6), (503, [None] * 3, 2)])
+def test_a_completion_that_a_server_fails_on_costs_only_itself_unless_the_server_is_out_of_service(
+    server, tmp_path, status, rewards, calls
+):
+    server.answer = lambda body: (
+        (status, "", {}) if "bad" in body["completions"] else (200, [1] * len(body["prompts"]), {})
+    )
+    (scores,) = score(tmp_path, [{"http": {"url": server.url}}], ["a", "bad", "b"], retries=1)
+    assert rewards_of(scores) == rewards
+    assert isinstance(scores[1].error, Outage) == (status == 503)
+    assert len(server.requests) == calls
 
 
 def test_an_http_reward_is_sent_a_python_functions_keywords(server, tmp_path):

@@ -16,7 +16,7 @@ from rljob_api.training import DynamicSampling, Overlong
 from rljob_trainer.data.order import row_for
 from rljob_trainer.metrics.stats import Stats
 from rljob_trainer.objectives import policy_loss
-from rljob_trainer.rewards.errors import RewardBug, RewardError
+from rljob_trainer.rewards.errors import Outage, RewardBug
 from rljob_trainer.rollout.agreement import AgreementMonitor
 from rljob_trainer.rollout.buffer import BufferState, group_from_json, group_to_json
 from rljob_trainer.rollout.dispatcher import Dispatcher
@@ -25,17 +25,17 @@ from rljob_trainer.rollout.groups import batch_stats, make_group, trained_sample
 from rljob_trainer.rollout.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.rollout.source import RolloutSource, RolloutState
-from rljob_trainer.rollout.validation import row_stats
 from rljob_trainer.types import Completion, Prompt, Row, Score, Trajectory, Turn
 from tests.api.refusals import job
 
-FAILED = RewardError("the judge is away")
+FAILED = Outage("the judge is away")
 
 
 def trajectory(prompt_index, reward, length=2, version=0, truncated=False, worker="a"):
     """A reward of None is one that failed."""
     turn = Turn([prompt_index], Completion([7] * length, [-0.1] * length, truncated), version, worker)
-    return Trajectory([turn], Score(reward, error=FAILED if reward is None else None))
+    score = Score(None, error=FAILED, failed={"judge"}) if reward is None else Score(reward, worked={"judge"})
+    return Trajectory([turn], score)
 
 
 def group(prompt_index, rewards, lengths=None, version=0, config=None, worker="a"):
@@ -161,7 +161,7 @@ def test_each_rank_is_sent_its_own_samples_and_the_totals_of_all():
     assert [shard.total_samples for shard in shards] == [8, 8]
 
 
-def test_a_failed_sample_is_no_part_of_the_loss_or_of_its_groups_baseline():
+def test_a_sample_that_an_outage_cost_is_no_part_of_the_loss_or_of_its_groups_baseline():
     rewards = {0: [None, 1, 3], 1: [None] * 3}
     settings = {"promptsPerStep": 2, "generationsPerPrompt": 3, "advantage": {"normalize": False, "leaveOneOut": False}}
     shards, stats = asyncio.run(one_step(rewards.get, **settings))
@@ -169,13 +169,6 @@ def test_a_failed_sample_is_no_part_of_the_loss_or_of_its_groups_baseline():
     assert [shard.total_tokens for shard in shards] == [4, 4]
     assert stats.summary()["reward_mean"] == 2
     assert stats.summary()["error_rate"] == 4 / 6
-
-
-def test_a_failed_sample_counts_in_no_validation_metric_of_rewards():
-    right = Trajectory(trajectory(0, 1).turns, Score(1, correct=True))
-    metrics = row_stats([right, trajectory(0, None)], verifiable=True).summary()
-    assert metrics["accuracy"] == metrics["reward"] == 1
-    assert metrics["error_rate"] == 0.5
 
 
 def failing_step(rate, seed, groups=8, steps=300):
@@ -244,7 +237,8 @@ def test_statistics_survive_a_checkpoint_and_may_be_missing_from_one():
     original = group(3, [0.1, 0.7], (1, 9))
     stored = json.loads(json.dumps(group_to_json(original)))
     restored = group_from_json(stored)
-    assert vars(restored) | {"episodes": None} == vars(original) | {"episodes": None}
+    apart = {"episodes": None, "worked": None}  # that a term worked before a restart says nothing about now
+    assert vars(restored) | apart == vars(original) | apart
     np.testing.assert_equal(*([vars(sample) for sample in each.samples] for each in (restored, original)))
     del stored["stats"]
     assert batch_stats([group_from_json(stored)], 0, Grpo()).summary()["groups"] == 1

@@ -33,12 +33,16 @@ class Answering:
         else:
             self.environment = orchestrator.create(SingleTurnEnvironment, *parts, spec.max_steps)
         self._validator = orchestrator.create(Validator, spec, data.sets, data.renderer, self.environment, self.teacher)
+        self.warnings: list[str] = []  # about the sets that have been measured
         self._context = context
 
     def measure(self, step: int, split: Split) -> Metrics:
         orchestrator = self._context.orchestrator
         self.driver.publish(step)
         with self._context.stopwatch("validate"):
-            output = self._context.pod_context.output
-            measured = orchestrator.submit(self._validator, Validator.measure, step, split, output)
-            return orchestrator.result(measured, self.driver.attend)
+            pod_context = self._context.pod_context
+            stop = self._context.world.on_leader(lambda: pod_context.job().spec.stop)
+            measured = orchestrator.submit(self._validator, Validator.measure, step, split, pod_context.output, stop)
+            metrics = orchestrator.result(measured, self.driver.attend)
+        self.warnings = orchestrator.call(self._validator, Validator.warnings)
+        return metrics

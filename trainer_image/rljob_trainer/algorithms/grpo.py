@@ -26,7 +26,7 @@ from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.network import Network, Prediction
 from rljob_trainer.model.setup import load_models
 from rljob_trainer.objectives import policy_loss
-from rljob_trainer.rollout.agreement import error_limit
+from rljob_trainer.rollout.agreement import error_limit, probe_stats
 from rljob_trainer.rollout.source import RolloutSource, RolloutState
 from rljob_trainer.runtime.context import Context
 from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample, spread
@@ -50,6 +50,7 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         self._context = context
         self._settings = settings
         self._place = RolloutState.from_json(state) if state else RolloutState()
+        self._wants_probe = False
 
         context.begin_stage("loading the model")
         longest = data.summary.longest(spec, context.renderer.max_length)
@@ -74,6 +75,7 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         version = step - 1
         self._answering.driver.publish(version)
         with self._context.stopwatch("generate"):
+            probe = self._probe(version) if self._wants_probe else None
             batch = orchestrator.submit(self._source, RolloutSource.next_batch, version, learner.packer)
             updates = orchestrator.scatter(batch, self._answering.driver.attend)
             self._answering.driver.rest()
@@ -84,12 +86,18 @@ class GrpoAlgorithm(Algorithm[Grpo]):
                 train += learner.apply(accumulate(learner, shard, loss), step, max_steps)
             performance = learner.performance(train)
         limit = error_limit(learner.network.dtype.itemsize, self._settings.temperature)
-        report = orchestrator.call(self._source, RolloutSource.finish_step, version, train, limit)
+        report = orchestrator.call(self._source, RolloutSource.finish_step, version, train, limit, probe)
+        self._wants_probe = report.wants_probe
         self._place = report.place
         performance["generating_seconds"] = report.generating_seconds
         train |= {name: entry for name, entry in report.rollout.entries.items() if name == TEACHER_KL}
         return StepRecord(
-            step, train, report.rollout, samples=report.samples, performance=performance, warnings=report.warnings
+            step,
+            train,
+            report.rollout,
+            samples=report.samples,
+            performance=performance,
+            warnings=report.warnings + self._answering.warnings,
         )
 
     def measure(self, step: int, split: Split) -> Metrics:
@@ -101,6 +109,19 @@ class GrpoAlgorithm(Algorithm[Grpo]):
             return self._context.orchestrator.submit(self._source, RolloutSource.saved_state).result(STATE_SECONDS)
         except (JobError, TimeoutError):
             return self._place.to_json()
+
+    def _probe(self, version: int) -> Stats:
+        """Compares the engine with the ranks, on tokens that it samples while both should hold weights `version`."""
+        orchestrator = self._context.orchestrator
+        learner = self.models.learner
+        driver = self._answering.driver
+        sampled = orchestrator.submit(self._source, RolloutSource.probe, driver.engine, version, learner.packer)  # type: ignore[arg-type]
+        shard = orchestrator.scatter(sampled, driver.attend)
+        if not shard.total_samples:
+            return Stats()
+        ours = learner.passes.evaluate(learner.network, shard)
+        gaps = [np.abs(own - sample.sampler_logprobs[sample.loss_mask]).tolist() for sample, own in ours.items()]
+        return probe_stats([gap for of_rank in self._context.world.gather(gaps) for own in of_rank for gap in own])
 
 
 def with_fixed_logprobs(

@@ -50,6 +50,7 @@ class Dispatcher:
         self._spares: list[_Rollout] = []
         self._version = -1
         self._dropped = 0
+        self._working: set[str] = set()  # the terms that have scored a reply which no earlier step took
         self._drops_per_group = 0.0  # a running mean over recent steps
         self._failure: BaseException | None = None
         self._changed = asyncio.Event()
@@ -70,6 +71,7 @@ class Dispatcher:
         selection = Selection(groups, self._dropped, len(self._ready))
         self._drops_per_group = (self._drops_per_group + self._dropped / size) / 2
         self._dropped = 0
+        self._working = {name for group in self._ready for name in group.worked}
         self._advance()
         return selection
 
@@ -117,6 +119,8 @@ class Dispatcher:
 
     def _advance(self) -> None:
         while not self._failure and (finished := self._finished()):
+            self._working.update(*(rollout.task.result().worked for rollout in finished))
+            self._ready = [group.given(self._working) for group in self._ready]
             for rollout in finished:
                 self._running.remove(rollout)
                 self._accept(rollout)
@@ -130,7 +134,7 @@ class Dispatcher:
         return done if self._config.max_staleness or len(done) == len(self._running) else []
 
     def _accept(self, rollout: _Rollout) -> None:
-        group = rollout.task.result()
+        group = rollout.task.result().given(self._working)
         if group.zero_variance and not group.error and self._drops_left():
             self._dropped += 1
             self._fill_slot(oldest=rollout.version)

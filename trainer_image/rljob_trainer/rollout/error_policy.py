@@ -1,4 +1,4 @@
-"""Deciding when so many rollouts fail that an attempt should end."""
+"""Deciding when outages cost so many rollouts that an attempt should end."""
 
 import logging
 import math
@@ -49,7 +49,9 @@ class ErrorMonitor:
     def check_and_warn(self, tally: Tally, error: JobError | None, *, trained: bool) -> None:
         self.check(tally, error, trained=trained)
         if error:
-            log.warning("%.1f%% of samples are left out. One of them: %s", 100 * tally.failed / tally.groups, error)
+            log.warning(
+                "%.1f%% of samples could not be scored. One of them: %s", 100 * tally.failed / tally.groups, error
+            )
 
     def _excess(self) -> Tally | None:
         """The groups whose rate is too high, if there are any."""

@@ -7,10 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from rljob_api import Grpo, Loss
-from rljob_api.errors import JobError
 from rljob_trainer.metrics.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
-from rljob_trainer.rewards.errors import Unscored
 from rljob_trainer.rollout.advantages import advantages, baselines
+from rljob_trainer.rollout.blame import failure_of, is_replys_own, working_terms
 from rljob_trainer.rollout.packing import Packer
 from rljob_trainer.types import Group, Shard, TrainingSample, Trajectory
 
@@ -28,31 +27,69 @@ def length_penalty(trajectory: Trajectory, config: Grpo) -> float:
     return config.overlong.penalty * max(0, tokens - (config.max_new_tokens - buffer)) / buffer if buffer else 0.0
 
 
-def make_group(prompt_index: int, trajectories: list[Trajectory], config: Grpo, started_on: int = 0) -> Group:
-    """A trajectory whose score failed is no sample, and no part of the baseline.
+def make_group(
+    prompt_index: int, trajectories: list[Trajectory], config: Grpo, started_on: int = 0, failure_reward: float = 0
+) -> Group:
+    """A trajectory that an outage left without a score is no sample, and no part of the baseline.
 
+    One whose own reply caused the failure gets `failure_reward`, or the lowest reward of the group if that is lower.
     `started_on` is the version that the group counts as if nothing at all was sampled.
     """
-    scored = [trajectory for trajectory in trajectories if not trajectory.score.error]
-    rewards = [(episode.score.reward or 0) - length_penalty(episode, config) for episode in scored]
+    scores = [trajectory.score for trajectory in trajectories]
+    worked = working_terms(scores)
+    version = min((turn.version for trajectory in trajectories for turn in trajectory.turns), default=started_on)
+
+    def given(elsewhere: frozenset[str]) -> Group:
+        blamed = [is_replys_own(each.score, bool(each.turns), worked, elsewhere) for each in trajectories]
+        return replace(_group(prompt_index, version, trajectories, blamed, config, failure_reward), worked=worked)
+
+    group = given(frozenset())
+    if doubted := frozenset(name for score in scores for name in score.failed) - worked:
+        return replace(group, in_doubt=(doubted, given(doubted)))
+    return group
+
+
+def _group(
+    prompt_index: int,
+    version: int,
+    trajectories: list[Trajectory],
+    blamed: list[bool],
+    config: Grpo,
+    failure_reward: float,
+) -> Group:
+    """`blamed` says of each trajectory whether it has a failure that its own reply caused."""
+    kept = [each for each, is_blamed in zip(trajectories, blamed, strict=True) if is_blamed or not each.score.error]
+    lost = [each.score for each, is_blamed in zip(trajectories, blamed, strict=True) if not is_blamed]
+    earned = [_earned(trajectory, config) for trajectory in kept]
+    lowest = min([failure_reward, *(reward for reward in earned if reward is not None)])
+    rewards = [lowest if reward is None else reward for reward in earned]
     advantage_of = advantages(np.array(rewards, np.float64), config.advantage).tolist()
-    stats = _generation_stats(trajectories) + _reward_stats(scored, rewards, advantage_of, config)
+    error_texts = {
+        "reply_error_rate": [str(each.score.error) for each in kept if each.score.error],
+        "retry_rate": [str(each.score.first_error) for each in trajectories if each.score.first_error],
+    }
+    rates = {name: Mean(len(texts), len(trajectories)) for name, texts in error_texts.items()}
+    error_texts["tool_error_rate"] = [
+        text for each in kept if each.transcript for text in each.transcript.tool_error_texts
+    ]
+    stats = _generation_stats(trajectories) + _reward_stats(kept, rewards, advantage_of, config)
     return Group(
         prompt_index=prompt_index,
-        version=min((turn.version for trajectory in trajectories for turn in trajectory.turns), default=started_on),
-        episodes=list(map(Trajectory.to_samples, scored, advantage_of)),
+        version=version,
+        episodes=list(map(Trajectory.to_samples, kept, advantage_of)),
         rewards=rewards,
-        truncated=[trajectory.truncated for trajectory in scored],
-        stats=stats + _episode_stats(scored),
-        error=next(filter(None, map(failure_of, trajectories)), None),
-        transcripts=[episode.transcript.to_line() for episode in scored if episode.transcript],
+        truncated=[trajectory.truncated for trajectory in kept],
+        stats=stats + _episode_stats(kept) | rates,
+        error=next(filter(None, map(failure_of, lost)), None),
+        transcripts=[episode.transcript.to_line() for episode in kept if episode.transcript],
+        error_texts={name: texts for name, texts in error_texts.items() if texts},
     )
 
 
-def failure_of(trajectory: Trajectory) -> JobError | None:
-    """One that every term declines to score is left out too, but nothing has failed."""
-    error = trajectory.score.error
-    return None if isinstance(error, Unscored) else error
+def _earned(trajectory: Trajectory, config: Grpo) -> float | None:
+    """The reward after shaping, or None for a trajectory that is to get the reward of a failure."""
+    score = trajectory.score
+    return None if score.reward is None or score.gave_up else score.reward - length_penalty(trajectory, config)
 
 
 def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]) -> Stats:
@@ -154,7 +191,7 @@ def _reward_stats(scored: list[Trajectory], rewards: list[float], advantage_of: 
         "baseline": Histogram.of(baselines(np.array(rewards, np.float64), config.advantage).tolist(), REWARD_BOUNDS),
         "advantage": Histogram.of(advantage_of, ADVANTAGE_BOUNDS),
     }
-    for name in scored[0].score.terms:
-        values = (trajectory.score.terms[name] for trajectory in scored)
+    for name in dict.fromkeys(name for trajectory in scored for name in trajectory.score.terms):
+        values = (trajectory.score.terms.get(name) for trajectory in scored)
         entries[f"reward_by_name/{name}"] = Mean.of(value for value in values if value is not None)
     return Stats(entries)

@@ -2,21 +2,23 @@
 
 import asyncio
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from rljob_api import Grpo, Spec
 from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.environments.base import Environment, sampling_of
+from rljob_trainer.generation.engine import Engine
 from rljob_trainer.generation.teacher import Teacher
 from rljob_trainer.metrics.stats import Stats, Total
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rollout.agreement import AgreementMonitor
+from rljob_trainer.rollout.agreement import STEPS_BETWEEN_PROBES, AgreementMonitor, is_far_off, probe_requests
 from rljob_trainer.rollout.buffer import BufferState
 from rljob_trainer.rollout.dispatcher import Dispatcher, Selection
 from rljob_trainer.rollout.distillation import taught
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
+from rljob_trainer.rollout.error_rates import RateMonitor
 from rljob_trainer.rollout.groups import (
     batch_stats,
     dataset_stats,
@@ -27,7 +29,7 @@ from rljob_trainer.rollout.groups import (
 )
 from rljob_trainer.rollout.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.types import Group, Prompt, Shard
+from rljob_trainer.types import Group, Prompt, Shard, TrainingSample
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class StepReport:
     warnings: list[str]
     place: RolloutState  # without its groups: enough to resume from, should the orchestrator be lost
     generating_seconds: float  # since the step before
+    wants_probe: bool  # the next step is to check that the engine has its weights
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,11 @@ class RolloutSource:
         self._state = state  # as of the last finished step
         self._dispatcher = Dispatcher(grpo, self._roll_out, state.buffer)
         self._errors = ErrorMonitor(spec.error_policy.max_rate)
+        self._rates = RateMonitor()
         self._selection = Selection([], 0, 0)
         self._packing: _Packing | None = None
         self._looking_ahead: asyncio.Task[None] | None = None
+        self._probed_at = -math.inf  # the version of the last probe
         self._signal_warning: str | None = None
         self._hopeless: JobError | None = None
 
@@ -113,8 +118,24 @@ class RolloutSource:
             self._looking_ahead = asyncio.create_task(self._pack_ahead(version + 1, packer))
         return shards
 
-    async def finish_step(self, version: int, train: Stats, error_limit: float) -> StepReport:
-        """`error_limit` is the most token_mult_prob_error that rounding explains."""
+    async def probe(self, engine: Engine, version: int, packer: Packer) -> list[Shard]:
+        """For each rank, its shard of a few fresh completions. The engine must have been given weights `version`."""
+        self._probed_at = version
+        requests = probe_requests(self._selection.groups, self._grpo)
+        responses = await asyncio.gather(*map(engine.generate, requests))
+        return packer.pack(
+            [
+                [TrainingSample.of_completion(request.prompt, completion.ids, completion.logprobs, 0)]
+                for request, response in zip(requests, responses, strict=True)
+                if response.version == version
+                for completion in response.completions
+            ]
+        )
+
+    async def finish_step(
+        self, version: int, train: Stats, error_limit: float, probe: Stats | None = None
+    ) -> StepReport:
+        """`error_limit` is the most token_mult_prob_error that rounding explains. A step may have had a `probe`."""
         selection = self._selection
         rollout = batch_stats(selection.groups, version, self._grpo) | {
             "groups_dropped": Total(selection.dropped),
@@ -124,13 +145,16 @@ class RolloutSource:
         rollout += dataset_stats(selection.groups, datasets, self._spec.data.training)
         learnable = any(sample.advantages.any() for sample in trained_samples(selection.groups, self._grpo))
         signal = self._state.signal.after(learnable)
-        agreement = self._state.agreement
-        if not self._grpo.max_staleness:
-            agreement = agreement.after(train, error_limit)
+        is_suspect = self._grpo.max_staleness > 0 and is_far_off(train, error_limit)
+        on_equal_weights = (probe or Stats()) if is_suspect else train
+        agreement = self._state.agreement.after(on_equal_weights, error_limit)
+        is_probe_due = agreement.high_steps > 0 or version + 1 >= self._probed_at + STEPS_BETWEEN_PROBES
         self._state = RolloutState(self._dispatcher.state(), signal, agreement)
         place = RolloutState(self._state.buffer.without_groups(), signal, agreement)
-        warnings = self._warnings(train + rollout, error_limit)
-        return StepReport(rollout, self._samples(), warnings, place, self._dispatcher.generating_seconds())
+        warnings = self._warnings(on_equal_weights + rollout, error_limit)
+        warnings += self._rates.after_step(rollout.summary(), selection.groups)
+        seconds = self._dispatcher.generating_seconds()
+        return StepReport(rollout, self._samples(), warnings, place, seconds, is_suspect and is_probe_due)
 
     async def saved_state(self) -> Json:
         return self._state.to_json()
@@ -144,10 +168,16 @@ class RolloutSource:
             self._spec, grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index)
         )
         trajectories = await self._environment.run_group(self._prompt(prompt_index), sampling, version)
-        group = make_group(prompt_index, trajectories, grpo, version)
-        if self._teacher and grpo.teacher:
-            return taught(group, await self._teacher.logprobs(group.samples), grpo.teacher.weight)
-        return group
+        return await self._taught(make_group(prompt_index, trajectories, grpo, version, self._spec.error_policy.reward))
+
+    async def _taught(self, group: Group) -> Group:
+        """Adds the teacher's advantages, if the job has a teacher."""
+        if not self._teacher or not self._grpo.teacher:
+            return group
+        if group.in_doubt:
+            terms, if_they_work = group.in_doubt
+            group = replace(group, in_doubt=(terms, await self._taught(if_they_work)))
+        return taught(group, await self._teacher.logprobs(group.samples), self._grpo.teacher.weight)
 
     def _prompt(self, prompt_index: int) -> Prompt:
         return self._data.prompt(*self._data.training_row(prompt_index))

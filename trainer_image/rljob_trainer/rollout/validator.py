@@ -1,30 +1,39 @@
 """Validations that generate answers, in the orchestrator."""
 
 import asyncio
+import json
+import logging
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from pathlib import Path
 
 from rljob_api import Spec
 from rljob_api.base import Json
-from rljob_api.confidence import STDERR
+from rljob_api.confidence import ROWS, STDERR
+from rljob_api.errors import JobError
 from rljob_api.inputs import Split
 from rljob_api.status import Metrics
+from rljob_api.training import TEACHER_KL, Stop
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.environments.base import Environment, sampling_of
 from rljob_trainer.generation.teacher import Teacher
 from rljob_trainer.metrics.row_means import RowMeans
-from rljob_trainer.metrics.stats import Stats
+from rljob_trainer.metrics.stats import Mean
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rollout.blame import failure_of, is_replys_own, working_terms
 from rljob_trainer.rollout.distillation import divergence
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
-from rljob_trainer.rollout.groups import failure_of
-from rljob_trainer.rollout.validation import answer_line, row_stats
+from rljob_trainer.rollout.error_rates import commonest
+from rljob_trainer.rollout.validation import Answer, AnsweredRow, Grading, answer_line
 from rljob_trainer.runs.answers import TEST_ANSWERS, answers_name, writing_answers
 from rljob_trainer.types import Prompt, Trajectory
 
+log = logging.getLogger(__name__)
 ROWS_AT_ONCE = 2048
+Keep = Callable[[Json], object]  # adds a line to the file of answers
 
 
 @dataclass(frozen=True)
@@ -36,11 +45,23 @@ class Validator:
     renderer: Renderer
     environment: Environment
     teacher: Teacher | None
+    _warnings: dict[str, str] = field(default_factory=dict)  # by the title of a set
 
-    async def measure(self, version: int, split: Split, run: Path) -> Metrics:
-        """Each set of the split. The answers are kept in the folder `run`."""
+    async def measure(self, version: int, split: Split, run: Path, stop: Stop | None) -> Metrics:
+        """Each set of the split. The answers are kept in the folder `run`. `stop` is the rule with any edits."""
+        spec = self.spec.replace(stop=stop)
+        metrics = {}
         with writing_answers(run, TEST_ANSWERS if split == "test" else answers_name(version)) as keep:
-            return {name: await self._measure(dataset, version, keep) for name, dataset in self.data.of(split).items()}
+            for name, dataset in self.data.of(split).items():
+                rows, grading = await self._answer_set(spec, dataset, version, keep)
+                self._check_failures(f"{split} set {name}", rows, version)
+                metrics[name] = _metrics(rows, grading)
+                self._note_copies(f"{split} set {name}", dataset.distinct_rows, int(metrics[name][ROWS]))
+        return metrics
+
+    async def warnings(self) -> list[str]:
+        """What the measurements so far have shown about the sets."""
+        return list(self._warnings.values())
 
     @property
     def _training_temperature(self) -> float:
@@ -55,46 +76,103 @@ class Validator:
         is_greedy = settings.samples_per_prompt == 1 and (self.spec.rewards or self.spec.has_environment_term)
         return 0 if is_greedy else self._training_temperature
 
-    async def _measure(self, dataset: Dataset, version: int, keep: Callable[[Json], object]) -> dict[str, float]:
-        """`error_rate` is among the metrics only if some sample was left out."""
-        means = RowMeans()
-        failed = 0.0
-        error = None
-        for start in range(0, len(dataset), ROWS_AT_ONCE):
-            rows = range(start, min(start + ROWS_AT_ONCE, len(dataset)))
-            prompts = {row: self.data.prompt(dataset, row) for row in rows}
-            answers = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
-            for row, (trajectories, own_stats) in zip(rows, answers, strict=True):
-                means.add(own_stats)
-                failures = list(filter(None, map(failure_of, trajectories)))
-                failed += len(failures) / len(trajectories)
-                error = next(iter(failures), error)
-                for trajectory in trajectories:
-                    keep(answer_line(prompts[row], row, trajectory, self.renderer))
-        monitor = ErrorMonitor(self.spec.error_policy.max_rate)
-        monitor.check_and_warn(Tally(len(dataset), failed), error, trained=version > 0)
-        metrics = means.summary()
-        left_out = () if metrics["error_rate"] else ("error_rate", "error_rate" + STDERR)
-        return {metric: value for metric, value in metrics.items() if metric not in left_out}
+    async def _answer_set(
+        self, spec: Spec, dataset: Dataset, version: int, keep: Keep
+    ) -> tuple[list[AnsweredRow], Grading]:
+        """The lines wait in a temporary file, since the reward of a failed answer depends on the whole set."""
+        answered = []
+        joined: dict[bytes, bytes] = {}
+        with tempfile.TemporaryFile("w+") as lines:
+            for start in range(0, len(dataset), ROWS_AT_ONCE):
+                rows = range(start, min(start + ROWS_AT_ONCE, len(dataset)))
+                prompts = {row: self.data.prompt(dataset, row) for row in rows}
+                results = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
+                for row, (trajectories, teacher_kl) in zip(rows, results, strict=True):
+                    unit = dataset.unit(row)
+                    if spec.environment:
+                        unit = joined.setdefault(unit, _first_prompt(trajectories) or unit)
+                    answered.append(AnsweredRow(unit, list(map(Answer.of, trajectories)), teacher_kl))
+                    for trajectory in trajectories:
+                        print(
+                            json.dumps(answer_line(prompts[row], row, trajectory, self.renderer), default=str),
+                            file=lines,
+                        )
+            grading = Grading(spec, dataset.name, answered)
+            lines.seek(0)
+            for line, answer in zip(lines, (answer for row in answered for answer in row.answers), strict=True):
+                keep(json.loads(line) | {"reward": grading.reward(answer), "correct": grading.correct(answer)})
+        return answered, grading
 
-    async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Stats]:
-        """A divergence is estimated from samples as they are drawn in training, so it may take one more."""
+    def _check_failures(self, title: str, rows: list[AnsweredRow], version: int) -> None:
+        """Every failure is wrong, but only outages count against errorPolicy.maxRate."""
+        in_set = working_terms(answer.score for row in rows for answer in row.answers)
+        own: list[str] = []
+        outages: list[JobError] = []
+        for row in rows:
+            in_group = working_terms(answer.score for answer in row.answers)
+            for answer in row.answers:
+                if is_replys_own(answer.score, answer.tokens > 0, in_group, in_set):
+                    own.append(str(answer.score.error))
+                elif error := failure_of(answer.score):
+                    outages.append(error)
+        if own:
+            log.warning(
+                "%s: %d answers count as wrong, since your code fails on them. The commonest error: %s",
+                title,
+                len(own),
+                commonest(own),
+            )
+        tally = Tally(len(rows), len(outages) / self.spec.validation.samples_per_prompt)
+        monitor = ErrorMonitor(self.spec.error_policy.max_rate)
+        monitor.check_and_warn(tally, outages[-1] if outages else None, trained=version > 0)
+
+    def _note_copies(self, title: str, distinct_rows: int, units: int) -> None:
+        if units < distinct_rows and title not in self._warnings:
+            self._warnings[title] = (
+                f"{title}: its {distinct_rows} rows are copies in part, since the environment writes only {units}"
+                f" different first prompts for them. Equal rows count once, so its metrics are over {units} rows."
+            )
+            log.warning(self._warnings[title])
+
+    async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Mean | None]:
+        """The row's trajectories and, if there is a teacher, the divergence from it.
+
+        A divergence is estimated from samples as they are drawn in training, so it may take one more.
+        """
         count = self.spec.validation.samples_per_prompt
-        trajectories = await self._sample(prompt, row, version, count, self._temperature)
-        stats = row_stats(trajectories, verifiable=bool(self.spec.deciding(prompt.dataset)))
-        if self.teacher:
-            drawn = trajectories
-            if self._temperature != self._training_temperature:
-                drawn = await self._sample(prompt, row, version, 1, self._training_temperature)
-            samples = [sample for trajectory in drawn for sample in trajectory.to_samples(0)]
-            stats += divergence(samples, await self.teacher.logprobs(samples))
-        return trajectories, stats
+        trajectories = drawn = await self._sample(prompt, row, version, count, self._temperature)
+        if not self.teacher:
+            return trajectories, None
+        if self._temperature != self._training_temperature:
+            drawn = await self._sample(prompt, row, version, 1, self._training_temperature)
+        if any(Answer.of(trajectory).is_cut_short for trajectory in drawn):
+            return trajectories, Mean(0, 0)
+        samples = [sample for trajectory in drawn for sample in trajectory.to_samples(0)]
+        teacher_kl = divergence(samples, await self.teacher.logprobs(samples)).entries[TEACHER_KL]
+        assert isinstance(teacher_kl, Mean)
+        return trajectories, teacher_kl
 
     async def _sample(self, prompt: Prompt, row: int, version: int, count: int, temperature: float) -> list[Trajectory]:
         sampling = sampling_of(
             self.spec, count, self.spec.validation_new_tokens, temperature, f"{prompt.dataset}/{row}"
         )
-        trajectories = await self.environment.run_group(prompt, sampling, version)
+        trajectories = await self.environment.run_group(prompt, replace(sampling, is_measured=True), version)
         versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
         assert versions <= {version}, "validation must measure the weights that get saved"
         return trajectories
+
+
+def _first_prompt(trajectories: list[Trajectory]) -> bytes | None:
+    """A digest of the first prompt of a row's episodes, unless they all failed before it."""
+    ids = next((trajectory.turns[0].prompt_ids for trajectory in trajectories if trajectory.turns), None)
+    return None if ids is None else blake2b(repr(ids).encode(), digest_size=16).digest()
+
+
+def _metrics(rows: list[AnsweredRow], grading: Grading) -> dict[str, float]:
+    """`error_rate` is among the metrics only if some answer has no score."""
+    means = RowMeans()
+    for place, row in enumerate(rows):
+        means.add(grading.row_stats(row), row.unit, place)
+    metrics = means.summary()
+    left_out = () if metrics["error_rate"] else ("error_rate", "error_rate" + STDERR)
+    return {metric: value for metric, value in metrics.items() if metric not in left_out}

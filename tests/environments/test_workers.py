@@ -132,7 +132,9 @@ def test_code_that_never_returns_fails_alone_and_its_process_is_ended(stage, sta
 def test_a_row_that_holds_the_gil_costs_only_itself(stage, start_pods, pods, retries):
     start_pods(pods)
     kinds = rows("fine", "compute", *["fine"] * 6)
-    episodes = stage.play(GAME, GYM | {"timeoutSeconds": 3}, ["Hi"], kinds, errorPolicy={"retries": retries})
+    stage.is_measured = True
+    repeatable = GAME.replace('return f"{os.getpid()}"', "return what")
+    episodes = stage.play(repeatable, GYM | {"timeoutSeconds": 3}, ["Hi"], kinds, errorPolicy={"retries": retries})
     assert [episode.score.reward for episode in episodes] == [1, None, *[1] * 6]
     assert len(stage.engine.requests) == 8
 

@@ -111,6 +111,7 @@ def test_rows_of_an_environment_count_once_if_their_first_prompts_are_equal(runn
         "validation": [{"name": "v", "seeds": {"first": 1000, "count": 40}}],
     }
     settings = {"environment": {"gym": "mine:Game", "configMap": "code"}, "grpo": {"promptsPerStep": 2}}
+    settings["stop"] = {"metric": "accuracy", "threshold": 0.6, "confidence": 0.8}
     run = runner(policy_job(model, data=data, rewards=None, maxSteps=1, **settings), code_map(GAME))
     assert run.result["validation"]["v"].items() >= {"accuracy": 0.5, "rows": 2}.items()
     assert len(run.answers(0)) == 40

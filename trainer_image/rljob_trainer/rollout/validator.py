@@ -60,8 +60,8 @@ class Validator:
         return metrics
 
     async def warnings(self) -> list[str]:
-        """What the measurements so far have shown about the sets."""
-        return list(self._warnings.values())
+        """The sets with copies, which the log has named. They stay in the status only where they can prevent a stop."""
+        return list(self._warnings.values()) if self.spec.stop and self.spec.stop.confidence else []
 
     @property
     def _training_temperature(self) -> float:

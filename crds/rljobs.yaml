@@ -2074,9 +2074,26 @@ spec:
                 - reason
                 - message
                 type: object
+              delivery:
+                description: The newest Job that was made to export the model.
+                properties:
+                  number:
+                    description: The number at the end of the Job's name.
+                    type: integer
+                  settings:
+                    description: A digest of the export and of trainer.template, as they were when the Job was made.
+                    type: string
+                  isRepeat:
+                    default: false
+                    description: The Job before this one had the same settings, but its pod reported another place.
+                    type: boolean
+                required:
+                - number
+                - settings
+                type: object
               exportedTo:
                 type: string
-                description: Where the model has been delivered.
+                description: Where the model has been delivered, as the export's pod has reported it.
               startTime:
                 type: string
                 description: When the job started or was last resumed.
@@ -2128,6 +2145,16 @@ spec:
                     type: number
                 required:
                 - time
+                type: object
+              knownBudget:
+                description: The budget as the operator last saw it. The operator tells from this that the budget has been raised.
+                properties:
+                  gpuHours:
+                    type: number
+                    description: The value of budget.gpuHours. It is unset once the budget has been removed.
+                  raisedTime:
+                    type: string
+                    description: When the budget was last raised or removed. It is set while the trainer may still go by the lower budget.
                 type: object
               generationReplicas:
                 type: integer

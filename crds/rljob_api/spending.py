@@ -19,6 +19,15 @@ class Budget(Model):
         return self.gpu_hours * SECONDS_AN_HOUR
 
 
+class KnownBudget(Observation):
+    """The budget as the operator last saw it. The operator tells from this that the budget has been raised."""
+
+    gpu_hours: float | None = None
+    """The value of budget.gpuHours. It is unset once the budget has been removed."""
+    raised_time: str | None = None
+    """When the budget was last raised or removed. It is set while the trainer may still go by the lower budget."""
+
+
 class Allowance(Observation):
     """What a trainer is told of its budget: the time by which it must have saved and ended."""
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from rljob_api.base import Json, Observation
 from rljob_api.confidence import STDERR
-from rljob_api.spending import Activity, GpuAccount, Scaling
+from rljob_api.spending import Activity, GpuAccount, KnownBudget, Scaling
 
 Metrics = dict[str, dict[str, float]]
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Complete", "Failed"]
@@ -175,6 +175,17 @@ class Ending(Observation):
     """The cause, in a sentence."""
 
 
+class Delivery(Observation):
+    """The newest Job that was made to export the model."""
+
+    number: int
+    """The number at the end of the Job's name."""
+    settings: str
+    """A digest of the export and of trainer.template, as they were when the Job was made."""
+    is_repeat: bool = False
+    """The Job before this one had the same settings, but its pod reported another place."""
+
+
 class Lifecycle(Observation):
     """What the status of each of our kinds has."""
 
@@ -230,8 +241,9 @@ class Status(Lifecycle, Progress):
     policy_runs: dict[str, Location] | None = None
     """The run folders of model.fromJob and of the teacher's fromJob."""
     ending: Ending | None = None
+    delivery: Delivery | None = None
     exported_to: str | None = None
-    """Where the model has been delivered."""
+    """Where the model has been delivered, as the export's pod has reported it."""
     start_time: str | None = None
     """When the job started or was last resumed."""
     suspended_at_step: int | None = None
@@ -243,6 +255,7 @@ class Status(Lifecycle, Progress):
     idle_share: float | None = None
     """The share of gpuSeconds in which a pod was starting, ending, or waiting for the others."""
     gpu_account: GpuAccount | None = None
+    known_budget: KnownBudget | None = None
     generation_replicas: int | None = None
     """The vLLM pods that exist, for the scale subresource."""
     autoscale: Scaling | None = None

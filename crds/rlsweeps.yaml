@@ -69,7 +69,7 @@ spec:
             description: What to try, and how much to spend on it.
             properties:
               template:
-                description: The spec of an RLJob. Its export is for the winner alone.
+                description: The spec of an RLJob. Its export is for the winner alone, and is the only field of it that may be edited.
                 properties:
                   model:
                     description: The pretrained model to start from.
@@ -1805,12 +1805,62 @@ spec:
               rule: '!has(self.template.budget)'
             - message: halving.firstStep must be below template.maxSteps, or no trial would ever be dropped
               rule: '!has(self.halving) || !has(self.halving.firstStep) || self.halving.firstStep < self.template.maxSteps'
-            - rule: has(self.template) == has(oldSelf.template) && (!has(self.template) || self.template == oldSelf.template)
-              message: 'template cannot be edited: only parallelism, budget, suspend can'
+            - message: template cannot be edited, except for its export, and this edit changes model
+              rule: has(self.template.model) == has(oldSelf.template.model) && (!has(self.template.model) || self.template.model == oldSelf.template.model)
+            - message: template cannot be edited, except for its export, and this edit changes data
+              rule: has(self.template.data) == has(oldSelf.template.data) && (!has(self.template.data) || self.template.data == oldSelf.template.data)
+            - message: template cannot be edited, except for its export, and this edit changes grpo
+              rule: has(self.template.grpo) == has(oldSelf.template.grpo) && (!has(self.template.grpo) || self.template.grpo == oldSelf.template.grpo)
+            - message: template cannot be edited, except for its export, and this edit changes rewardModel
+              rule: has(self.template.rewardModel) == has(oldSelf.template.rewardModel) && (!has(self.template.rewardModel) || self.template.rewardModel == oldSelf.template.rewardModel)
+            - message: template cannot be edited, except for its export, and this edit changes sft
+              rule: has(self.template.sft) == has(oldSelf.template.sft) && (!has(self.template.sft) || self.template.sft == oldSelf.template.sft)
+            - message: template cannot be edited, except for its export, and this edit changes dpo
+              rule: has(self.template.dpo) == has(oldSelf.template.dpo) && (!has(self.template.dpo) || self.template.dpo == oldSelf.template.dpo)
+            - message: template cannot be edited, except for its export, and this edit changes rewards
+              rule: has(self.template.rewards) == has(oldSelf.template.rewards) && (!has(self.template.rewards) || self.template.rewards == oldSelf.template.rewards)
+            - message: template cannot be edited, except for its export, and this edit changes environment
+              rule: has(self.template.environment) == has(oldSelf.template.environment) && (!has(self.template.environment) || self.template.environment == oldSelf.template.environment)
+            - message: template cannot be edited, except for its export, and this edit changes errorPolicy
+              rule: has(self.template.errorPolicy) == has(oldSelf.template.errorPolicy) && (!has(self.template.errorPolicy) || self.template.errorPolicy == oldSelf.template.errorPolicy)
+            - message: template cannot be edited, except for its export, and this edit changes optimizer
+              rule: has(self.template.optimizer) == has(oldSelf.template.optimizer) && (!has(self.template.optimizer) || self.template.optimizer == oldSelf.template.optimizer)
+            - message: template cannot be edited, except for its export, and this edit changes validation
+              rule: has(self.template.validation) == has(oldSelf.template.validation) && (!has(self.template.validation) || self.template.validation == oldSelf.template.validation)
+            - message: template cannot be edited, except for its export, and this edit changes stop
+              rule: has(self.template.stop) == has(oldSelf.template.stop) && (!has(self.template.stop) || self.template.stop == oldSelf.template.stop)
+            - message: template cannot be edited, except for its export, and this edit changes budget
+              rule: has(self.template.budget) == has(oldSelf.template.budget) && (!has(self.template.budget) || self.template.budget == oldSelf.template.budget)
+            - message: template cannot be edited, except for its export, and this edit changes checkpoint
+              rule: has(self.template.checkpoint) == has(oldSelf.template.checkpoint) && (!has(self.template.checkpoint) || self.template.checkpoint == oldSelf.template.checkpoint)
+            - message: template cannot be edited, except for its export, and this edit changes resumeFrom
+              rule: has(self.template.resumeFrom) == has(oldSelf.template.resumeFrom) && (!has(self.template.resumeFrom) || self.template.resumeFrom == oldSelf.template.resumeFrom)
+            - message: template cannot be edited, except for its export, and this edit changes logging
+              rule: has(self.template.logging) == has(oldSelf.template.logging) && (!has(self.template.logging) || self.template.logging == oldSelf.template.logging)
+            - message: template cannot be edited, except for its export, and this edit changes maxSteps
+              rule: has(self.template.maxSteps) == has(oldSelf.template.maxSteps) && (!has(self.template.maxSteps) || self.template.maxSteps == oldSelf.template.maxSteps)
+            - message: template cannot be edited, except for its export, and this edit changes seed
+              rule: has(self.template.seed) == has(oldSelf.template.seed) && (!has(self.template.seed) || self.template.seed == oldSelf.template.seed)
+            - message: template cannot be edited, except for its export, and this edit changes trainer
+              rule: has(self.template.trainer) == has(oldSelf.template.trainer) && (!has(self.template.trainer) || self.template.trainer == oldSelf.template.trainer)
+            - message: template cannot be edited, except for its export, and this edit changes generation
+              rule: has(self.template.generation) == has(oldSelf.template.generation) && (!has(self.template.generation) || self.template.generation == oldSelf.template.generation)
+            - message: template cannot be edited, except for its export, and this edit changes storage
+              rule: has(self.template.storage) == has(oldSelf.template.storage) && (!has(self.template.storage) || self.template.storage == oldSelf.template.storage)
+            - message: template cannot be edited, except for its export, and this edit changes suspend
+              rule: has(self.template.suspend) == has(oldSelf.template.suspend) && (!has(self.template.suspend) || self.template.suspend == oldSelf.template.suspend)
+            - message: template cannot be edited, except for its export, and this edit changes suspendAtStep
+              rule: has(self.template.suspendAtStep) == has(oldSelf.template.suspendAtStep) && (!has(self.template.suspendAtStep) || self.template.suspendAtStep == oldSelf.template.suspendAtStep)
+            - message: template cannot be edited, except for its export, and this edit changes backoffLimit
+              rule: has(self.template.backoffLimit) == has(oldSelf.template.backoffLimit) && (!has(self.template.backoffLimit) || self.template.backoffLimit == oldSelf.template.backoffLimit)
+            - message: template cannot be edited, except for its export, and this edit changes activeDeadlineSeconds
+              rule: has(self.template.activeDeadlineSeconds) == has(oldSelf.template.activeDeadlineSeconds) && (!has(self.template.activeDeadlineSeconds) || self.template.activeDeadlineSeconds == oldSelf.template.activeDeadlineSeconds)
+            - message: template cannot be edited, except for its export, and this edit changes ttlSecondsAfterFinished
+              rule: has(self.template.ttlSecondsAfterFinished) == has(oldSelf.template.ttlSecondsAfterFinished) && (!has(self.template.ttlSecondsAfterFinished) || self.template.ttlSecondsAfterFinished == oldSelf.template.ttlSecondsAfterFinished)
             - rule: has(self.maxTrials) == has(oldSelf.maxTrials) && (!has(self.maxTrials) || self.maxTrials == oldSelf.maxTrials)
-              message: 'maxTrials cannot be edited: only parallelism, budget, suspend can'
+              message: 'maxTrials cannot be edited: only parallelism, budget, suspend, template can'
             - rule: has(self.halving) == has(oldSelf.halving) && (!has(self.halving) || self.halving == oldSelf.halving)
-              message: 'halving cannot be edited: only parallelism, budget, suspend can'
+              message: 'halving cannot be edited: only parallelism, budget, suspend, template can'
           status:
             description: How the race stands.
             properties:
@@ -1948,6 +1998,9 @@ spec:
                 - reason
                 - message
                 type: object
+              exportDigest:
+                type: string
+                description: A digest of the template's export that the winner has been given. An edit of the export changes it.
               gpuSeconds:
                 type: integer
                 description: Of all trials.

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from rljob_api.base import Count, Json, Model, Observation, Rule
 from rljob_api.job import Metadata, Spec
@@ -11,11 +12,22 @@ from rljob_api.spending import Budget
 from rljob_api.status import Ending, Lifecycle
 
 SWEEP_PLURAL = "rlsweeps"
-SWEEP_EDITABLE = ("parallelism", "budget", "suspend")
+SWEEP_LABEL = "rljob.dev/sweep"  # on a trial's RLJob, with the name of its sweep
+SWEEP_EDITABLE = ("parallelism", "budget", "suspend", "template")  # of the template, only export
 MAX_TRIALS = 128
 _NAME = "^[a-z]([a-z0-9-]{0,28}[a-z0-9])?$"  # with -trial-127, it is the longest that an RLJob may have
 
 TrialState = Literal["Waiting", "Running", "Paused", "Dropped", "Ended", "Failed"]
+
+
+def _frozen_in_template(field: str) -> Rule:
+    """Only the API server knows the object from before an edit, so this rule always holds in Python."""
+    new, old = (f"{side}.template.{field}" for side in ("self", "oldSelf"))
+    return Rule(
+        f"template cannot be edited, except for its export, and this edit changes {field}",
+        f"has({new}) == has({old}) && (!has({new}) || {new} == {old})",
+        lambda _: True,
+    )
 
 
 class Halving(Model):
@@ -31,7 +43,7 @@ class SweepSpec(Model):
     """What to try, and how much to spend on it."""
 
     template: Spec
-    """The spec of an RLJob. Its export is for the winner alone."""
+    """The spec of an RLJob. Its export is for the winner alone, and is the only field of it that may be edited."""
     parameters: dict[str, Annotated[list[Any], Field(min_length=1, max_length=64)]] = Field(min_length=1, max_length=8)
     """From a field's path in the template, such as optimizer.learningRate, to the values to try."""
     parallelism: int = Field(1, ge=1, le=MAX_TRIALS)
@@ -75,6 +87,7 @@ class SweepSpec(Model):
             "!has(self.halving) || !has(self.halving.firstStep) || self.halving.firstStep < self.template.maxSteps",
             lambda self: not self.halving or (self.halving.first_step or 0) < self.template.max_steps,
         ),
+        *(_frozen_in_template(to_camel(field)) for field in Spec.model_fields if field != "export"),
     )
 
 
@@ -130,6 +143,8 @@ class SweepStatus(Lifecycle):
     best: BestTrial | None = None
     ending: Ending | None = None
     """How the race ended. It becomes the condition Complete once no trial holds a GPU, and any export is done."""
+    export_digest: str | None = None
+    """A digest of the template's export that the winner has been given. An edit of the export changes it."""
     gpu_seconds: int | None = None
     """Of all trials."""
     gpu_hours: float | None = None

@@ -14,7 +14,7 @@ from rljob_api.job import API_VERSION, Metadata, RLJob, Spec
 from rljob_api.manifest import explain, without_nulls
 from rljob_api.paths import set_path
 from rljob_api.stop_rule import goal_of
-from rljob_api.sweep import MAX_TRIALS, RLSweep, SweepSpec, Trial
+from rljob_api.sweep import MAX_TRIALS, SWEEP_LABEL, RLSweep, SweepSpec, Trial
 
 MAX_PARAMETERS_KIB = 512  # of all trials together, since the status holds them
 MAX_PATH = 200
@@ -70,7 +70,9 @@ def job_of(sweep: RLSweep, trial: Trial) -> RLJob:
     return RLJob(
         api_version=API_VERSION,
         kind="RLJob",
-        metadata=Metadata(name=trial.name, namespace=sweep.metadata.namespace),
+        metadata=Metadata(
+            name=trial.name, namespace=sweep.metadata.namespace, labels={SWEEP_LABEL: sweep.metadata.name}
+        ),
         spec=spec.replace(export=None, stop=spec.stop and spec.stop.replace(required=False)),
     )
 

@@ -62,4 +62,7 @@ def _checked(report: Report) -> Report | None:
     if not all(_CHECKPOINT.fullmatch(name) for name in checkpoints if isinstance(name, str)):
         return None
     warnings = [brief(warning) for warning in (report.warnings or [])[:MAX_WARNINGS]]
-    return report.replace(message=report.message and brief(report.message), warnings=warnings or None)
+    place = report.exported_to and redact(report.exported_to[: 2 * MAX_TEXT])  # `brief` would cut the longest uri
+    return report.replace(
+        message=report.message and brief(report.message), warnings=warnings or None, exported_to=place
+    )

@@ -112,8 +112,10 @@ def test_a_sweep_with_a_wrong_path_starts_no_trial_and_only_some_of_its_fields_c
         [],
     )
     space.kubectl("patch", "rlsweep", "tiny", "--type=merge", '-p={"spec": {"parallelism": 2, "suspend": true}}')
-    with pytest.raises(CommandFailed, match="template cannot be edited"):
-        space.kubectl("patch", "rlsweep", "tiny", "--type=merge", '-p={"spec": {"template": {"seed": 2}}}')
+    patch = ("patch", "rlsweep", "tiny", "--type=merge")
+    space.kubectl(*patch, '-p={"spec": {"template": {"export": {"uri": "out"}}}}')
+    with pytest.raises(CommandFailed, match="template cannot be edited, except for its export"):
+        space.kubectl(*patch, '-p={"spec": {"template": {"seed": 2}}}')
 
 
 @pytest.mark.long

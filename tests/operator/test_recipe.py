@@ -4,12 +4,12 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from rljob_api import Report, Status
+from rljob_api import Status
 from rljob_api.manifest import parse_job
 from rljob_api.status import Location
 from rljob_cli.clean import unused_claims
 from rljob_operator.decide import upstream
-from rljob_operator.decide.observed import Child, Claim, Exit, Pod
+from rljob_operator.decide.observed import Child, Claim, Pod
 from rljob_operator.decide.pod_parts import trainer_part
 from tests.operator import test_decide
 from tests.operator.test_decide import NOW, RANKS, SERVER, SERVERS, exited, job, kinds, reason, started, wanted
@@ -48,16 +48,6 @@ def test_the_exporter_has_the_trainers_credentials_and_not_its_gpus_or_nodes():
     spec = wanted(plan, "Job")["spec"]["template"]["spec"]
     assert (spec["serviceAccountName"], spec["containers"][0]["envFrom"]) == ("writer", container["envFrom"])
     assert not any(word in json.dumps(spec) for word in ("amd.com", "nodeSelector", "secretKeyRef"))
-
-
-def test_an_export_that_keeps_failing_fails_the_job_with_its_cause_and_one_that_is_removed_completes_it():
-    current, _ = exporting()
-    said = Exit(1, "Error", Report(reason="Error", message="no such bucket"))
-    pods = [Pod("tiny-export-1-x", "export", 1, ended=True, exit=said)]
-    failed, plan = advance(current, pods=pods, children=[replace(EXPORTER, outcome="Failed")])
-    assert (failed.status.phase, reason(plan)) == ("Failed", "ExportFailed")
-    assert "no such bucket" in failed.status.condition("Failed").message
-    assert advance(current.replace(spec=current.spec.replace(export=None)))[0].status.phase == "Complete"
 
 
 def test_a_suspended_export_goes_on_without_training_again():

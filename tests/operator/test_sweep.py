@@ -56,7 +56,8 @@ class Cluster:
         job = self.jobs[name]
         if name in self.pods and not self.pods[name].ended:
             self.pods[name] = self.played(job, self.pods[name])
-        exporter = Child("Job", f"{name}-export-{job.status.attempts}", outcome=self.export_outcome)
+        number = job.status.delivery and job.status.delivery.number
+        exporter = Child("Job", f"{name}-export-{number}", outcome=self.export_outcome)
         pods = [self.pods[name]] if name in self.pods else []
         claim = Claim(["ReadWriteOnce"], made_for=name)
         plan = decide(job, Observed(self.now, pods, [exporter] * is_under_way(job), claim), SETTINGS)
@@ -140,13 +141,6 @@ def test_a_required_threshold_fails_the_sweep_and_not_its_trials():
         [],
     )
     assert [trial.state for trial in status.trials] == ["Dropped", "Ended"]
-
-
-def test_a_failed_export_fails_the_sweep_and_keeps_its_best():
-    cluster = Cluster([0.5], {"export": {"uri": "out"}})
-    cluster.export_outcome = "Failed"
-    status = cluster.run()
-    assert (outcome(status), status.best.trial) == (("Failed", "ExportFailed"), "tiny-trial-0")
 
 
 def test_a_deleted_trial_keeps_its_cost_and_is_not_made_again():

@@ -6,6 +6,7 @@ from rljob_api import RLJob, RLSweep, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
+from rljob_api.sweep import SWEEP_LABEL
 from rljob_operator.decide import budget, names
 from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.edits import outgrows_trainer
@@ -106,7 +107,10 @@ def config(job: RLJob) -> Json:
     if outgrows_trainer(job):  # it is saving, and reads the file once more
         left_out |= {"stop": True, "budget": True, "suspend_at_step": True}
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
-    document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": {"name": job.metadata.name}, "spec": spec}
+    metadata: Json = {"name": job.metadata.name, "namespace": job.metadata.namespace}  # they name an export's owner
+    if sweep := job.metadata.labels.get(SWEEP_LABEL):
+        metadata["labels"] = {SWEEP_LABEL: sweep}
+    document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": metadata, "spec": spec}
     data = {JOB_KEY: json.dumps(document)}
     if job.spec.environment:
         data[ENVIRONMENT_KEY] = json.dumps(spec[ENVIRONMENT])

@@ -39,6 +39,12 @@ def in_phase(status: S, phase: Phase, why: Reason, now: float, stall: Reason | N
     return status
 
 
+def unfinished(status: S) -> S:
+    """Returns a finished status without the marks of its end, so that it can be given another phase."""
+    others = [condition for condition in status.conditions or [] if condition.type not in ("Complete", "Failed")]
+    return status.replace(conditions=others, completion_time=None)
+
+
 def changes(old: Status, new: Status) -> list[tuple[str, Reason]]:
     """The Events that a new status deserves, with their types."""
     events = []

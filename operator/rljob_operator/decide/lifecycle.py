@@ -27,12 +27,12 @@ SAVING = "Saving"
 
 def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
     status = job.status.replace(
-        observed_generation=job.metadata.generation,
         reader=_reader(settings),
         generation_replicas=sum(pod.role == GENERATION and not pod.deleting for pod in observed.live_pods),
     )
     status = accounting.counted(job.replace(status=_with_progress(job, status, observed)), job.status, observed)
     status = _in_next_phase(job.replace(status=status), observed, settings)
+    status = status.replace(observed_generation=job.metadata.generation)
     return accounting.if_worth_writing(job.status, status, observed.now)
 
 
@@ -50,7 +50,7 @@ def _in_next_phase(job: RLJob, observed: Observed, settings: Settings) -> Status
     now = observed.now
     status = job.status
     if status.finished:
-        return export.reopened(job, observed, settings) or status
+        return export.reopened(job, observed, settings) if export.is_due(job) else status
     if in_attempt(status) and not status.started_with:
         status = edits.pinned(job, status, adopted=True)
     job = job.replace(status=status)

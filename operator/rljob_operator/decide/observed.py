@@ -14,7 +14,6 @@ JOB = "rljob"
 UID = "rljob.dev/uid"
 ROLE = "rljob.dev/role"
 ATTEMPT = "rljob.dev/attempt"
-SWEEP = "rljob.dev/sweep"  # of a trial's RLJob
 TOLD = "rljob.dev/generation"  # an annotation of the leader: the last edit and allowance that its kubelet knows
 LEFTOVERS = "rljob.dev/leftover-pods"  # an annotation of a StatefulSet: how many earlier attempts' pods hold its names
 TRAINER = "trainer"

@@ -49,6 +49,8 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> Plan:
     if status.finished:
         ttl = job.spec.ttl_seconds_after_finished
         expiry = math.inf if ttl is None or not status.completion_time else to_seconds(status.completion_time) + ttl
+        if export.is_stranded(status):  # the volume may be deleted with the job, and has the only copy of the model
+            expiry = math.inf
         if observed.is_awaited:
             expiry = max(expiry, observed.now + AWAITED_SECONDS)
         return Plan(
@@ -87,7 +89,7 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
         kept |= {(role.kind, role.keeper_name(job)) for role in ROLES}
         kept |= {("Pod", pod.name) for pod in observed.pods if pod.attempt == status.attempts}
     if export.is_under_way(job):
-        kept |= {("Pod", pod.name) for pod in observed.pods if pod.role == EXPORT}
+        kept |= {("Pod", pod.name) for pod in export.pods(job, observed)}
     if sizing.is_under_way(status):
         kept |= {("Pod", pod.name) for pod in observed.pods if pod.role == SIZING}
     is_deactivated = not status.finished and kueue.deactivation(job, observed)

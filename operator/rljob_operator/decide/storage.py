@@ -7,6 +7,8 @@ from rljob_operator.decide.conditions import with_condition
 from rljob_operator.decide.observed import Observed, Reason
 from rljob_operator.decide.roles import trusted_counts
 
+CLAIM_LOST = "ClaimLost"
+
 
 def on_one_node(job: RLJob, observed: Observed) -> bool:
     """Whether the job has several pods, and its claim makes them share a node."""
@@ -21,7 +23,7 @@ def lost(job: RLJob, observed: Observed) -> Reason | None:
     if is_there or not (status.step or status.checkpoint):
         return None
     return Reason(
-        "ClaimLost",
+        CLAIM_LOST,
         f"The claim {names.claim(job)} was deleted at step {status.step}. If you can restore its volume,"
         f" start a job on it with resumeFrom.path: {names.instance(job)}.",
     )

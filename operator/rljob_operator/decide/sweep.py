@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from rljob_api import InputError, RLJob, RLSweep, race
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION
+from rljob_api.manifest import without_nulls
 from rljob_api.spending import SECONDS_AN_HOUR, Budget
+from rljob_api.status import Phase
 from rljob_api.stop_rule import ENDINGS
-from rljob_api.sweep import SweepStatus, Trial
+from rljob_api.sweep import SWEEP_LABEL, SweepStatus, Trial
 from rljob_api.trials import combinations_of, job_of, trials_of
+from rljob_operator.decide import export
 from rljob_operator.decide.children import ownership
-from rljob_operator.decide.conditions import in_phase
-from rljob_operator.decide.export import EXPORT_FAILED
+from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase, unfinished
 from rljob_operator.decide.kueue import QUEUE_LABEL
 from rljob_operator.decide.lifecycle import is_held
-from rljob_operator.decide.observed import SWEEP, Reason
+from rljob_operator.decide.observed import Reason
 
 MAX_TRIAL_MESSAGE = 500
 Jobs = Mapping[str, RLJob]  # those that the sweep owns, by name
@@ -34,8 +36,10 @@ def decide_sweep(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None 
     """`refusal` is the API server's answer to the last write."""
     spec = sweep.spec
     status = sweep.status
-    if sweep.metadata.deletion_timestamp or status.finished:
+    if sweep.metadata.deletion_timestamp:
         return SweepPlan(status)
+    if status.finished:
+        return _after_the_end(sweep, jobs, now)
     if not status.trials:
         try:
             status = race.begun(spec, trials_of(sweep)).replace(conditions=status.conditions)
@@ -43,12 +47,30 @@ def decide_sweep(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None 
             return SweepPlan(in_phase(status, "Failed", Reason(error.reason, str(error)), now))
     seen = [_as_seen(trial, jobs.get(trial.name)) for trial in status.trials or []]
     status = race.advanced(spec, status.replace(trials=seen, observed_generation=sweep.metadata.generation))
-    sweep = sweep.replace(status=status)
+    sweep = _noting_export(sweep.replace(status=status), jobs)
     orders = _orders(sweep, jobs)
     edits = {name: edit for name, order in orders.items() if name in jobs and (edit := _edit(jobs[name], order))}
     new = (trial for trial in seen if trial.state == "Waiting" and trial.name in orders)
     created = [_body(sweep, trial, orders[trial.name]) for trial in new]
     return SweepPlan(_in_its_phase(sweep, jobs, now, refusal), edits, created)
+
+
+def _after_the_end(sweep: RLSweep, jobs: Jobs, now: float) -> SweepPlan:
+    """A finished sweep follows its winner's export, which an edit of the template or of the winner starts again."""
+    status = sweep.status
+    winner = _winner(sweep, jobs)
+    if not winner:
+        return SweepPlan(status)
+    if not status.export_digest and sweep.metadata.generation == status.observed_generation:
+        status = status.replace(export_digest=export.digest(sweep.spec.template))  # an earlier release finished it
+    status = status.replace(observed_generation=sweep.metadata.generation)
+    sweep = _noting_export(sweep.replace(status=status), jobs)
+    phase, why = _conclusion(sweep, winner)
+    before = status.condition("Running")
+    if before and (phase, why.reason, why.message[:MAX_MESSAGE]) == (status.phase, before.reason, before.message):
+        return SweepPlan(sweep.status)
+    edit = _edit(winner, _export_order(sweep, winner))
+    return SweepPlan(in_phase(unfinished(sweep.status), phase, why, now), {winner.metadata.name: edit} if edit else {})
 
 
 def _as_seen(trial: Trial, job: RLJob | None) -> Trial:
@@ -82,8 +104,8 @@ def _orders(sweep: RLSweep, jobs: Jobs) -> dict[str, Json]:
     spec = sweep.spec
     status = sweep.status
     chosen = {trial.name: trial for trial in race.to_run(spec, status)[: spec.parallelism]}
-    unfinished = [name for name, job in jobs.items() if not job.status.finished]
-    orders: dict[str, Json] = {name: {"suspend": True} for name in unfinished if name not in chosen}
+    others = [name for name, job in jobs.items() if not job.status.finished and name not in chosen]
+    orders: dict[str, Json] = {name: {"suspend": True} for name in others}
     keeps_shares = _adds_up(sweep, jobs, chosen)
     for name, trial in chosen.items():
         budget = jobs[name].spec.budget if keeps_shares else race.budget_of(spec, status, trial, len(chosen))
@@ -113,17 +135,42 @@ def _winner(sweep: RLSweep, jobs: Jobs) -> RLJob | None:
 
 def _last_orders(sweep: RLSweep, winner: RLJob) -> Json:
     """One that was paused when the budget ran out is given none, and so ends as it is, with no pod."""
-    export = sweep.spec.template.export
-    orders: Json = {"export": export.to_json()} if export and not winner.spec.export else {}
+    orders = _export_order(sweep, winner)
     if not winner.status.finished and not winner.status.ending:
         spent = Budget(gpu_hours=(winner.status.gpu_seconds or 0.5) / SECONDS_AN_HOUR)
         orders |= {"budget": spent.to_json(), "suspend": False}  # a suspended job would not export
     return orders
 
 
+def _export_order(sweep: RLSweep, winner: RLJob) -> Json:
+    """The winner is given each version of the template's export once, so an edit of the winner itself stays."""
+    template = sweep.spec.template
+    if sweep.status.export_digest == export.digest(template):
+        return {}
+    order = {"export": template.export and without_nulls(template.export.to_json())}
+    present = {"export": winner.spec.export and without_nulls(winner.spec.export.to_json())}
+    return {} if order == present else order
+
+
+def _noting_export(sweep: RLSweep, jobs: Jobs) -> RLSweep:
+    """Records the template's export as given, once the winner's RLJob is seen to have it."""
+    winner = _winner(sweep, jobs)
+    if not winner or _export_order(sweep, winner):
+        return sweep
+    return sweep.replace(status=sweep.status.replace(export_digest=export.digest(sweep.spec.template)))
+
+
 def _edit(job: RLJob, order: Json) -> Json:
+    """Returns the merge patch that gives these fields of the job's spec the values that the order has."""
     present = job.spec.to_json()
-    return {name: value for name, value in order.items() if present.get(name) != value}
+    return {name: _patch(present.get(name), value) for name, value in order.items() if present.get(name) != value}
+
+
+def _patch(old: object, new: object) -> object:
+    """A merge patch keeps the keys that it does not name, so it names those that are to go."""
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    return {key: _patch(old.get(key), new.get(key)) for key in old | new}
 
 
 def _body(sweep: RLSweep, trial: Trial, order: Json) -> Json:
@@ -135,7 +182,7 @@ def _body(sweep: RLSweep, trial: Trial, order: Json) -> Json:
         "metadata": {
             "name": trial.name,
             "namespace": metadata.namespace,
-            "labels": {SWEEP: metadata.name} | queue,
+            "labels": {SWEEP_LABEL: metadata.name} | queue,
             **ownership(sweep),
         },
         "spec": job_of(sweep, trial).spec.to_json() | {name: value for name, value in order.items() if value},
@@ -146,7 +193,7 @@ def _in_its_phase(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None
     status = sweep.status
     running = [trial.name for trial in status.trials or [] if trial.state == "Running"]
     if status.ending:
-        return _concluded(sweep, jobs, now, Reason(status.ending.reason, status.ending.message))
+        return _concluded(sweep, jobs, now)
     if sweep.spec.suspend:
         why = Reason("Suspending", "Trials are saving their work.") if running else None
         return in_phase(status, "Suspended", why or Reason("Suspended", "No trial holds a pod."), now)
@@ -170,23 +217,33 @@ def _ignored_edit(sweep: RLSweep) -> str:
     return "" if is_same else " The edit of parameters has no effect: create another RLSweep."
 
 
-def _concluded(sweep: RLSweep, jobs: Jobs, now: float, why: Reason) -> SweepStatus:
-    """Only once every trial is at rest, so that the costs are final."""
+def _concluded(sweep: RLSweep, jobs: Jobs, now: float) -> SweepStatus:
+    """A sweep finishes only once every trial is at rest, so that the costs are final."""
     status = sweep.status
+    assert status.ending
     winner = _winner(sweep, jobs)
-    exports = sweep.spec.template.export and why.reason in ENDINGS and status.best
     if not all(_is_at_rest(job) for job in jobs.values() if job is not winner):
-        return in_phase(status, "Running", Reason("Ending", f"{why.message} The others are saving their work."), now)
-    if winner and (not _is_at_rest(winner) or not winner.status.finished or (exports and _has_yet_to_export(winner))):
-        return in_phase(status, "Running", Reason("Exporting" if exports else "Ending", why.message), now)
-    if exports and not (winner and winner.status.exported_to):
-        failure = winner and winner.status.condition("Failed")
-        cause = failure.message if failure else "Its RLJob was deleted."
-        return in_phase(status, "Failed", Reason(EXPORT_FAILED, f"{why.message} {cause}"), now)
-    if winner and winner.status.exported_to:
-        why = Reason(why.reason, f"{why.message} The model is in {winner.status.exported_to}.")
-    return in_phase(status, "Complete" if why.reason in ENDINGS and status.best else "Failed", why, now)
+        saving = Reason("Ending", f"{status.ending.message} The others are saving their work.")
+        return in_phase(status, "Running", saving, now)
+    return in_phase(status, *_conclusion(sweep, winner), now)
 
 
-def _has_yet_to_export(job: RLJob) -> bool:
-    return job.status.phase == "Complete" and not job.status.exported_to
+def _conclusion(sweep: RLSweep, winner: RLJob | None) -> tuple[Phase, Reason]:
+    """Returns the phase of a sweep whose race has ended, which depends on its winner's export."""
+    ending = sweep.status.ending
+    assert ending
+    why = Reason(ending.reason, ending.message)
+    if why.reason not in ENDINGS or not sweep.status.best:
+        return "Failed", why
+    if not winner:
+        deleted = Reason(export.EXPORT_FAILED, f"{why.message} Its RLJob was deleted.")
+        return ("Failed", deleted) if sweep.spec.template.export else ("Complete", why)
+    if _export_order(sweep, winner):
+        return "Running", Reason("Exporting", why.message)
+    if not _is_at_rest(winner) or not winner.status.finished or export.is_due(winner):
+        return "Running", Reason("Exporting" if winner.spec.export else "Ending", why.message)
+    if winner.spec.export and (failure := winner.status.condition("Failed")):
+        return "Failed", Reason(export.EXPORT_FAILED, f"{why.message} {failure.message}")
+    if place := winner.status.exported_to:
+        return "Complete", Reason(why.reason, f"{why.message} The model is in {place}.")
+    return "Complete", why

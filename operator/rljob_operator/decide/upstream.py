@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from rljob_api import InputError, RLJob, Status
 from rljob_api.status import Location
+from rljob_operator.decide import export
 from rljob_operator.decide.observed import Observed, Reason
 
 
@@ -37,7 +38,7 @@ def failure(job: RLJob, observed: Observed) -> Reason | None:
         return Reason(InputError.reason, mismatch)
     for name in (*job.spec.upstream_jobs, *job.spec.policy_jobs):
         other = observed.upstream.get(name)
-        if other and other.status.phase == "Failed":
+        if other and other.status.finished and not _has_model(other.status):
             cause = other.status.condition("Failed")
             why = f"fromJob: the RLJob {name} has failed. {cause.message if cause else ''}"
             return Reason(InputError.reason, why.strip())
@@ -60,7 +61,7 @@ def awaited(job: RLJob, observed: Observed) -> tuple[Reason, bool] | None:
     for names, reason in ((job.spec.policy_jobs, "WaitingForJob"), (job.spec.upstream_jobs, "WaitingForRewardModel")):
         for name in names:
             other = observed.upstream.get(name)
-            if not other or other.status.phase != "Complete" or not other.status.run_folder:
+            if not other or not _has_model(other.status) or not other.status.run_folder:
                 state = "is not Complete yet" if other else "does not exist"
                 return Reason(reason, f"fromJob: the RLJob {name} {state}."), not other
     if resumed := job.spec.resumed_job:
@@ -103,6 +104,11 @@ def _cycle(job: RLJob, others: Mapping[str, RLJob | None]) -> list[str]:
     while backwards[-1] != start:
         backwards.append(awaited_by[backwards[-1]])
     return backwards[::-1]
+
+
+def _has_model(status: Status) -> bool:
+    """Whether a job has finished with a model that later stages can use. A failed export does not harm the model."""
+    return status.phase == "Complete" or export.is_stranded(status)
 
 
 def _is_at_rest(status: Status) -> bool:

@@ -136,6 +136,46 @@ def test_no_attempt_starts_on_what_is_too_little_to_save_with():
     assert (reason(plan), plan.status.attempts, kinds(plan)) == ("BudgetExhausted", 1, set())
 
 
+def test_replicas_that_have_no_node_use_up_no_budget():
+    current, before = on_its_claim(started(budget={"gpuHours": 3}), NOW + 3000, progress=Report(**SAVED), **RUNNING)
+    scaled = current.replace(spec=job(budget={"gpuHours": 3}, generation={"replicas": 1000}).spec)
+    unplaced = [replace(SERVER, name=f"tiny-generation-{at}", uid=str(at), scheduled_at=None) for at in range(1, 1000)]
+    scaled, plan = on_its_claim(scaled, NOW + 3001, pods=[TRAINER, SERVER, *unplaced], children=[RANKS, SERVERS])
+    assert (reason(plan), allowance(plan)) == ("Training", allowance(before))
+    scaled, _ = on_its_claim(scaled, NOW + 3001, pods=[ended(NOW + 3001, 1)])
+    _, plan = on_its_claim(scaled, NOW + 3100)
+    assert (plan.status.attempts, allowance(plan)) == (2, {"seconds": 3528 - 3001})
+
+
+def with_budget(current, hours):
+    return current.replace(spec=job(budget=hours and {"gpuHours": hours}).spec)
+
+
+@pytest.mark.parametrize("restored", [20, None])
+@pytest.mark.parametrize(
+    ("typo", "meanwhile", "last_word"),
+    [(0.002, "Saving", "Interrupted"), (0.002, "Saving", "BudgetExhausted"), (0.2, "Training", "BudgetExhausted")],
+)
+def test_a_job_that_has_budget_again_after_its_save_goes_on(typo, meanwhile, last_word, restored):
+    current, _ = on_its_claim(started(budget={"gpuHours": 20}), NOW + 100, **RUNNING)
+    current, plan = on_its_claim(with_budget(current, typo), NOW + 101, **RUNNING)
+    assert reason(plan) == meanwhile
+    current, _ = on_its_claim(with_budget(current, restored), NOW + 102, **RUNNING)
+    saved = [ended(NOW + 110, int(last_word == "Interrupted"), last_word, **SAVED)]
+    current, _ = on_its_claim(stored(current), NOW + 110, pods=saved, children=[RANKS])
+    current, plan = on_its_claim(stored(current), NOW + 111, pods=saved)
+    assert (reason(plan), plan.status.attempts, plan.status.failures, plan.status.step) == ("Starting", 2, None, 7)
+    again = replace(exited(0, "BudgetExhausted", **SAVED), attempt=2)
+    assert on_its_claim(current, NOW + 120, pods=[again])[1].status.phase == "Complete"
+
+
+def test_a_trainer_that_has_gone_on_under_a_raised_budget_is_believed_when_it_ends():
+    current, _ = on_its_claim(with_budget(started(budget={"gpuHours": 1}), 3), NOW + 10, **RUNNING)
+    current, _ = on_its_claim(current, NOW + 500, progress=Report(step=3), **RUNNING)
+    _, plan = on_its_claim(current, NOW + 3000, pods=[ended(NOW + 3000, 0, "BudgetExhausted", **SAVED)])
+    assert (plan.status.phase, plan.status.attempts) == ("Complete", 1)
+
+
 @pytest.mark.parametrize("ending", ["NoImprovement", "BudgetExhausted"])
 def test_the_trainers_own_early_ending_completes_the_job(ending):
     current = started(stop={"patience": 2}, budget={"gpuHours": 3})

@@ -2,21 +2,25 @@
 
 import math
 
-from rljob_api import RLJob, pod
-from rljob_api.spending import Allowance
-from rljob_operator.decide.observed import to_seconds
+from rljob_api import RLJob, Spec, pod
+from rljob_api.spending import Allowance, KnownBudget
+from rljob_operator.decide.observed import Observed, to_seconds, to_time
 
 LEAST_MARGIN_SECONDS = 5
 MARGIN_SHARE = 0.02
+NEWS_SECONDS = 120  # the longest that a kubelet takes to update a mounted ConfigMap
 
 
 def seconds_left(job: RLJob) -> float:
-    """From the time of its account until its pods are told to save. They have a margin for that."""
+    """Returns the time from the job's account until its pods are told to save, which leaves them a margin.
+
+    Only pods that have a node spend the budget. While there is none, the smallest attempt that can train stands in.
+    """
     account = job.status.gpu_account
     if not job.spec.budget:
         return math.inf
     left = job.spec.budget.gpu_seconds - (job.status.gpu_seconds or 0)
-    gpus = max(job.spec.gpus, account.gpus if account else 0)
+    gpus = (account.gpus if account else 0) or _fewest_gpus(job.spec)
     if not gpus:
         return math.inf if left >= 1 else 0
     whole = job.spec.budget.gpu_seconds / gpus
@@ -34,3 +38,35 @@ def allowance(job: RLJob) -> Allowance | None:
     if runs_out_at(job) < math.inf:
         return Allowance(until=round(runs_out_at(job)))
     return Allowance(seconds=round(seconds_left(job))) if seconds_left(job) < math.inf else None
+
+
+def known(job: RLJob, observed: Observed) -> KnownBudget | None:
+    """Notes when the budget is raised, and forgets that once the trainer has gone on under the new budget."""
+    before = job.status.known_budget
+    hours = job.spec.budget.gpu_hours if job.spec.budget else None
+    if not before:
+        return KnownBudget(gpu_hours=hours) if hours else None
+    raised_time = before.raised_time
+    has_stepped = observed.progress and (observed.progress.step or 0) > (job.status.step or 0)
+    if (hours or math.inf) > (before.gpu_hours or math.inf):
+        raised_time = to_time(observed.now)
+    elif raised_time and has_stepped and observed.now > to_seconds(raised_time) + NEWS_SECONDS:
+        raised_time = None
+    return KnownBudget(gpu_hours=hours, raised_time=raised_time)
+
+
+def for_new_attempt(job: RLJob) -> KnownBudget | None:
+    """A new attempt's trainer has never known a lower budget."""
+    return job.status.known_budget and job.status.known_budget.replace(raised_time=None)
+
+
+def is_replenished(job: RLJob) -> bool:
+    """Whether the attempt may have stopped for a budget that has been raised since, and has time left now."""
+    return bool(job.status.known_budget and job.status.known_budget.raised_time) and seconds_left(job) > 0
+
+
+def _fewest_gpus(spec: Spec) -> int:
+    """An attempt trains as soon as it has all its trainers, and one server of each kind."""
+    generation = spec.generation.gpus if spec.vllm_replicas else 0
+    teacher = spec.teacher.gpus if spec.teacher and spec.teacher_replicas else 0
+    return spec.trainer.replicas * spec.trainer.gpus + generation + teacher

@@ -28,6 +28,7 @@ SAVING = "Saving"
 def next_status(job: RLJob, observed: Observed, settings: Settings) -> Status:
     status = job.status.replace(
         reader=_reader(settings),
+        known_budget=budget.known(job, observed),
         generation_replicas=sum(pod.role == GENERATION and not pod.deleting for pod in observed.live_pods),
     )
     status = accounting.counted(job.replace(status=_with_progress(job, status, observed)), job.status, observed)
@@ -54,8 +55,12 @@ def _in_next_phase(job: RLJob, observed: Observed, settings: Settings) -> Status
     if in_attempt(status) and not status.started_with:
         status = edits.pinned(job, status, adopted=True)
     job = job.replace(status=status)
+    has_budget_again = budget.is_replenished(as_running(job))
     if not status.ending and (report := endings.result(job, observed)):
-        return _ended(job, str(report.reason), observed, settings)
+        if report.reason != BUDGET_EXHAUSTED or not has_budget_again:
+            return _ended(job, str(report.reason), observed, settings)
+        status = status.replace(retry_time=status.retry_time or to_time(now))
+        job = job.replace(status=status)
     if (
         failure := storage.lost(job, observed)
         or endings.final_failure(job, observed)
@@ -65,7 +70,8 @@ def _in_next_phase(job: RLJob, observed: Observed, settings: Settings) -> Status
     if report := endings.suspension(job, observed):
         status = status.replace(suspended_at_step=report.step, retry_time=status.retry_time or to_time(now))
         job = job.replace(status=status)
-    if not status.ending and (_is_saving(status) or budget.seconds_left(as_running(job)) <= 0):
+    is_spent = (_is_saving(status) and not has_budget_again) or budget.seconds_left(as_running(job)) <= 0
+    if is_spent and not status.ending:
         return _cut_short(job, observed, settings)
     if job.spec.suspend if status.ending else is_held(job):
         status = status.replace(start_time=None, retry_time=status.retry_time or to_time(now))
@@ -167,7 +173,7 @@ def _waiting(job: RLJob, observed: Observed, settings: Settings) -> Status:
         if status.model_parameters is None:
             return sizing.waiting(status, observed)
     status = status.replace(attempts=(status.attempts or 0) + 1, retry_time=None, image=settings.image)
-    status = status.replace(suspended_at_step=None, activity=None)
+    status = status.replace(suspended_at_step=None, activity=None, known_budget=budget.for_new_attempt(job))
     return _attempting(job.replace(status=edits.pinned(job, status)), observed, settings)
 
 

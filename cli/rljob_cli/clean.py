@@ -2,9 +2,10 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 
 from rljob_api.base import Json
-from rljob_cli.kubectl import JOBS, Kubectl
+from rljob_cli.kubectl import JOBS, SWEEPS, Kubectl
 from rljob_cli.reader_pod import LABEL
 from rljob_operator.decide.observed import JOB
 
@@ -12,7 +13,7 @@ from rljob_operator.decide.observed import JOB
 def clean(arguments: Namespace) -> None:
     kubectl = Kubectl.of(arguments)
     claims = kubectl.items("persistentvolumeclaims", JOB)  # first, so that a job made meanwhile is seen with its claim
-    unused = unused_claims(claims, kubectl.items(JOBS), kubectl.items("pods"))
+    unused = unused_claims(claims, [*kubectl.items(SWEEPS), *kubectl.items(JOBS)], kubectl.items("pods"))
     for claim in unused:
         name = claim["metadata"]["name"]
         if arguments.yes:
@@ -26,8 +27,12 @@ def clean(arguments: Namespace) -> None:
         print("Add --yes to delete these, with their checkpoints. `rljob fetch` still reads them.", file=sys.stderr)
 
 
-def unused_claims(claims: list[Json], jobs: list[Json], pods: list[Json]) -> list[Json]:
-    """Those that the operator made, and that no job or pod names. Jobs are plain JSON, so an unreadable one counts."""
+def unused_claims(claims: list[Json], users: list[Json], pods: list[Json]) -> list[Json]:
+    """Returns the claims that the operator made, and that no RLJob, RLSweep or pod names.
+
+    `users` are the RLJobs and RLSweeps. They are plain JSON, so that one which cannot be parsed still counts.
+    """
+    jobs = (job for user in users for job in (_variants_of(user) if user["kind"] == "RLSweep" else [user]))
     used = {name for job in jobs for name in _claims_of_job(job)}
     for pod in pods:
         is_leaving_reader = LABEL in pod["metadata"].get("labels", {}) and "deletionTimestamp" in pod["metadata"]
@@ -41,10 +46,20 @@ def unused_claims(claims: list[Json], jobs: list[Json], pods: list[Json]) -> lis
     ]
 
 
+def _variants_of(sweep: Json) -> Iterator[Json]:
+    """Yields a sweep's template as a job, and each value of its parameters as the part of a job that it sets."""
+    yield {"spec": sweep["spec"]["template"]}
+    for path, values in sweep["spec"]["parameters"].items():
+        for value in values:
+            for key in reversed(path.removeprefix("spec.").split(".")):
+                value = {key: value}
+            yield {"spec": value}
+
+
 def _claims_of_job(job: Json) -> set[str]:
     """Its own, those of its templates, and those of the jobs that it starts from."""
     names = {
-        job["metadata"]["name"],
+        *([job["metadata"]["name"]] if "metadata" in job else []),
         *_values_of("fromJob", job["spec"]),
         *_values_of("job", job["spec"].get("resumeFrom")),
     }

@@ -16,6 +16,7 @@ from rljob_api import InputError, Report, RLJob, Spec, pod
 from rljob_api.errors import JobError
 from rljob_cli.local import as_in_manifest, relative_to
 from rljob_cli.spending import counting
+from rljob_operator.decide import upstream
 from rljob_trainer.generation.process import ServerProcess
 from rljob_trainer.generation.server import TEACHER_ARGUMENT
 from rljob_trainer.runtime.launch import launch
@@ -76,12 +77,13 @@ def _run_one(job: RLJob, folder: Path, file: Path, machine: Machine) -> Report:
         pod.OUTPUT: str(folder),
         pod.CONFIG_MAPS: str(machine.scratch / "maps"),
         pod.REWARD_MODELS: str(machine.scratch / "models"),
-        pod.POLICY_RUNS: str(machine.output),
         pod.CHECKED: str(folder / pod.JOB_RECORD),
         pod.TOKEN: secrets.token_urlsafe(32),
         pod.ADDRESS: "127.0.0.1",
         pod.LEADER: f"127.0.0.1:{free_port()}",
     }
+    if upstream.policy_jobs(spec):
+        variables[pod.POLICY_RUNS] = str(machine.output)
     if spec.resumed_job:
         variables[pod.RESUME_FROM] = str(machine.output / spec.resumed_job)
     crashed: list[str] = []

@@ -9,7 +9,7 @@ from rljob_api.status import Location
 from rljob_api.sweep import SweepStatus
 from rljob_api.trials import combinations_of, trials_of
 from rljob_cli.local import in_order, with_trials
-from rljob_operator.decide import decide, decide_sweep, edits, kueue, names
+from rljob_operator.decide import decide, decide_sweep, edits, kueue, names, upstream
 from rljob_operator.decide.observed import Admission, Child, Claim, Observed, Settings
 
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
@@ -45,7 +45,7 @@ def _first_attempt(job: RLJob, settings: Settings) -> list[Json]:
     }
     resumed = job.spec.resumed_job
     origin = Location(claim_name=f"{resumed}-runs", path="RUN-FOLDER") if resumed else None
-    runs = {name: Location(claim_name=f"{name}-runs", path="RUN-FOLDER") for name in job.spec.policy_jobs}
+    runs = {name: Location(claim_name=f"{name}-runs", path="RUN-FOLDER") for name in upstream.policy_jobs(job.spec)}
     status = Status(attempts=1, policy_runs=runs or None, reward_models=models or None, resumed_from=origin)
     status = edits.pinned(job, status)
     job = job.replace(

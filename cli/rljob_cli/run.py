@@ -16,6 +16,7 @@ from rljob_api.stop_rule import SUSPENDED_AT_STEP, THRESHOLD_MISSED, describe_en
 from rljob_cli.local import in_order, relative_to, with_trials, write_config_maps
 from rljob_cli.machine import Machine
 from rljob_cli.sweep import run_sweep
+from rljob_operator.decide import upstream
 from rljob_trainer.delivery.command import export
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.runs.answers import answers_name
@@ -100,7 +101,7 @@ def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
     """The jobs of those `names`, which the file has itself. The others are trials, and are only checked."""
     for job in whole.jobs:
         name = job.metadata.name
-        for other in {*job.spec.upstream_jobs, *job.spec.policy_jobs} - names:
+        for other in {*job.spec.upstream_jobs, *upstream.policy_jobs(job.spec)} - names:
             raise InputError(
                 f"{name} has fromJob: {other}, but the file has no job of that name. Give its model by name."
             )

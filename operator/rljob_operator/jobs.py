@@ -11,12 +11,13 @@ from rljob_api import Report, RLJob, RLSweep, Status
 from rljob_api.base import Json
 from rljob_api.job import Metadata
 from rljob_operator.act import Actor, Ledger
-from rljob_operator.api import Api
+from rljob_operator.api import Api, ApiError
 from rljob_operator.cache import Address, Cache
 from rljob_operator.decide import Plan, decide, endings, give_up, kueue, names, upstream
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.observed import Child, Claim, Observed, Pod, Reason, Settings
+from rljob_operator.decide.sweep import sweep_needs
 from rljob_operator.kinds import Unreadable, as_parent
 from rljob_operator.memory import Memories, Memory
 from rljob_operator.pod_warnings import PodWarnings, suspects
@@ -124,10 +125,12 @@ class JobReconciler:
         )
 
     def _observe(self, job: RLJob, memory: JobMemory) -> Observed:
+        others = {} if job.status.attempts else upstream.all_awaited(job, partial(self._follow, job))
         observed = replace(
             self._members(job.metadata),
             claim=self._cache.get(_claim_of(job), Claim),
-            upstream={} if job.status.attempts else upstream.all_awaited(job, partial(self._follow, job)),
+            upstream=others,
+            deleted_claims=[name for name in upstream.other_claims(job, others) if self._is_deleted(job, name)],
             is_awaited=self._is_awaited(job),
             refusal=memory.refusal,
         )
@@ -146,6 +149,20 @@ class JobReconciler:
         self._cache.follow(other._replace(name=job.metadata.name), [other])
         return self._cache.get(other, RLJob)
 
+    def _is_deleted(self, job: RLJob, claim_name: str) -> bool:
+        """Whether that claim is gone or going. `job` is looked at again whenever the claim changes."""
+        address = Address("PersistentVolumeClaim", job.metadata.namespace, claim_name)
+        self._cache.follow(Address(self.kind, job.metadata.namespace, job.metadata.name), [address])
+        if claim := self._cache.get(address, Claim):
+            return claim.deleting
+        try:  # the cache may lag behind, and a job that fails for this fails for good
+            self._cache.put(address.kind, self._api.call("GET", address.kind, address.namespace, claim_name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return True
+        return False
+
     def _is_awaited(self, job: RLJob) -> bool:
         """Only for a job that could expire are the others looked through."""
         if job.spec.ttl_seconds_after_finished is None or not job.status.finished:
@@ -154,9 +171,7 @@ class JobReconciler:
         namespace = job.metadata.namespace
         jobs = (other for other in self._cache.values(self.kind, RLJob) if other.metadata.namespace == namespace)
         sweeps = (other for other in self._cache.values("RLSweep", RLSweep) if other.metadata.namespace == namespace)
-        return any(upstream.needs(other, name) for other in jobs) or any(
-            name in sweep.spec.template.awaited_jobs and not sweep.status.finished for sweep in sweeps
-        )
+        return any(upstream.needs(other, name) for other in jobs) or any(sweep_needs(sweep, name) for sweep in sweeps)
 
     def _with_flavors(self, job: RLJob, observed: Observed, memory: JobMemory) -> Observed:
         admission = kueue.admission_of(job, observed)

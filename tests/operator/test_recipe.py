@@ -4,16 +4,19 @@ import json
 from dataclasses import replace
 from functools import partial
 
-from rljob_api import Status
-from rljob_api.manifest import parse_job
+import pytest
+
+from rljob_api import RLSweep, Status
+from rljob_api.manifest import parse, parse_job
 from rljob_api.status import Location
 from rljob_cli.clean import unused_claims
-from rljob_operator.decide import upstream
+from rljob_operator.decide import decide_sweep, upstream
 from rljob_operator.decide.observed import Child, Claim, Pod
-from rljob_operator.decide.pod_parts import trainer_part
+from rljob_operator.decide.pod_parts import sizing_part, trainer_part
+from rljob_operator.decide.sweep import sweep_needs
 from tests.operator import test_decide
-from tests.operator.test_decide import NOW, RANKS, SERVER, SERVERS, exited, job, kinds, reason, started, wanted
-from tools.tiny import after, policy_job, reward_model_job
+from tests.operator.test_decide import NOW, RANKS, SERVER, SERVERS, TRAINER, exited, job, kinds, reason, started, wanted
+from tools.tiny import after, policy_job, reward_model_job, sweep_of
 
 advance = partial(test_decide.advance, claim=Claim(["ReadWriteOnce"], "tiny"))
 EXPORT = {"uri": "s3://bucket/model"}
@@ -116,3 +119,70 @@ def test_a_job_that_a_later_stage_needs_neither_expires_nor_loses_its_claim():
     claim = {"metadata": {"name": "first-runs", "labels": {"rljob": "first"}}}
     assert unused_claims([claim], [policy_job("a/b", model=after("first"))], []) == []
     assert unused_claims([claim], [policy_job("a/b")], []) == [claim]
+
+
+FIRST = Location(claim_name="first-runs", path="first-1")
+DONE_WITH = {"phase": "Complete", "run_folder": FIRST, "checkpoint": "checkpoints/step-4"}
+USES_OF_FIRST = [
+    {"model": after("first")},
+    {"grpo": {"teacher": {"fromJob": "first"}}},
+    {"resumeFrom": {"job": "first"}},
+    {"rewards": [{"model": {"fromJob": "first"}}]},
+]
+
+
+@pytest.mark.parametrize("use", USES_OF_FIRST)
+def test_a_job_whose_earlier_stage_has_lost_its_claim_fails_at_once_unless_its_trainer_has_the_claim(use):
+    first = parse_job((reward_model_job if "rewards" in use else policy_job)("a/b", "first"))
+    others = {"first": first.replace(status=Status(**DONE_WITH))}
+    assert upstream.other_claims(job(**use), others) == {"first-runs": "first"}
+    _, plan = advance(job(**use), upstream=others, deleted_claims=["first-runs"])
+    assert (plan.status.phase, reason(plan), plan.status.attempts, plan.wanted) == ("Failed", "ClaimLost", None, [])
+    assert "first-runs" in plan.status.condition("Failed").message
+    current, _ = advance(job(**use), upstream=others)
+    assert reason(advance(current, pods=[TRAINER, SERVER], deleted_claims=["first-runs"])[1]) == "Training"
+    _, plan = advance(current, pods=[replace(TRAINER, scheduled_at=None), SERVER], deleted_claims=["first-runs"])
+    assert (reason(plan), Child("Pod", SERVER.name) in plan.unwanted) == ("ClaimLost", True)
+    saved = current.replace(status=current.status.replace(checkpoint="checkpoints/step-1"))
+    assert (advance(saved, deleted_claims=["first-runs"])[1].status.phase == "Failed") == ("rewards" in use)
+
+
+@pytest.mark.parametrize(
+    ("resume_from", "claim"), [({"job": "first"}, "first-runs"), ({"path": "first-1/checkpoints/step-4/"}, "tiny-runs")]
+)
+def test_a_job_that_resumes_a_stage_needs_none_of_the_stages_before_it(resume_from, claim):
+    resuming = job(model=after("sft"), grpo={"teacher": {"fromJob": "tutor"}}, resumeFrom=resume_from)
+    others = upstream.all_awaited(resuming, {"first": stage("first", "sft", **DONE_WITH)}.get)
+    current, plan = advance(resuming, upstream=others)
+    assert (reason(plan), upstream.needs(current, "sft")) == ("Starting", False)
+    assert "POLICY_RUNS" not in json.dumps(wanted(plan, "Job"))
+    sizer = sizing_part(current)["spec"]
+    assert sizer["volumes"][0]["persistentVolumeClaim"] == {"claimName": claim}
+    assert sizer["containers"][0]["volumeMounts"][0]["subPath"] == "first-1"
+
+
+@pytest.mark.parametrize(
+    ("template", "parameters"),
+    [
+        ({"model": after("a")}, {"model.fromJob": ["a", "first"]}),
+        ({}, {"spec.model": [{"name": "a/b"}, {"fromJob": "first"}]}),
+        ({}, {"resumeFrom.job": ["a", "first"]}),
+        ({"rewards": [{"math": {}}, {"model": {"name": "a/b"}}]}, {"rewards[1].model": [{"fromJob": "first"}]}),
+        ({"model": after("first")}, {"seed": [1, 2]}),
+    ],
+)
+def test_the_earlier_stages_of_all_trials_of_a_sweep_neither_expire_nor_are_cleaned(template, parameters):
+    document = sweep_of(policy_job("a/b", **template), parameters, suspend=True)
+    new = parse(RLSweep, document)
+    begun = new.replace(status=decide_sweep(new, {}, NOW).status)
+    assert [sweep_needs(sweep, name) for sweep in (new, begun) for name in ("first", "other")] == [True, False] * 2
+    assert not sweep_needs(begun.replace(status=begun.status.replace(phase="Complete")), "first")
+    first, other = ({"metadata": {"name": f"{name}-runs", "labels": {"rljob": name}}} for name in ("first", "other"))
+    assert unused_claims([first, other], [document], []) == [other]
+
+
+def test_a_claim_that_a_sweep_names_is_not_cleaned():
+    claim = {"metadata": {"name": "old-runs", "labels": {"rljob": "old"}}}
+    in_template = sweep_of(policy_job("a/b", storage={"claimName": "old-runs"}), {"seed": [1]})
+    in_parameters = sweep_of(policy_job("a/b"), {"storage.claimName": ["new", "old-runs"]})
+    assert [unused_claims([claim], [sweep], []) for sweep in (in_template, in_parameters)] == [[], []]

@@ -84,6 +84,8 @@ def _in_next_phase(job: RLJob, observed: Observed, settings: Settings) -> Status
         return in_phase(job.status, "Failed", Reason("DeadlineExceeded", why), now)
     if status.ending:
         return export.next_status(job, observed)
+    if lost := upstream.lost_claim(job, observed):
+        return in_phase(job.status, "Failed", lost, now)
     job = job.replace(status=storage.with_storage(as_running(job), observed))
     return _attempting(job, observed, settings) if in_attempt(job.status) else _waiting(job, observed, settings)
 

@@ -1,6 +1,6 @@
 """The few facts about a job's objects that decisions rest on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -142,6 +142,7 @@ class Observed:
     children: Sequence[Child] = ()
     claim: Claim | None = None
     upstream: Mapping[str, RLJob | None] = field(default_factory=dict)  # all that it waits for, at any remove
+    deleted_claims: Collection[str] = ()  # those of the jobs that it starts from, which are gone or going
     is_awaited: bool = False  # another job may still need this one
     progress: Report | None = None  # polled from the leader
     warning: Reason | None = None  # from the Events of children and pods

@@ -1,8 +1,12 @@
 """The parts of a pod template that belong to one role, and the pieces that templates are made of."""
 
+import posixpath
+import re
+
 from rljob_api import RLJob, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
+from rljob_api.status import Location
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import EXPORT, GENERATION, SIZING, TEACHER, TRAINER
@@ -65,7 +69,8 @@ def trainer_part(job: RLJob) -> Json:
         else:
             origins[pod.RESUME_FROM] = RESUMED
             folders[RESUMED] = origin
-    if job.status.policy_runs and not job.status.checkpoint:  # by then the run folder has copies of their models
+    # A run with a checkpoint has copies of the other jobs' models, and so has the run that resumeFrom names.
+    if job.status.policy_runs and not job.status.checkpoint and not job.spec.resume_from:
         origins[pod.POLICY_RUNS] = POLICY_RUNS
         folders |= {f"{POLICY_RUNS}/{name}": run for name, run in sorted(job.status.policy_runs.items())}
     by_claim = {names.claim(job): "rljob-storage"}  # a claim under two volume names never mounts
@@ -152,7 +157,7 @@ def sizing_part(job: RLJob) -> Json:
         volumes.append({"name": "rljob-model", "persistentVolumeClaim": {"claimName": claim}})
         mounts.append({"name": "rljob-model", "readOnly": True, **place})
 
-    if run := (job.status.policy_runs or {}).get(model.from_job or ""):
+    if model.from_job and (run := _run_with_model(job, model.from_job)):
         variables[pod.POLICY_RUNS] = POLICY_RUNS
         mount(run.claim_name, mountPath=f"{POLICY_RUNS}/{model.from_job}", subPath=run.path)
     elif job.spec.storage.claim_name and model.name.startswith(f"{STORAGE}/"):
@@ -160,6 +165,16 @@ def sizing_part(job: RLJob) -> Json:
     own = container(SIZING, env=env(variables), volumeMounts=mounts)
     own["spec"]["volumes"] = volumes
     return dict(merge(_inherited(job, SIZING, (*_INHERITED_BY_POD, "tolerations")), own))
+
+
+def _run_with_model(job: RLJob, from_job: str) -> Location | None:
+    """Returns a run whose model has the shape of this job's: the run that it resumes, or else that of `from_job`."""
+    resume_from = job.spec.resume_from
+    if resume_from and resume_from.path:
+        run = re.sub(r"/checkpoints/step-\d+$", "", posixpath.normpath(posixpath.join(STORAGE, resume_from.path)))
+        is_on_claim = run.startswith(f"{STORAGE}/")
+        return Location(claim_name=names.claim(job), path=posixpath.relpath(run, STORAGE)) if is_on_claim else None
+    return job.status.resumed_from or (job.status.policy_runs or {}).get(from_job)
 
 
 def _inherited(job: RLJob, role: str, of_pod: tuple[str, ...]) -> Json:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pydantic import ValidationError
+
 from rljob_api import InputError, RLJob, RLSweep, race
 from rljob_api.base import Json
 from rljob_api.job import API_VERSION
@@ -12,7 +14,7 @@ from rljob_api.status import Phase
 from rljob_api.stop_rule import ENDINGS
 from rljob_api.sweep import SWEEP_LABEL, SweepStatus, Trial
 from rljob_api.trials import combinations_of, job_of, trials_of
-from rljob_operator.decide import export
+from rljob_operator.decide import export, upstream
 from rljob_operator.decide.children import ownership
 from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase, unfinished
 from rljob_operator.decide.kueue import QUEUE_LABEL
@@ -53,6 +55,17 @@ def decide_sweep(sweep: RLSweep, jobs: Jobs, now: float, refusal: Reason | None 
     new = (trial for trial in seen if trial.state == "Waiting" and trial.name in orders)
     created = [_body(sweep, trial, orders[trial.name]) for trial in new]
     return SweepPlan(_in_its_phase(sweep, jobs, now, refusal), edits, created)
+
+
+def sweep_needs(sweep: RLSweep, name: str) -> bool:
+    """Whether any trial of an unfinished sweep starts from the RLJob of that name. The trial need not exist yet."""
+    if sweep.status.finished:
+        return False
+    try:
+        specs = [job_of(sweep, trial).spec for trial in sweep.status.trials or trials_of(sweep)]
+    except (InputError, ValidationError):  # the fault of one sweep must not hold up another job
+        specs = [sweep.spec.template]
+    return any(name in upstream.awaited_jobs(spec) for spec in specs)
 
 
 def _after_the_end(sweep: RLSweep, jobs: Jobs, now: float) -> SweepPlan:

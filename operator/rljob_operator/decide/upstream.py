@@ -2,27 +2,38 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from rljob_api import InputError, RLJob, Status
+from rljob_api import InputError, RLJob, Spec, Status
 from rljob_api.status import Location
-from rljob_operator.decide import export
-from rljob_operator.decide.observed import Observed, Reason
+from rljob_operator.decide import export, names
+from rljob_operator.decide.observed import TRAINER, Observed, Reason
+from rljob_operator.decide.storage import CLAIM_LOST
+
+
+def policy_jobs(spec: Spec) -> list[str]:
+    """Returns the jobs whose policies must be copied. A run that is resumed has its own copies of all of them."""
+    return [] if spec.resume_from else spec.policy_jobs
+
+
+def awaited_jobs(spec: Spec) -> list[str]:
+    """Returns the jobs whose run folders the first attempt reads."""
+    return [*spec.upstream_jobs, *policy_jobs(spec), *filter(None, [spec.resumed_job])]
 
 
 def all_awaited(job: RLJob, find: Callable[[str], RLJob | None]) -> dict[str, RLJob | None]:
     """By name: those that it names and, while they wait too, those that these name, and so on."""
     found: dict[str, RLJob | None] = {}
-    pending = list(job.spec.awaited_jobs)
+    pending = awaited_jobs(job.spec)
     while pending:
         if (name := pending.pop()) not in found:
             other = found[name] = find(name)
-            pending += other.spec.awaited_jobs if other and _waits(other) else []
+            pending += awaited_jobs(other.spec) if other and _waits(other) else []
     return found
 
 
 def mismatches(job: RLJob, others: Mapping[str, RLJob | None]) -> Iterator[str]:
     """Why jobs that it names can never give it what it wants. One that only validates saves no model."""
-    for names, wants_reward_model in ((job.spec.upstream_jobs, True), (job.spec.policy_jobs, False)):
-        for name in names:
+    for jobs, wants_reward_model in ((job.spec.upstream_jobs, True), (policy_jobs(job.spec), False)):
+        for name in jobs:
             other = others.get(name)
             saves = other and (other.spec.max_steps or other.status.checkpoint)
             if other and (not saves or other.spec.algorithm.trains_reward_model != wants_reward_model):
@@ -36,7 +47,7 @@ def failure(job: RLJob, observed: Observed) -> Reason | None:
         return None
     if mismatch := next(mismatches(job, observed.upstream), None):
         return Reason(InputError.reason, mismatch)
-    for name in (*job.spec.upstream_jobs, *job.spec.policy_jobs):
+    for name in (*job.spec.upstream_jobs, *policy_jobs(job.spec)):
         other = observed.upstream.get(name)
         if other and other.status.finished and not _has_model(other.status):
             cause = other.status.condition("Failed")
@@ -47,10 +58,36 @@ def failure(job: RLJob, observed: Observed) -> Reason | None:
     return None
 
 
+def other_claims(job: RLJob, others: Mapping[str, RLJob | None]) -> dict[str, str]:
+    """Returns the other jobs' PersistentVolumeClaims that this job has yet to read, each with that job's name."""
+    status = job.status
+    folders = {name: other.status.run_folder for name, other in others.items() if other and _is_at_rest(other.status)}
+    folders |= (status.reward_models or {}) | (status.policy_runs or {})
+    if job.spec.resumed_job and status.resumed_from:
+        folders[job.spec.resumed_job] = status.resumed_from
+    claims = {folder.claim_name: name for name, folder in folders.items() if folder and needs(job, name)}
+    return {claim: name for claim, name in claims.items() if claim != names.claim(job)}
+
+
+def lost_claim(job: RLJob, observed: Observed) -> Reason | None:
+    """Returns why no trainer can start, if a model that it needs was on a claim that has been deleted.
+
+    Kubernetes keeps a claim for the pods that already use it, so an attempt whose trainers all have nodes goes on.
+    """
+    trainers = [pod for pod in observed.live_pods if pod.role == TRAINER and pod.attempt == job.status.attempts]
+    if trainers and all(pod.scheduled_at is not None for pod in trainers):
+        return None
+    for claim_name, name in other_claims(job, observed.upstream).items():
+        if claim_name in observed.deleted_claims:
+            why = f"This job needs the model of the RLJob {name}, whose claim {claim_name} was deleted."
+            return Reason(CLAIM_LOST, why)
+    return None
+
+
 def needs(job: RLJob, name: str) -> bool:
     """Whether it may still read that job's run folder."""
     return (
-        name in job.spec.awaited_jobs
+        name in awaited_jobs(job.spec)
         and not job.status.finished
         and (name in job.spec.upstream_jobs or not job.status.checkpoint)
     )
@@ -58,8 +95,8 @@ def needs(job: RLJob, name: str) -> bool:
 
 def awaited(job: RLJob, observed: Observed) -> tuple[Reason, bool] | None:
     """What the first attempt waits for, and whether that is a job which does not exist."""
-    for names, reason in ((job.spec.policy_jobs, "WaitingForJob"), (job.spec.upstream_jobs, "WaitingForRewardModel")):
-        for name in names:
+    for jobs, reason in ((policy_jobs(job.spec), "WaitingForJob"), (job.spec.upstream_jobs, "WaitingForRewardModel")):
+        for name in jobs:
             other = observed.upstream.get(name)
             if not other or not _has_model(other.status) or not other.status.run_folder:
                 state = "is not Complete yet" if other else "does not exist"
@@ -79,7 +116,7 @@ def located(job: RLJob, observed: Observed) -> Status:
     others = {name: other.status for name, other in observed.upstream.items() if other}
     models = {name: _best_model(others[name]) for name in job.spec.upstream_jobs}
     resumed = others[job.spec.resumed_job].run_folder if job.spec.resumed_job else None
-    runs = {name: others[name].run_folder for name in job.spec.policy_jobs}
+    runs = {name: others[name].run_folder for name in policy_jobs(job.spec)}
     return job.status.replace(reward_models=models or None, policy_runs=runs or None, resumed_from=resumed)
 
 
@@ -94,7 +131,7 @@ def _cycle(job: RLJob, others: Mapping[str, RLJob | None]) -> list[str]:
     pending = [job]
     while pending and start not in awaited_by:
         waiting = pending.pop()
-        for name in waiting.spec.awaited_jobs:
+        for name in awaited_jobs(waiting.spec):
             if name not in awaited_by and (other := others.get(name)) and _waits(other):
                 awaited_by[name] = waiting.metadata.name
                 pending.append(other)

@@ -12,6 +12,7 @@ from rljob_api.base import Json
 from rljob_api.errors import InputError
 from rljob_api.job import API_VERSION, Metadata, RLJob, Spec
 from rljob_api.manifest import explain, without_nulls
+from rljob_api.metric_scale import scale_of
 from rljob_api.paths import set_path
 from rljob_api.stop_rule import goal_of
 from rljob_api.sweep import MAX_TRIALS, SWEEP_LABEL, RLSweep, SweepSpec, Trial
@@ -23,11 +24,12 @@ _COMMON = ("stop", "data.validation", "export", "budget", "suspend", "suspendAtS
 
 
 def trials_of(sweep: RLSweep) -> list[Trial]:
-    """It raises an InputError unless each of them is a valid job."""
+    """Raises an InputError unless each trial is a valid job, and their scores can be compared."""
     spec = sweep.spec
     combinations = combinations_of(spec)
     for parameters in combinations:
         _check(spec.template, parameters)
+    _check_comparable(spec.template, combinations)
     for path, values in spec.parameters.items():
         for value in values:
             if all(parameters[path] != value for parameters in combinations):
@@ -108,6 +110,17 @@ def _check(template: Spec, parameters: Json, *, is_whole: bool = True) -> None:
             raise InputError(f"parameters: with {in_words(parameters)}: {path} must be the same for all trials.")
     if goal_of(spec) != goal_of(template):
         raise InputError(f"parameters: with {in_words(parameters)}, a trial has another metric. Set stop.metric.")
+
+
+def _check_comparable(template: Spec, combinations: list[Json]) -> None:
+    first, *others = (scale_of(_with_values(template, parameters)) for parameters in combinations)
+    for parameters, scale in zip(combinations[1:], others, strict=True):
+        if differing := [setting for setting in first | scale if first.get(setting) != scale.get(setting)]:
+            raise InputError(
+                f"parameters: trials are compared by {goal_of(template).metric}, which depends on {differing[0]}, so"
+                f" the same model would score differently with {in_words(combinations[0])} and with"
+                f" {in_words(parameters)}. Keep that the same for all trials, or choose another stop.metric."
+            )
 
 
 def _at(spec: Spec, path: str) -> object:

@@ -8,7 +8,7 @@ from rljob_api import InputError, RLSweep, race
 from rljob_api.manifest import parse, read_manifest, to_yaml
 from rljob_api.trials import job_of, trials_of
 from tests.api.refusals import ACCURACY, job
-from tools.tiny import sweep_of
+from tools.tiny import dpo_job, policy_job, reward_model_job, sft_job, sweep_of
 
 
 def sweep(parameters, template=None, **fields):
@@ -55,6 +55,62 @@ def test_max_trials_draws_from_a_grid_of_any_size_whatever_the_order_of_its_path
 def test_a_wrong_path_or_value_is_refused_with_its_cause(parameters, fields, words):
     with pytest.raises(InputError, match=words):
         trials_of(sweep(parameters, **fields))
+
+
+GRADED = [{"exactMatch": {}}, {"name": "format", "regex": {"pattern": "."}}, {"python": {"function": "a:b"}}]
+KINDS = {
+    "grpo": policy_job("a/b", rewards=GRADED, grpo={"teacher": {"name": "a/c"}}),
+    "gym": policy_job("a/b", rewards=None, environment={"gym": "a:B"}),
+    "sft": sft_job("a/b"),
+    "dpo": dpo_job("a/b"),
+    "reward model": reward_model_job("a/b"),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "values", "refused_for", "accepted_for"),
+    [
+        ("grpo", "rewards[1].weight", [0.1, 2], "reward", "accuracy reward_format mean_tokens"),
+        ("grpo", "rewards[0].weight", [0.1, 2], "reward", "accuracy pass_at_k"),
+        ("grpo", "rewards", [GRADED, GRADED[:2]], "reward", "accuracy reward_format"),
+        ("grpo", "rewards[1].regex.pattern", ["a", "."], "reward reward_format", "accuracy reward_python"),
+        ("grpo", "rewards[0].extract", ["(a)", "(.)"], "accuracy pass_at_k reward", "reward_format"),
+        ("grpo", "rewards[1].correct", [True, False], "accuracy", "reward"),
+        ("grpo", "rewards[2].datasets", [["train"], None], "reward", "accuracy"),
+        ("grpo", "rewards[2].python.kwargs", [{"a": 1}, {"a": 2}], "reward reward_python", "accuracy"),
+        ("grpo", "rewards[2].python.concurrency", [1, 2], "", "reward reward_python"),
+        ("grpo", "validation.samplesPerPrompt", [2, 8], "pass_at_k", "accuracy reward"),
+        ("grpo", "validation.samplesPerPrompt", [1, 8], "pass_at_k accuracy", "teacher_kl"),
+        ("grpo", "validation.temperature", [0, 1], "accuracy reward", "teacher_kl"),
+        ("grpo", "grpo.maxNewTokens", [8, 16], "mean_tokens truncation_rate", "accuracy"),
+        ("grpo", "grpo.temperature", [0.5, 1], "teacher_kl", "accuracy"),
+        ("grpo", "grpo.teacher.name", ["a/c", "a/d"], "teacher_kl", "accuracy"),
+        ("grpo", "grpo.teacher.weight", [1, 2], "", "teacher_kl reward"),
+        ("grpo", "data.maxPromptTokens", [8, 16], "accuracy teacher_kl", ""),
+        ("grpo", "data.systemPrompt", ["a", "b"], "", "accuracy reward"),
+        ("gym", "environment.gym", ["a:B", "a:C"], "accuracy reward reward_environment", ""),
+        ("gym", "environment.maxTurns", [2, 4], "reward mean_tokens", "accuracy"),
+        ("dpo", "dpo.beta", [0.1, 0.5], "margin loss", "accuracy"),
+        ("dpo", "dpo.loss", ["sigmoid", "ipo"], "loss", "accuracy margin"),
+        ("dpo", "dpo.sftWeight", [0, 1], "loss", "accuracy margin"),
+        ("dpo", "dpo.beta", [0.5], "", "margin"),
+        ("sft", "sft.maxTokens", [8, 16], "loss token_accuracy", ""),
+        ("sft", "sft.samplesPerStep", [8, 16], "", "loss"),
+        ("reward model", "rewardModel.maxTokens", [8, 16], "accuracy loss", ""),
+    ],
+)
+def test_a_sweep_may_not_vary_the_scale_of_its_own_metric(kind, path, values, refused_for, accepted_for):
+    def judged_by(metric):
+        """Parsing does not refuse the sweep, so a stored one still opens."""
+        template = KINDS[kind] | {"spec": KINDS[kind]["spec"] | {"stop": {"metric": metric, "threshold": 0.5}}}
+        return parse(RLSweep, sweep_of(template, {path: values}))
+
+    for metric in refused_for.split():
+        refused = judged_by(metric)
+        with pytest.raises(InputError, match=f"compared by {metric}, which depends on"):
+            trials_of(refused)
+    for metric in accepted_for.split():
+        assert len(trials_of(judged_by(metric))) == len(values)
 
 
 def test_a_setting_goes_to_the_sweep_or_to_its_template(tmp_path):

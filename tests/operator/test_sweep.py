@@ -7,6 +7,7 @@ import pytest
 from rljob_api import Report, RLSweep
 from rljob_api.manifest import parse, parse_job
 from rljob_api.status import Best, Validated
+from rljob_api.sweep import SweepStatus, Trial
 from rljob_operator.decide import decide, decide_sweep
 from rljob_operator.decide.budget import allowance
 from rljob_operator.decide.edits import in_attempt
@@ -180,3 +181,12 @@ def test_trials_join_the_sweeps_queue_and_an_edit_of_parameters_is_said_to_be_ig
     assert plan.created[0]["metadata"]["labels"][QUEUE_LABEL] == "main"
     edited = sweep.replace(spec=sweep.spec.replace(parameters={"seed": [1]}), status=plan.status)
     assert "has no effect" in decide_sweep(edited, {}, NOW).status.condition("Running").message
+
+
+def test_a_sweep_that_began_before_its_parameters_would_have_been_refused_goes_on():
+    cluster = Cluster([0.5])
+    trials = [Trial(name=f"tiny-trial-{at}", parameters={"validation.temperature": at}) for at in (0, 1)]
+    spec = cluster.sweep.spec.replace(parameters={"validation.temperature": [0, 1]})
+    assert outcome(decide_sweep(cluster.sweep.replace(spec=spec), {}, NOW).status) == ("Failed", "InvalidInput")
+    cluster.sweep = cluster.sweep.replace(spec=spec, status=SweepStatus(trials=trials))
+    assert outcome(cluster.run()) == ("Complete", "MaxStepsReached")

@@ -58,7 +58,7 @@ def combinations_of(spec: SweepSpec) -> list[Json]:
             chosen[path] = values[place]
         return dict(reversed(chosen.items()))
 
-    drawn = random.Random(spec.template.seed).sample(range(count), min(count, spec.max_trials or count))
+    drawn = random.Random(spec.template.seed).sample(range(count), _trial_count(spec))
     combinations = list(map(combination, sorted(drawn)))
     sizes = accumulate(len(json.dumps(each, default=str)) for each in combinations)
     if any(size > MAX_PARAMETERS_KIB * 1024 for size in sizes):
@@ -67,16 +67,32 @@ def combinations_of(spec: SweepSpec) -> list[Json]:
 
 
 def job_of(sweep: RLSweep, trial: Trial) -> RLJob:
-    """Without export and stop.required, which are about the sweep as a whole."""
+    """Returns a trial's RLJob. It lacks export and stop.required, which are about the sweep as a whole."""
     spec = _with_values(sweep.spec.template, trial.parameters)
+    stop = spec.stop and spec.stop.replace(required=False, confidence=trial_confidence(sweep))
     return RLJob(
         api_version=API_VERSION,
         kind="RLJob",
         metadata=Metadata(
             name=trial.name, namespace=sweep.metadata.namespace, labels={SWEEP_LABEL: sweep.metadata.name}
         ),
-        spec=spec.replace(export=None, stop=spec.stop and spec.stop.replace(required=False)),
+        spec=spec.replace(export=None, stop=stop),
     )
+
+
+def trial_confidence(sweep: RLSweep) -> float | None:
+    """Returns the level for each trial at which stop.confidence holds over all trials, by Bonferroni's inequality."""
+    spec = sweep.spec
+    confidence = spec.template.stop and spec.template.stop.confidence
+    count = len(sweep.status.trials) if sweep.status.trials else _trial_count(spec)
+    if not confidence or count == 1:
+        return confidence or None
+    return min(1 - (1 - confidence) / count, math.nextafter(1, 0))
+
+
+def _trial_count(spec: SweepSpec) -> int:
+    count = math.prod(map(len, spec.parameters.values()))
+    return min(count, spec.max_trials or count)
 
 
 def in_words(parameters: Json) -> str:

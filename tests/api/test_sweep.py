@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from rljob_api import InputError, RLSweep, race
 from rljob_api.manifest import parse, read_manifest, to_yaml
+from rljob_api.status import Best, Progress
 from rljob_api.trials import job_of, trials_of
 from tests.api.refusals import ACCURACY, job
 from tools.tiny import dpo_job, policy_job, reward_model_job, sft_job, sweep_of
@@ -188,3 +189,23 @@ def test_trials_that_begin_past_the_first_comparison_train_before_the_next():
     paused = [trial.replace(state="Paused", paused_at=30, value=0.5) for trial in trials_of(racing)]
     status = race.advanced(racing.spec, race.begun(racing.spec, paused))
     assert (status.compared_at_step, len(race.to_run(racing.spec, status))) == (60, 2)
+
+
+@pytest.mark.parametrize(
+    ("confidence", "seeds", "fields", "level"),
+    [(0.95, 1, {}, 0.95), (0.95, 5, {}, 0.99), (0.9, 50, {"maxTrials": 4}, 0.975), (1 - 2e-16, 64, {}, 1)],
+)
+def test_the_confidence_is_shared_among_the_trials_that_are_drawn(confidence, seeds, fields, level):
+    stop = ACCURACY | {"threshold": 0.5, "confidence": confidence}
+    shared = sweep({"seed": list(range(seeds))}, {"stop": stop}, **fields)
+    (found,) = {job_of(shared, trial).spec.stop.confidence for trial in trials_of(shared)}
+    assert 1 > found == pytest.approx(level, abs=1e-12)
+
+
+def test_a_trial_whose_best_model_is_its_start_can_win():
+    racing = sweep({"seed": [1, 2]})
+    ended = [trial.replace(state="Ended", reason="MaxStepsReached") for trial in trials_of(racing)]
+    bests = [Best(step=step, value=value, checkpoint=f"checkpoints/step-{step}") for step, value in ((9, -1), (0, 0))]
+    seen = [race.with_progress(trial, Progress(step=9, best=best)) for trial, best in zip(ended, bests, strict=True)]
+    best = race.advanced(racing.spec, race.begun(racing.spec, seen)).best
+    assert (best.trial, best.value) == ("tiny-trial-1", 0)

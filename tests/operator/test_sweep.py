@@ -190,3 +190,14 @@ def test_a_sweep_that_began_before_its_parameters_would_have_been_refused_goes_o
     assert outcome(decide_sweep(cluster.sweep.replace(spec=spec), {}, NOW).status) == ("Failed", "InvalidInput")
     cluster.sweep = cluster.sweep.replace(spec=spec, status=SweepStatus(trials=trials))
     assert outcome(cluster.run()) == ("Complete", "MaxStepsReached")
+
+
+def test_each_trial_has_its_share_of_the_confidence_even_if_an_earlier_release_made_it():
+    stop = {"metric": "accuracy", "threshold": 0.5, "confidence": 0.96}
+    cluster = Cluster(template={"stop": stop}, halving={"firstStep": 2})
+    cluster.run(5)
+    first = cluster.jobs["tiny-trial-0"]
+    assert first.spec.stop.confidence == pytest.approx(0.99)
+    cluster.jobs["tiny-trial-0"] = first.replace(spec=first.spec.replace(stop=cluster.sweep.spec.template.stop))
+    assert outcome(cluster.run()) == ("Complete", "ThresholdReached")
+    assert [job.spec.stop.confidence for job in cluster.jobs.values()] == pytest.approx([0.99] * 4)

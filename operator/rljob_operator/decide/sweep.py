@@ -13,7 +13,7 @@ from rljob_api.spending import SECONDS_AN_HOUR, Budget
 from rljob_api.status import Phase
 from rljob_api.stop_rule import ENDINGS
 from rljob_api.sweep import SWEEP_LABEL, SweepStatus, Trial
-from rljob_api.trials import combinations_of, job_of, trials_of
+from rljob_api.trials import combinations_of, job_of, trial_confidence, trials_of
 from rljob_operator.decide import export, upstream
 from rljob_operator.decide.children import ownership
 from rljob_operator.decide.conditions import MAX_MESSAGE, in_phase, unfinished
@@ -127,9 +127,20 @@ def _orders(sweep: RLSweep, jobs: Jobs) -> dict[str, Json]:
             "suspendAtStep": status.compared_at_step,
             "budget": budget and budget.to_json(),
         }
+        if name in jobs:
+            orders[name] |= _confidence_order(sweep, jobs[name])
     if winner := _winner(sweep, jobs):
         orders[winner.metadata.name] = _last_orders(sweep, winner)
     return orders
+
+
+def _confidence_order(sweep: RLSweep, job: RLJob) -> Json:
+    """An earlier release gave each trial the level of the whole sweep, which is too low for one of several."""
+    stop = job.spec.stop
+    whole = sweep.spec.template.stop
+    if not stop or not whole or stop.confidence != whole.confidence:
+        return {}
+    return {"stop": stop.replace(confidence=trial_confidence(sweep)).to_json()}
 
 
 def _adds_up(sweep: RLSweep, jobs: Jobs, chosen: Mapping[str, Trial]) -> bool:

@@ -50,6 +50,7 @@ class Rank:
         self._watchdog = Watchdog(self._spec.trainer.step_timeout_seconds, self._on_timeout)
         self._run_state = RunState(self._spec)
         self._stall: str | None = None  # the watchdog's sentence, once it has fired
+        self.signals: list[int] = []  # those that have asked it to stop, even too late to change its report
 
     def run(self) -> Report:
         with closing(self._watchdog), self._exits:
@@ -98,6 +99,7 @@ class Rank:
         def stop(signum: int, _: object) -> None:
             if self._stopping.is_set() and signum == signal.SIGINT:
                 raise KeyboardInterrupt
+            self.signals.append(signum)
             self._stopping.set()
 
         for signum in (signal.SIGTERM, signal.SIGINT):

@@ -60,7 +60,8 @@ class DpoAlgorithm(Algorithm[Dpo]):
     def _all_shards(self) -> Iterator[Shard]:
         for split in ("validation", "test"):
             yield from chain(*self._batches.held_out(split).values())
-        steps = self._batches.steps_with_new_rows(self._context.spec.max_steps)
+        spec = self._context.spec
+        steps = self._batches.steps_with_new_rows(min(spec.max_steps, spec.suspend_at_step or spec.max_steps))
         yield from map(self._batches.of_step, range(1, steps + 1))
 
     def _pairs(self, shards: Iterator[Shard]) -> Iterator[Stats]:

@@ -18,24 +18,29 @@ RunJob = Callable[[RLJob, Path], Report]
 
 
 def run_sweep(sweep: RLSweep, folder: Path, run_job: RunJob) -> Path:
-    """It returns the winner's run folder. The same folder resumes."""
+    """Returns the winner's run folder. The same folder resumes.
+
+    A failure enters the standings on disk only once a later trial has worked, or the sweep has a winner. Until then it
+    may have a cause that all trials share, such as a full disk, and the next run must go on from before it.
+    """
     spec = sweep.spec
-    status = race.advanced(spec, _resumed(sweep, folder))
-    (folder / "result.json").unlink(missing_ok=True)
+    stored = _stored(sweep, folder)
+    ended_at = {trial.name: trial.step for trial in stored.trials or [] if trial.state == "Ended"}
+    status = race.advanced(spec, _with_another_turn(stored, folder))
     while not status.ending:
-        write_json(folder / STANDINGS, status.to_json())
         trial = race.to_run(spec.replace(suspend=False), status)[0]
-        job = job_of(sweep, trial)
-        orders = {"suspend_at_step": status.compared_at_step, "budget": race.budget_of(spec, status, trial, 1)}
-        metadata = job.metadata.replace(name=f"{sweep.metadata.name}-{trial.name}")
-        try:
-            report = run_job(job.replace(metadata=metadata, spec=job.spec.replace(**orders)), folder / trial.name)
-        except JobError as error:  # its vLLM has ended
-            report = Report(reason=error.reason, message=str(error))
-        trial = _after(trial, report).replace(gpu_seconds=spent_in(folder / trial.name))
+        trial = _after(trial, _run_trial(sweep, status, trial, folder, run_job))
+        trial = trial.replace(gpu_seconds=spent_in(folder / trial.name))
+        if trial.state == "Failed" and trial.step <= ended_at.get(trial.name, -1):
+            # It still has the model with which it ended, so no worse trial may take its place.
+            kind = InputError if trial.reason == InputError.reason else JobError
+            raise kind(f"{trial.name} had ended, and cannot start again. The sweep stays as it was. {trial.message}")
         print(printable(_describe(sweep, trial)), file=sys.stderr)
         status = race.advanced(spec, race.with_trials(status, [trial]))
-    write_json(folder / STANDINGS, status.to_json())
+        if trial.state != "Failed":
+            write_json(folder / STANDINGS, status.to_json())
+    if status.best:
+        write_json(folder / STANDINGS, status.to_json())
     reason = status.ending.reason
     result = {"reason": reason, **{key: value for key, value in status.to_json().items() if key in ("best", "trials")}}
     write_json(folder / "result.json", result)
@@ -47,8 +52,30 @@ def run_sweep(sweep: RLSweep, folder: Path, run_job: RunJob) -> Path:
     return folder / status.best.trial
 
 
-def _resumed(sweep: RLSweep, folder: Path) -> SweepStatus:
-    """Trials that had ended or failed get another turn, since what stopped them may have changed."""
+def _run_trial(sweep: RLSweep, status: SweepStatus, trial: Trial, folder: Path, run_job: RunJob) -> Report:
+    job = job_of(sweep, trial)
+    orders = {"suspend_at_step": status.compared_at_step, "budget": race.budget_of(sweep.spec, status, trial, 1)}
+    metadata = job.metadata.replace(name=f"{sweep.metadata.name}-{trial.name}")
+    try:
+        return run_job(job.replace(metadata=metadata, spec=job.spec.replace(**orders)), folder / trial.name)
+    except Interrupted:
+        raise
+    except JobError as error:  # its vLLM has ended
+        return Report(reason=error.reason, message=str(error))
+
+
+def _with_another_turn(status: SweepStatus, folder: Path) -> SweepStatus:
+    """Trials that had ended or failed run again, since what stopped them may have changed."""
+    trials = [
+        trial.replace(gpu_seconds=max(trial.gpu_seconds, spent_in(folder / trial.name)))
+        for trial in status.trials or []
+    ]
+    again = [trial.replace(state="Paused", reason=None, message=None) for trial in trials if trial.is_over]
+    return race.with_trials(status.replace(trials=trials, ending=None), again)
+
+
+def _stored(sweep: RLSweep, folder: Path) -> SweepStatus:
+    """Returns the standings in the folder, after writing the first ones if it has none."""
     trials = [trial.replace(name=folder_of(number)) for number, trial in enumerate(trials_of(sweep))]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -57,13 +84,12 @@ def _resumed(sweep: RLSweep, folder: Path) -> SweepStatus:
     if not (folder / STANDINGS).exists():
         if (folder / "result.json").exists() or (folder / "job.json").exists():
             raise InputError(f"{folder} has results that are not a sweep's. Use another folder.")
-        return race.begun(sweep.spec, trials)
+        write_json(folder / STANDINGS, race.begun(sweep.spec, trials).to_json())
     earlier = SweepStatus.model_validate(read_json(folder / STANDINGS))
     before = earlier.trials or []
     if [trial.parameters for trial in before] != [trial.to_json()["parameters"] for trial in trials]:
         raise InputError(f"{folder} holds a sweep with other parameters. Use another folder.")
-    again = [trial.replace(state="Paused", reason=None, message=None) for trial in before if trial.is_over]
-    return race.with_trials(earlier, again).replace(ending=None)
+    return earlier
 
 
 def _after(trial: Trial, report: Report) -> Trial:
@@ -73,7 +99,7 @@ def _after(trial: Trial, report: Report) -> Trial:
     if report.reason in ENDINGS:
         return trial.replace(state="Ended", reason=report.reason)
     if report.reason == Interrupted.reason:
-        raise JobError(f"{trial.name}: {report.message}")
+        raise Interrupted(f"{trial.name}: {report.message}")
     return trial.replace(state="Failed", reason=report.reason, message=report.message)
 
 

@@ -143,6 +143,16 @@ def test_a_sweep_resumes_its_best_trial_exactly_and_exports_that_alone(runner, m
     assert "other parameters" in runner(rates_of(model, [0.1, 0.2])).err
 
 
+def test_a_dpo_trial_computes_its_reference_only_as_far_as_it_trains(runner, model):
+    job = dpo_job(model, dpo={"pairsPerStep": 2}, maxSteps=8)
+    run = runner(sweep_of(job, {"optimizer.learningRate": [1e-9, 1e-3]}, halving={"firstStep": 1}))
+    dropped, winner = (next(run.folder.glob(f"trial-{at}/data-cache/reference-*")).stat().st_size for at in (0, 1))
+    assert (run.result["best"]["trial"], dropped < winner) == ("trial-1", True)
+    alone = runner(job, output="alone", flags=["--set=spec.optimizer.learningRate=0.001"])
+    resumed = Run(0, "", "", run.folder / "trial-1")
+    assert [line["train"] for line in resumed.lines] == [line["train"] for line in alone.lines]
+
+
 def test_a_sweep_that_is_interrupted_goes_on_with_the_same_command(runner, model):
     source = (
         "import os, signal\n"

@@ -31,7 +31,7 @@ class Reference:
     """
 
     def __init__(self, context: Context, learner: Learner, needed: Iterable[Shard]) -> None:
-        """`needed` holds all samples that the job will meet up to maxSteps."""
+        """`needed` holds all samples that the job will meet up to maxSteps, or up to suspendAtStep."""
         self._world = context.world
         self._learner = learner
         self._has_adapter = bool(context.spec.model.lora)
@@ -51,7 +51,7 @@ class Reference:
         keys = _keys(shard)
         if self._lacks_any(keys):
             if not self._has_adapter:
-                log.info("maxSteps was raised to rows that the reference has not seen. The next attempt computes them.")
+                log.info("An edit has led to rows that the reference has not seen. The next attempt computes them.")
                 raise Interrupted
             self._compute(shard, keys)
         return {sample: self._known[key] for sample, key in keys.items()}

@@ -1,19 +1,21 @@
 """One attempt of a job on this machine: its trainer, and the vLLM servers beside it."""
 
+import gc
 import json
 import logging
 import os
 import secrets
 import signal
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rljob_api import InputError, Report, RLJob, Spec, pod
-from rljob_api.errors import JobError
+from rljob_api.errors import Interrupted, JobError
 from rljob_cli.local import as_in_manifest, relative_to
 from rljob_cli.spending import counting
 from rljob_operator.decide import upstream
@@ -34,16 +36,26 @@ class Machine:
     output: Path  # the folder that has those of a chain's jobs
     scratch: Path  # has maps/, with the ConfigMaps, and models/, with those of the jobs that have ended
     metrics_port: int | None
+    stopping: threading.Event = field(default_factory=threading.Event)  # the user has signalled an attempt
+
+    def raise_if_stopping(self) -> None:
+        """A trainer that is signalled during its last save or its test ends as usual, but the command must stop."""
+        if self.stopping.is_set():
+            raise Interrupted("The command was asked to stop. Repeat it to go on from here.")
 
     def run(self, job: RLJob, folder: Path) -> Report:
+        self.raise_if_stopping()
         spec = relative_to(job.spec, self.base)
         spec = spec.with_vllm_replicas(spec.generation.replicas)
         spec = spec.replace(generation=spec.generation.replace(autoscale=None))
         if spec.vllm_replicas and spec.trainer.gpus:
             spec = on_gpus(spec, _gpu_count())
         file = Path(tempfile.mkdtemp(dir=self.scratch), "attempt.json")
-        with counting(spec, folder, file.with_name(pod.ALLOWANCE)):
-            report = _run_one(job.replace(spec=spec), folder, file, self)
+        try:
+            with counting(spec, folder, file.with_name(pod.ALLOWANCE)):
+                report = _run_one(job.replace(spec=spec), folder, file, self)
+        finally:
+            _free_memory()
         return report.replace(message=report.message and as_in_manifest(report.message, self.scratch / "maps"))
 
 
@@ -58,6 +70,13 @@ def on_gpus(spec: Spec, available: int) -> Spec:
         raise InputError(f"The trainer and vLLM need {wanted} GPUs, and {available} are here. Lower generation.gpus.")
     log.warning("The trainer and vLLM would need %d GPUs, and %d are here. They take turns instead.", wanted, available)
     return spec.replace(generation=generation.replace(colocate=True, weight_transfer="volume"))
+
+
+def _free_memory() -> None:
+    """A trainer with one rank ran in this process. Its models are in reference cycles, which Python frees late."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # the next job's vLLM is another process, and cannot use what torch has reserved
 
 
 def _gpu_count() -> int:
@@ -87,6 +106,7 @@ def _run_one(job: RLJob, folder: Path, file: Path, machine: Machine) -> Report:
     if spec.resumed_job:
         variables[pod.RESUME_FROM] = str(machine.output / spec.resumed_job)
     crashed: list[str] = []
+    signals: list[int] = []
     with ExitStack() as exits:
         servers = (exits.enter_context(_vllm(spec, at, variables, crashed)) for at in range(spec.vllm_replicas))
         variables[pod.GENERATION] = ",".join(servers)
@@ -95,11 +115,14 @@ def _run_one(job: RLJob, folder: Path, file: Path, machine: Machine) -> Report:
         if machine.metrics_port:
             variables[pod.PORT] = str(machine.metrics_port)
         try:
-            report = launch(PodContext(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
+            report, signals = launch(PodContext(variables), 1, spec.trainer.replicas * spec.trainer.ranks_per_pod)
         except KeyboardInterrupt:
             if not crashed:
                 raise
-    if crashed:
+    # A server's crash sends one SIGINT. A SIGTERM is the user's, and may have ended the servers too.
+    if signal.SIGTERM in signals or (signals and not crashed):
+        machine.stopping.set()
+    elif crashed:
         raise JobError(crashed[0])
     return report
 

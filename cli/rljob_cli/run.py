@@ -9,7 +9,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from rljob_api import InputError, Report, RLJob, Spec
-from rljob_api.errors import JobError, ThresholdMissed
+from rljob_api.errors import Interrupted, JobError, ThresholdMissed
 from rljob_api.manifest import Manifest, read_documents, read_manifest
 from rljob_api.redact import printable
 from rljob_api.stop_rule import SUSPENDED_AT_STEP, THRESHOLD_MISSED, describe_ending, goal_of, outcome
@@ -66,16 +66,20 @@ def _run_all(manifest: Manifest, arguments: Namespace) -> None:
                 return
         for sweep in manifest.sweeps:
             winner = run_sweep(sweep, output if is_alone else output / sweep.metadata.name, machine.run)
+            machine.raise_if_stopping()
             _export(relative_to(sweep.spec.template, machine.base), winner)
 
 
 def _run_job(job: RLJob, folder: Path, machine: Machine, *, is_alone: bool) -> Report:
     name = job.metadata.name
     report = machine.run(job, folder)
+    if report.reason == Interrupted.reason:
+        raise Interrupted(("" if is_alone else f"{name}: ") + (report.message or ""))
     if status := exit_status(report):
         stage = "" if is_alone else f"{name} has failed. "
         raise (InputError if status == InputError.exit_status else JobError)(stage + (report.message or ""))
     print((folder / "result.json").read_text(), end="", flush=True)
+    machine.raise_if_stopping()
     if report.reason == SUSPENDED_AT_STEP:
         print(f"{name}: Suspended at step {report.step}. Raise or remove suspendAtStep to go on.", file=sys.stderr)
         return report

@@ -56,6 +56,18 @@ def _run_all(manifest: Manifest, arguments: Namespace) -> None:
     jobs = _in_order(whole, {job.metadata.name for job in manifest.jobs})
     output = arguments.output.resolve()
     is_alone = len(jobs) + len(manifest.sweeps) == 1
+    undelivered: dict[str, JobError] = {}
+
+    def deliver(name: str, job: RLJob, folder: Path) -> None:
+        """A failed export leaves the model whole, so the later stages still run."""
+        try:
+            _export(job.replace(spec=relative_to(job.spec, machine.base)), folder)
+        except JobError as error:
+            if is_alone:
+                raise
+            log.error("%s: %s", name, error)
+            undelivered[name] = error
+
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
         machine = Machine(arguments.file.resolve().parent, output, Path(temporary), arguments.metrics_port)
         write_config_maps(whole, machine.scratch / "maps")
@@ -63,11 +75,18 @@ def _run_all(manifest: Manifest, arguments: Namespace) -> None:
         for job in jobs:
             folder = output if is_alone else output / job.metadata.name
             if _run_job(job, folder, machine, is_alone=is_alone).reason == SUSPENDED_AT_STEP:
-                return
-        for sweep in manifest.sweeps:
-            winner = run_sweep(sweep, output if is_alone else output / sweep.metadata.name, machine.run)
-            machine.raise_if_stopping()
-            _export(relative_to(sweep.spec.template, machine.base), winner)
+                break
+            deliver(job.metadata.name, job, folder)
+        else:
+            for sweep in manifest.sweeps:
+                name = sweep.metadata.name
+                winner = run_sweep(sweep, output if is_alone else output / name, machine.run)
+                machine.raise_if_stopping()
+                # The trials in `whole` have the template's export, and the label that makes the sweep its owner.
+                deliver(name, next(job for job in whole.jobs if job.metadata.name == f"{name}-{winner.name}"), winner)
+    if undelivered:
+        kind = type(next(iter(undelivered.values())))
+        raise kind(f"The export of {', '.join(undelivered)} has failed. The same command tries again.")
 
 
 def _run_job(job: RLJob, folder: Path, machine: Machine, *, is_alone: bool) -> Report:
@@ -86,7 +105,6 @@ def _run_job(job: RLJob, folder: Path, machine: Machine, *, is_alone: bool) -> R
     if outcome(job.spec, str(report.reason)) == THRESHOLD_MISSED:
         raise ThresholdMissed(describe_ending(job.spec, str(report.reason), report))
     print(printable(f"{name}: {_last_words(job.spec, report, folder)}"), file=sys.stderr)
-    _export(relative_to(job.spec, machine.base), folder)
     checkpoint = report.best.checkpoint if report.best else report.checkpoint
     (machine.scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
     return report
@@ -116,8 +134,9 @@ def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
     return [job for job in in_order(whole) if job.metadata.name in names]
 
 
-def _export(spec: Spec, folder: Path) -> None:
+def _export(job: RLJob, folder: Path) -> None:
     """Every process of the job has ended, so no GPU waits for this."""
+    spec = job.spec
     if not spec.export:
         return None
     pauses = list(EXPORT_PAUSES[: spec.backoff_limit])

@@ -404,3 +404,12 @@ def test_a_generation_pod_is_made_as_soon_as_a_pod_of_an_earlier_attempt_gives_u
     patch_pod(finalizers=None)
     wait_until(lambda: uids(space).get(name, old) != old, "a new generation pod", 30)
     assert space.get("rlj", "tiny")["status"]["attempts"] == 1
+
+
+def test_a_job_whose_earlier_stage_has_lost_its_claim_fails_without_a_pod(space):
+    done = '{"reason":"MaxStepsReached","step":4,"checkpoint":"checkpoints/step-4"}'
+    space.apply(idle_job("first", {"template": leaving(done)}, {"engine": "transformers"}))
+    space.until_reason("MaxStepsReached", "first")
+    space.kubectl("delete", "pvc", "first-runs", "--wait=false")
+    space.apply(idle_job(model={"name": None, "fromJob": "first"}))
+    assert space.until_reason("ClaimLost")["status"]["phase"] == "Failed"

@@ -136,13 +136,12 @@ def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
 
 def _export(job: RLJob, folder: Path) -> None:
     """Every process of the job has ended, so no GPU waits for this."""
-    spec = job.spec
-    if not spec.export:
+    if not job.spec.export:
         return None
-    pauses = list(EXPORT_PAUSES[: spec.backoff_limit])
+    pauses = list(EXPORT_PAUSES[: job.spec.backoff_limit])
     while True:
         try:
-            return export(folder, spec.export.uri)
+            return export(folder, job)
         except JobError as error:
             if not pauses or isinstance(error, InputError):
                 raise type(error)(f"{error} The run is whole: the same command tries the export again.") from None

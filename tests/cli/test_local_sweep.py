@@ -66,3 +66,14 @@ def test_a_finished_sweep_that_meets_a_fault_stays_as_it_was(tmp_path):
     trials.working = 99
     assert run_sweep(SWEEP, tmp_path, trials).name == "trial-3"
     assert list(trials.steps.values()) == [2, 2, 4, 40]
+
+
+def test_the_export_of_a_winner_belongs_to_its_sweep(runner, monkeypatch):
+    exports = []
+    trials = Trials()
+    monkeypatch.setattr("rljob_cli.machine.Machine.run", lambda _, job, folder: trials(job, folder))
+    monkeypatch.setattr("rljob_cli.run.export", lambda *arguments: exports.append(arguments))
+    run = runner(SWEEP.to_json(), flags=["--set=spec.export.uri=model"])
+    ((folder, job),) = exports
+    assert (run.status, folder, job.spec.seed) == (0, run.folder / "trial-3", 4)
+    assert (job.spec.export.uri, job.metadata.labels) == (str(runner.folder / "model"), {"rljob.dev/sweep": "tiny"})

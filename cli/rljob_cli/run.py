@@ -9,13 +9,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from rljob_api import InputError, Report, RLJob, Spec
-from rljob_api.errors import JobError, ThresholdMissed
+from rljob_api.errors import Interrupted, JobError, ThresholdMissed
 from rljob_api.manifest import Manifest, read_documents, read_manifest
 from rljob_api.redact import printable
 from rljob_api.stop_rule import SUSPENDED_AT_STEP, THRESHOLD_MISSED, describe_ending, goal_of, outcome
 from rljob_cli.local import in_order, relative_to, with_trials, write_config_maps
 from rljob_cli.machine import Machine
 from rljob_cli.sweep import run_sweep
+from rljob_operator.decide import upstream
 from rljob_trainer.delivery.command import export
 from rljob_trainer.generation.server import find_vllm
 from rljob_trainer.runs.answers import answers_name
@@ -55,6 +56,18 @@ def _run_all(manifest: Manifest, arguments: Namespace) -> None:
     jobs = _in_order(whole, {job.metadata.name for job in manifest.jobs})
     output = arguments.output.resolve()
     is_alone = len(jobs) + len(manifest.sweeps) == 1
+    undelivered: dict[str, JobError] = {}
+
+    def deliver(name: str, job: RLJob, folder: Path) -> None:
+        """A failed export leaves the model whole, so the later stages still run."""
+        try:
+            _export(job.replace(spec=relative_to(job.spec, machine.base)), folder)
+        except JobError as error:
+            if is_alone:
+                raise
+            log.error("%s: %s", name, error)
+            undelivered[name] = error
+
     with tempfile.TemporaryDirectory(prefix="rljob-") as temporary:
         machine = Machine(arguments.file.resolve().parent, output, Path(temporary), arguments.metrics_port)
         write_config_maps(whole, machine.scratch / "maps")
@@ -62,26 +75,36 @@ def _run_all(manifest: Manifest, arguments: Namespace) -> None:
         for job in jobs:
             folder = output if is_alone else output / job.metadata.name
             if _run_job(job, folder, machine, is_alone=is_alone).reason == SUSPENDED_AT_STEP:
-                return
-        for sweep in manifest.sweeps:
-            winner = run_sweep(sweep, output if is_alone else output / sweep.metadata.name, machine.run)
-            _export(relative_to(sweep.spec.template, machine.base), winner)
+                break
+            deliver(job.metadata.name, job, folder)
+        else:
+            for sweep in manifest.sweeps:
+                name = sweep.metadata.name
+                winner = run_sweep(sweep, output if is_alone else output / name, machine.run)
+                machine.raise_if_stopping()
+                # The trials in `whole` have the template's export, and the label that makes the sweep its owner.
+                deliver(name, next(job for job in whole.jobs if job.metadata.name == f"{name}-{winner.name}"), winner)
+    if undelivered:
+        kind = type(next(iter(undelivered.values())))
+        raise kind(f"The export of {', '.join(undelivered)} has failed. The same command tries again.")
 
 
 def _run_job(job: RLJob, folder: Path, machine: Machine, *, is_alone: bool) -> Report:
     name = job.metadata.name
     report = machine.run(job, folder)
+    if report.reason == Interrupted.reason:
+        raise Interrupted(("" if is_alone else f"{name}: ") + (report.message or ""))
     if status := exit_status(report):
         stage = "" if is_alone else f"{name} has failed. "
         raise (InputError if status == InputError.exit_status else JobError)(stage + (report.message or ""))
     print((folder / "result.json").read_text(), end="", flush=True)
+    machine.raise_if_stopping()
     if report.reason == SUSPENDED_AT_STEP:
         print(f"{name}: Suspended at step {report.step}. Raise or remove suspendAtStep to go on.", file=sys.stderr)
         return report
     if outcome(job.spec, str(report.reason)) == THRESHOLD_MISSED:
         raise ThresholdMissed(describe_ending(job.spec, str(report.reason), report))
     print(printable(f"{name}: {_last_words(job.spec, report, folder)}"), file=sys.stderr)
-    _export(relative_to(job.spec, machine.base), folder)
     checkpoint = report.best.checkpoint if report.best else report.checkpoint
     (machine.scratch / "models" / name).symlink_to(folder / str(checkpoint) / "model")
     return report
@@ -100,7 +123,7 @@ def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
     """The jobs of those `names`, which the file has itself. The others are trials, and are only checked."""
     for job in whole.jobs:
         name = job.metadata.name
-        for other in {*job.spec.upstream_jobs, *job.spec.policy_jobs} - names:
+        for other in {*job.spec.upstream_jobs, *upstream.policy_jobs(job.spec)} - names:
             raise InputError(
                 f"{name} has fromJob: {other}, but the file has no job of that name. Give its model by name."
             )
@@ -111,14 +134,14 @@ def _in_order(whole: Manifest, names: set[str]) -> list[RLJob]:
     return [job for job in in_order(whole) if job.metadata.name in names]
 
 
-def _export(spec: Spec, folder: Path) -> None:
+def _export(job: RLJob, folder: Path) -> None:
     """Every process of the job has ended, so no GPU waits for this."""
-    if not spec.export:
+    if not job.spec.export:
         return None
-    pauses = list(EXPORT_PAUSES[: spec.backoff_limit])
+    pauses = list(EXPORT_PAUSES[: job.spec.backoff_limit])
     while True:
         try:
-            return export(folder, spec.export.uri)
+            return export(folder, job)
         except JobError as error:
             if not pauses or isinstance(error, InputError):
                 raise type(error)(f"{error} The run is whole: the same command tries the export again.") from None

@@ -12,9 +12,10 @@ from rljob_api.base import Json
 from rljob_api.errors import InputError
 from rljob_api.job import API_VERSION, Metadata, RLJob, Spec
 from rljob_api.manifest import explain, without_nulls
+from rljob_api.metric_scale import scale_of
 from rljob_api.paths import set_path
 from rljob_api.stop_rule import goal_of
-from rljob_api.sweep import MAX_TRIALS, RLSweep, SweepSpec, Trial
+from rljob_api.sweep import MAX_TRIALS, SWEEP_LABEL, RLSweep, SweepSpec, Trial
 
 MAX_PARAMETERS_KIB = 512  # of all trials together, since the status holds them
 MAX_PATH = 200
@@ -23,11 +24,12 @@ _COMMON = ("stop", "data.validation", "export", "budget", "suspend", "suspendAtS
 
 
 def trials_of(sweep: RLSweep) -> list[Trial]:
-    """It raises an InputError unless each of them is a valid job."""
+    """Raises an InputError unless each trial is a valid job, and their scores can be compared."""
     spec = sweep.spec
     combinations = combinations_of(spec)
     for parameters in combinations:
         _check(spec.template, parameters)
+    _check_comparable(spec.template, combinations)
     for path, values in spec.parameters.items():
         for value in values:
             if all(parameters[path] != value for parameters in combinations):
@@ -56,7 +58,7 @@ def combinations_of(spec: SweepSpec) -> list[Json]:
             chosen[path] = values[place]
         return dict(reversed(chosen.items()))
 
-    drawn = random.Random(spec.template.seed).sample(range(count), min(count, spec.max_trials or count))
+    drawn = random.Random(spec.template.seed).sample(range(count), _trial_count(spec))
     combinations = list(map(combination, sorted(drawn)))
     sizes = accumulate(len(json.dumps(each, default=str)) for each in combinations)
     if any(size > MAX_PARAMETERS_KIB * 1024 for size in sizes):
@@ -65,14 +67,32 @@ def combinations_of(spec: SweepSpec) -> list[Json]:
 
 
 def job_of(sweep: RLSweep, trial: Trial) -> RLJob:
-    """Without export and stop.required, which are about the sweep as a whole."""
+    """Returns a trial's RLJob. It lacks export and stop.required, which are about the sweep as a whole."""
     spec = _with_values(sweep.spec.template, trial.parameters)
+    stop = spec.stop and spec.stop.replace(required=False, confidence=trial_confidence(sweep))
     return RLJob(
         api_version=API_VERSION,
         kind="RLJob",
-        metadata=Metadata(name=trial.name, namespace=sweep.metadata.namespace),
-        spec=spec.replace(export=None, stop=spec.stop and spec.stop.replace(required=False)),
+        metadata=Metadata(
+            name=trial.name, namespace=sweep.metadata.namespace, labels={SWEEP_LABEL: sweep.metadata.name}
+        ),
+        spec=spec.replace(export=None, stop=stop),
     )
+
+
+def trial_confidence(sweep: RLSweep) -> float | None:
+    """Returns the level for each trial at which stop.confidence holds over all trials, by Bonferroni's inequality."""
+    spec = sweep.spec
+    confidence = spec.template.stop and spec.template.stop.confidence
+    count = len(sweep.status.trials) if sweep.status.trials else _trial_count(spec)
+    if not confidence or count == 1:
+        return confidence or None
+    return min(1 - (1 - confidence) / count, math.nextafter(1, 0))
+
+
+def _trial_count(spec: SweepSpec) -> int:
+    count = math.prod(map(len, spec.parameters.values()))
+    return min(count, spec.max_trials or count)
 
 
 def in_words(parameters: Json) -> str:
@@ -106,6 +126,17 @@ def _check(template: Spec, parameters: Json, *, is_whole: bool = True) -> None:
             raise InputError(f"parameters: with {in_words(parameters)}: {path} must be the same for all trials.")
     if goal_of(spec) != goal_of(template):
         raise InputError(f"parameters: with {in_words(parameters)}, a trial has another metric. Set stop.metric.")
+
+
+def _check_comparable(template: Spec, combinations: list[Json]) -> None:
+    first, *others = (scale_of(_with_values(template, parameters)) for parameters in combinations)
+    for parameters, scale in zip(combinations[1:], others, strict=True):
+        if differing := [setting for setting in first | scale if first.get(setting) != scale.get(setting)]:
+            raise InputError(
+                f"parameters: trials are compared by {goal_of(template).metric}, which depends on {differing[0]}, so"
+                f" the same model would score differently with {in_words(combinations[0])} and with"
+                f" {in_words(parameters)}. Keep that the same for all trials, or choose another stop.metric."
+            )
 
 
 def _at(spec: Spec, path: str) -> object:

@@ -7,6 +7,7 @@ import pytest
 from rljob_api import Report, RLSweep
 from rljob_api.manifest import parse, parse_job
 from rljob_api.status import Best, Validated
+from rljob_api.sweep import SweepStatus, Trial
 from rljob_operator.decide import decide, decide_sweep
 from rljob_operator.decide.budget import allowance
 from rljob_operator.decide.edits import in_attempt
@@ -56,7 +57,8 @@ class Cluster:
         job = self.jobs[name]
         if name in self.pods and not self.pods[name].ended:
             self.pods[name] = self.played(job, self.pods[name])
-        exporter = Child("Job", f"{name}-export-{job.status.attempts}", outcome=self.export_outcome)
+        number = job.status.delivery and job.status.delivery.number
+        exporter = Child("Job", f"{name}-export-{number}", outcome=self.export_outcome)
         pods = [self.pods[name]] if name in self.pods else []
         claim = Claim(["ReadWriteOnce"], made_for=name)
         plan = decide(job, Observed(self.now, pods, [exporter] * is_under_way(job), claim), SETTINGS)
@@ -142,13 +144,6 @@ def test_a_required_threshold_fails_the_sweep_and_not_its_trials():
     assert [trial.state for trial in status.trials] == ["Dropped", "Ended"]
 
 
-def test_a_failed_export_fails_the_sweep_and_keeps_its_best():
-    cluster = Cluster([0.5], {"export": {"uri": "out"}})
-    cluster.export_outcome = "Failed"
-    status = cluster.run()
-    assert (outcome(status), status.best.trial) == (("Failed", "ExportFailed"), "tiny-trial-0")
-
-
 def test_a_deleted_trial_keeps_its_cost_and_is_not_made_again():
     cluster = Cluster(halving={"firstStep": 2})
     assert [trial.state for trial in cluster.run(100).trials] == ["Dropped", "Running", "Dropped", "Paused"]
@@ -186,3 +181,23 @@ def test_trials_join_the_sweeps_queue_and_an_edit_of_parameters_is_said_to_be_ig
     assert plan.created[0]["metadata"]["labels"][QUEUE_LABEL] == "main"
     edited = sweep.replace(spec=sweep.spec.replace(parameters={"seed": [1]}), status=plan.status)
     assert "has no effect" in decide_sweep(edited, {}, NOW).status.condition("Running").message
+
+
+def test_a_sweep_that_began_before_its_parameters_would_have_been_refused_goes_on():
+    cluster = Cluster([0.5])
+    trials = [Trial(name=f"tiny-trial-{at}", parameters={"validation.temperature": at}) for at in (0, 1)]
+    spec = cluster.sweep.spec.replace(parameters={"validation.temperature": [0, 1]})
+    assert outcome(decide_sweep(cluster.sweep.replace(spec=spec), {}, NOW).status) == ("Failed", "InvalidInput")
+    cluster.sweep = cluster.sweep.replace(spec=spec, status=SweepStatus(trials=trials))
+    assert outcome(cluster.run()) == ("Complete", "MaxStepsReached")
+
+
+def test_each_trial_has_its_share_of_the_confidence_even_if_an_earlier_release_made_it():
+    stop = {"metric": "accuracy", "threshold": 0.5, "confidence": 0.96}
+    cluster = Cluster(template={"stop": stop}, halving={"firstStep": 2})
+    cluster.run(5)
+    first = cluster.jobs["tiny-trial-0"]
+    assert first.spec.stop.confidence == pytest.approx(0.99)
+    cluster.jobs["tiny-trial-0"] = first.replace(spec=first.spec.replace(stop=cluster.sweep.spec.template.stop))
+    assert outcome(cluster.run()) == ("Complete", "ThresholdReached")
+    assert [job.spec.stop.confidence for job in cluster.jobs.values()] == pytest.approx([0.99] * 4)

@@ -5,7 +5,6 @@ of what was learned. Adding 16 random bits to the float32's low half, and then c
 on average. Each value has the same noise at every step, so its rounding changes only when the value has moved.
 """
 
-import hashlib
 from dataclasses import dataclass
 from functools import reduce
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rljob_trainer.model.hardware import upload
+from rljob_trainer.model.noise import noise_along
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class Noise:
         shape = weight.shape or (1,)
         parts = []
         for dimension, size in enumerate(shape):
-            start = 0 if dimension else first_row
-            stream = hashlib.shake_128(f"{name}:{dimension}".encode()).digest(2 * (start + size))
-            bits = np.frombuffer(stream, "<u2")[start:].astype(np.int32)
+            bits = noise_along(name, dimension, size, start=0 if dimension else first_row).astype(np.int32)
             parts.append(upload(bits, weight.device).view(size, *[1] * (len(shape) - dimension - 1)))
         return cls(tuple(parts))
 
@@ -67,7 +65,7 @@ def restore(rounded: Tensor, remainder: Tensor, noise: Noise) -> Tensor:
 
 def in_precision(name: str, weight: Tensor, dtype: torch.dtype, first_row: int = 0) -> Tensor:
     """Returns a weight that is not being trained in `dtype`, rounded as a trained weight of that name would be."""
-    if dtype != torch.bfloat16 or weight.dtype == dtype:
+    if dtype != torch.bfloat16 or weight.dtype == dtype or not weight.numel():
         return weight.to(dtype)
     rounded, _ = round_stochastically(weight, Noise.of(name, weight, first_row))
     return rounded.contiguous()

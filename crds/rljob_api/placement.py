@@ -103,6 +103,8 @@ class Export(Model):
 
     uri: Line
     """A folder, s3://BUCKET/FOLDER or hf://OWNER/NAME. In a cluster, a relative folder is on the job's claim."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """The precision of the shipped weights, for rljob fetch too. bfloat16 is rounded stochastically."""
     template: FreeForm | None = None
     """A partial pod template. The container is named export, and has the trainer's variables, volumes and account."""
 

@@ -1442,6 +1442,14 @@ spec:
                     maxLength: 2048
                     minLength: 1
                     type: string
+                  dtype:
+                    default: bfloat16
+                    description: The precision of the shipped weights, for rljob fetch too. bfloat16 is rounded stochastically.
+                    enum:
+                    - bfloat16
+                    - float32
+                    type: string
+                    maxLength: 8
                   template:
                     type: object
                     description: A partial pod template. The container is named export, and has the trainer's variables, volumes and account.

@@ -26,7 +26,7 @@ def test_a_recipe_runs_from_one_apply_and_its_export_is_retried_without_a_gpu(lo
         model=after("tiny-dpo"),
         grpo={"teacher": {"fromJob": "tiny-sft"}},
         maxSteps=16,  # long enough to be scraped
-        export={"uri": "s3://made-later/model"},
+        export={"uri": "s3://made-later/model", "dtype": "float32"},
         trainer={"template": {"spec": {"containers": [trainer]}}},
     )
     fleeting = {"ttlSecondsAfterFinished": 0, "storage": {"deleteWithJob": True}}

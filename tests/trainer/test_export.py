@@ -1,46 +1,58 @@
-"""export.uri, to a folder, a real S3 server, and a stand-in for the Hub."""
+"""A job's export from end to end: the model, its card, and the export's pod."""
 
-import base64
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import os
+import re
+import subprocess
+import sys
 
 import pytest
-import s3fs
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rljob_api.errors import InputError, JobError
+from rljob_api import Report, pod
+from rljob_api.manifest import parse_job
 from rljob_cli import run as command
-from rljob_trainer.delivery import destinations
-from rljob_trainer.delivery.destinations import deliver
-from tools.tiny import after, dpo_job, sft_job
+from rljob_trainer.delivery.card import with_card
+from rljob_trainer.delivery.folder import Folder
+from rljob_trainer.model.rounding import in_precision
+from tools.tiny import after, dpo_job, policy_job, sft_job
 
-MARKUP = "```\n# Mine\n<script>x</script>\r<b>"
 
-
-def test_the_best_model_of_a_chain_is_exported_with_its_recipe_and_scores(runner, model):
-    first = sft_job(model, data={"systemPrompt": MARKUP}, model={"lora": {"rank": 4}})
-    worst = {"metric": "margin", "threshold": -1, "direction": "AtMost"}
-    second = dpo_job(model, model=after("tiny-sft"), export={"uri": "delivered"}, stop=worst)
+def test_the_best_model_of_a_chain_is_exported_with_the_scores_of_each_stage(runner, model):
+    first = sft_job(model, model={"lora": {"rank": 4}})
+    second = dpo_job(model, model=after("tiny-sft"), export={"uri": "delivered"}, stop={"metric": "margin"})
+    second["spec"]["stop"]["threshold"] = 1000
     run = runner(first, second)
     assert run.status == 0, run.err
-    result = json.loads(run.out.splitlines()[1])
-    assert (result["best"]["step"], result["step"]) == (2, 4)
+    best = json.loads(run.out.splitlines()[1])["best"]
 
     folder = runner.folder / "delivered"
-    best = run.folder / "tiny-dpo/checkpoints/step-2/model"
-    exported, saved = (AutoModelForCausalLM.from_pretrained(each).state_dict().values() for each in (folder, best))
-    assert all(map(torch.equal, exported, saved))
+    exported = AutoModelForCausalLM.from_pretrained(folder)
+    saved = AutoModelForCausalLM.from_pretrained(run.folder / "tiny-dpo" / best["checkpoint"] / "model")
+    assert exported.dtype == torch.bfloat16
+    for name, weight in saved.named_parameters():
+        assert torch.equal(exported.get_parameter(name), in_precision(name, weight.data, torch.bfloat16))
     assert AutoTokenizer.from_pretrained(folder).chat_template
     card = ModelCard.load(folder / "README.md")
     assert card.data.tags == ["rljob", "sft", "dpo"]
-    assert f"| held-out | margin | {result['best']['value']:.6g} |" in card.text
-    assert "--dtype float32" in card.text
-    lines = card.text.splitlines()
-    assert [line for line in lines if line.startswith("#")] == ["# tiny-dpo", "## 1. tiny-sft", "## 2. tiny-dpo"]
-    assert [line.startswith("    ") for line in lines if "<script>" in line] == [True]
+    assert f"**margin on held-out is {best['value']:.4g}.**" in card.text
+    assert "The threshold of 1000 was **not** met." in card.text
+    assert re.findall("^#.*", card.text, re.MULTILINE) == ["# tiny-dpo", "## 1. tiny-sft", "## 2. tiny-dpo"]
+    assert str(model) not in card.content
+
+
+def test_a_lora_job_ships_the_merged_model_and_an_adapter_that_gives_the_same(runner, model):
+    run = runner(sft_job(model, model={"lora": {"rank": 4}}, export={"uri": "delivered", "dtype": "float32"}))
+    folder = runner.folder / "delivered"
+    saved = run.folder / run.result["best"]["checkpoint"] / "model/model.safetensors"
+    assert (folder / "model.safetensors").read_bytes() == saved.read_bytes()
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), folder / "adapter")
+    merged = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(adapted.merge_and_unload().state_dict(), merged.state_dict())
+    assert "--dtype float32" in (folder / "README.md").read_text()
 
 
 def test_an_export_that_fails_is_tried_again_and_the_same_command_finishes_it(runner, model, monkeypatch):
@@ -52,113 +64,76 @@ def test_an_export_that_fails_is_tried_again_and_the_same_command_finishes_it(ru
     job = sft_job(model, export={"uri": "delivered"}, backoffLimit=2)
     monkeypatch.setattr(command, "EXPORT_PAUSES", [0] * 9)
     with monkeypatch.context() as patch:
-        patch.setattr(destinations.Folder, "put", refuse)
+        patch.setattr(Folder, "apply", refuse)
         failed = runner(job)
     assert (failed.status, len(tries), "the disk is away" in failed.err) == (1, 3, True)
     assert runner(job).lines == failed.lines
     assert (runner.folder / "delivered/model.safetensors").exists()
 
 
-@pytest.fixture
-def files(tmp_path):
-    def make(version, *more):
-        texts = dict.fromkeys(("config.json", "a.safetensors", "tokenizer.json", *more), version)
-        (tmp_path / version).mkdir()
-        for name, text in (texts | {"rljob.json": '{"job": "mine"}'}).items():
-            (tmp_path / version / name).write_text(text)
-        return {path.name: path for path in (tmp_path / version).iterdir()}
+def test_the_pod_reports_the_uri_of_the_spec_or_why_it_failed(runner, model, tmp_path):
+    def run_pod(namespace):
+        job["metadata"]["namespace"] = namespace
+        (tmp_path / "job.json").write_text(json.dumps(job))
+        report = tmp_path / f"{namespace}.report"
+        files = {pod.JOB_FILE: tmp_path / "job.json", pod.REPORT_FILE: report, pod.OUTPUT: run.folder}
+        script = "from rljob_trainer.delivery.command import main; main()"
+        done = subprocess.run([sys.executable, "-c", script], env=os.environ | {k: str(v) for k, v in files.items()})
+        return done.returncode, Report.model_validate_json(report.read_text())
 
-    return make
-
-
-def test_a_folder_holds_the_old_model_or_the_new_one_and_never_a_part(tmp_path, files):
-    target = tmp_path / "deep/out"
-    deliver(str(target), "mine", files("old", "b.safetensors"))
-    new = files("new")
-    with pytest.raises(JobError, match="FileNotFoundError"):
-        deliver(str(target), "mine", new | {"z": tmp_path / "missing"})
-    assert {path.read_text() for path in target.glob("*.safetensors")} == {"old"}
-    deliver(str(target), "mine", new)
-    assert {path.name for path in target.iterdir()} == new.keys()
-    assert [path.name for path in target.parent.iterdir()] == ["out"]
+    run = runner(sft_job(model, maxSteps=2))
+    job = sft_job(model, maxSteps=2, export={"uri": "models/mine"})
+    assert run_pod("a") == (0, Report(exported_to="models/mine"))
+    assert (run.folder.parent / "models/mine/config.json").exists()
+    status, report = run_pod("b")
+    assert (status, report.exported_to) == (2, None)
+    assert "the export of tiny-sft in the namespace a" in report.message
 
 
-def test_what_is_not_the_jobs_own_export_is_never_replaced(tmp_path, files):
-    own = files("own")
-    deliver(str(tmp_path / "out"), "mine", own)
-    with pytest.raises(InputError, match="the export of the job mine"):
-        deliver(str(tmp_path / "out"), "other", own)
-    for place in (tmp_path, own["config.json"]):
-        with pytest.raises(InputError, match="no export of this job"):
-            deliver(str(place), "mine", own)
+def card_of(changes=None, **stage):
+    stop = {"metric": "accuracy", "threshold": 0.8}
+    spec = parse_job(policy_job("some/model", **{"stop": stop} | (changes or {}))).spec.to_json()
+    scores = {"held-out": {"accuracy": 0.9, "reward": 0.5, "truncated": 0.25}}
+    stage = {"name": "tiny", "spec": spec, "step": 8, "validation": scores} | stage
+    return b"".join(with_card({}, [stage], "bfloat16", "float32")["README.md"].blocks()).decode()
 
 
-@pytest.mark.slow
-def test_s3_has_no_config_until_all_else_is_there(s3, files, monkeypatch):
-    store, variables = s3
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-
-    def present():
-        store.invalidate_cache()
-        return {path.rpartition("/")[2] for path in store.find("bucket/export")}
-
-    async def cut_short(self, source, target, **options):
-        if target.endswith("tokenizer.json"):
-            raise ConnectionError("cut short")
-        return await put(self, source, target, **options)
-
-    store.pipe_file("bucket/export-beside/keep", b"kept")
-    deliver("s3://bucket/export/", "mine", files("old", "b.safetensors"))
-    new = files("new")
-    put = s3fs.S3FileSystem._put_file
-    with monkeypatch.context() as patch, pytest.raises(JobError, match="cut short"):
-        patch.setattr(s3fs.S3FileSystem, "_put_file", cut_short)
-        deliver("s3://bucket/export", "mine", new)
-    assert "config.json" not in present()
-    deliver("s3://bucket/export", "mine", new)
-    assert (present(), store.cat_file("bucket/export/tokenizer.json")) == (new.keys(), b"new")
-    with pytest.raises(InputError, match="no export of this job"):
-        deliver("s3://bucket/export-beside", "mine", new)
-    assert "no-such-bucket" in destinations.obstacles("s3://no-such-bucket/a", "mine")[0]
+def test_the_card_begins_with_the_score_before_and_after_and_the_threshold():
+    recorded = {"metric": "accuracy", "dataset": "held-out", "value": 0.9, "startValue": 0.25, "bound": 0.85}
+    stop = {"metric": "accuracy", "threshold": 0.8, "confidence": 0.95}
+    card = ModelCard(
+        card_of({"stop": stop}, reason="ThresholdReached", test={"final": {"accuracy": 0.875}}, **recorded)
+    )
+    assert card.text.strip().split("\n\n")[1] == (
+        "**accuracy on held-out is 0.9.** Before training it was 0.25. The threshold of 0.8 was met."
+        " With confidence 0.95, the true score is at least 0.85."
+    )
+    assert "| test | final | accuracy | 0.875 |" in card.text
+    assert (card.data.base_model, "truncated" in card.text) == ("some/model", False)
 
 
-def test_the_hub_gets_one_commit_in_a_private_repository(files, monkeypatch):
-    received = {}
+@pytest.mark.parametrize(
+    ("stage", "sentence"),
+    [
+        ({"reason": "MaxStepsReached"}, "The threshold of 0.8 was **not** met."),
+        ({"value": 0.5}, "The threshold of 0.8 was **not** met."),
+        ({}, "The score reaches the threshold of 0.8, but no ending"),
+        ({"step": 0}, "This is the starting model"),
+        ({"validation": {}}, "No score is recorded for step 8."),
+    ],
+)
+def test_the_card_claims_no_more_than_was_recorded(stage, sentence):
+    card = card_of(**stage)
+    assert sentence in card
+    assert "was met" not in card
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            route = self.path.partition("?")[0].removeprefix("/api/")
-            received.setdefault(route, []).append(body)
-            answer = {"url": f"{address}/me/model", "id": "me/model", "commitOid": "a" * 40}
-            answer |= {"commitUrl": f"{address}/me/model/commit/a", "siblings": [{"rfilename": "old.safetensors"}]}
-            if "preupload" in route:
-                answer["files"] = [
-                    each | {"uploadMode": "regular", "shouldIgnore": False} for each in json.loads(body)["files"]
-                ]
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
 
-        do_GET = do_POST
-
-        def log_message(self, *_):
-            pass
-
-    own = files("own")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setenv("HF_TOKEN", "made-up-token")
-        deliver("hf://me/model", "mine", own)
-        server.shutdown()
-    assert b"private" in received["repos/create"][0]
-    (commit,) = received["models/me/model/commit/main"]
-    lines = list(map(json.loads, commit.splitlines()))
-    added = {
-        line["value"]["path"]: base64.b64decode(line["value"]["content"]) for line in lines if line["key"] == "file"
-    }
-    assert added == {name: path.read_bytes() for name, path in own.items()}
-    assert [line["value"]["path"] for line in lines if line["key"] == "deletedFile"] == ["old.safetensors"]
+def test_the_card_has_no_prompt_path_or_address():
+    data = {"systemPrompt": "PRIVATE", "promptTemplate": "PRIVATE {prompt}"}
+    data["train"] = {"configMap": None, "uri": "s3://PRIVATE/train.jsonl"}
+    judge = {"judge": {"url": "http://PRIVATE/v1", "model": "PRIVATE", "prompt": "PRIVATE {completion}"}}
+    rewards = [{"exactMatch": {}, "correct": True}, {"regex": {"pattern": "PRIVATE"}}, judge]
+    grpo = {"teacher": {"name": "/PRIVATE/teacher"}}
+    card = card_of({"data": data, "rewards": rewards, "grpo": grpo, "model": {"name": "/PRIVATE/model"}})
+    assert "learningRate 0.002" in card
+    assert "PRIVATE" not in card

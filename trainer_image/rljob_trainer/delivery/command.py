@@ -1,17 +1,18 @@
 """The command of an export's pod, and what it shares with `rljob run`."""
 
-import json
 import logging
 import os
 import signal
 import sys
-import tempfile
 from pathlib import Path
 
-from rljob_api import Report
+from rljob_api import Report, RLJob
 from rljob_api.errors import JobError
-from rljob_trainer.delivery.card import model_card
-from rljob_trainer.delivery.destinations import MARKER, deliver
+from rljob_api.redact import redact
+from rljob_trainer.delivery.card import with_card
+from rljob_trainer.delivery.destinations import deliver
+from rljob_trainer.delivery.marker import Owner
+from rljob_trainer.delivery.shipment import model_files, stored_dtype
 from rljob_trainer.runs.stages import best_model, stages_of
 from rljob_trainer.runtime.outcome import leave_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
@@ -19,30 +20,28 @@ from rljob_trainer.runtime.pod_context import PodContext
 log = logging.getLogger("rljob_trainer")
 
 
-def export(run: Path, uri: str) -> None:
-    """Of a run that has ended. Doing it twice does no harm."""
+def export(run: Path, job: RLJob) -> None:
+    """Exports the best model of a run that has ended, by `job.spec.export`. A folder's path must be absolute."""
+    settings = job.spec.export
+    if not settings:
+        return
     model, step = best_model(run)
-    stages = stages_of(run)
-    job = stages[-1]["name"]
-    dtype = json.loads((model / "config.json").read_bytes())["dtype"]
-    texts = {"README.md": model_card(stages, dtype), MARKER: json.dumps({"job": job, "step": step})}
-    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
-        for name, text in texts.items():
-            Path(scratch, name).write_text(text, encoding="utf-8")
-        found = ((folder, path) for folder in (model, Path(scratch)) for path in folder.rglob("*") if path.is_file())
-        deliver(uri, job, {str(path.relative_to(folder)): path for folder, path in found})
-    log.info("The model of step %d is in %s.", step, uri)
+    files = with_card(model_files(model, settings.dtype), stages_of(run), settings.dtype, stored_dtype(model))
+    has_changed = deliver(settings.uri, Owner.of(job), step, files)
+    log.info("The model of step %d is %sin %s.", step, "" if has_changed else "already ", redact(settings.uri))
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))  # a container's first process has none
     context = PodContext(os.environ)
     start_logging(context)
-    settings = context.with_destination(context.job().spec).export
+    job = context.job()  # only once, since an edit changes the file and the report must name where the model went
+    if not job.spec.export:  # it has been removed since the pod was made
+        return
     try:
-        if settings:  # else it has been removed since the pod was made
-            export(context.output, settings.uri)
+        export(context.output, job.replace(spec=context.with_destination(job.spec)))
     except JobError as error:
         log.error("%s", error)
         leave_report(context, Report(reason=error.reason, message=str(error)), leader=True)
         sys.exit(error.exit_status)
+    leave_report(context, Report(exported_to=redact(job.spec.export.uri)), leader=True)

@@ -1,149 +1,92 @@
-"""The places that a model can go to. In none can a model that is half written be loaded."""
+"""Delivering files to export.uri. An export replaces only its owner's export, and removes only the files of that."""
 
-import json
-import os
-import shutil
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
 
-import fsspec
-
+from rljob_api import RLJob
 from rljob_api.errors import InputError, JobError
 from rljob_api.redact import redact
-from rljob_trainer.runs.disk import sync
+from rljob_trainer.delivery.folder import Folder
+from rljob_trainer.delivery.marker import MARKER, Changes, Marker, Owner, Sizes, changes_to
+from rljob_trainer.delivery.place import SCRATCH, Place
+from rljob_trainer.delivery.s3 import S3Folder
+from rljob_trainer.delivery.shipment import Files
 
-MARKER = "rljob.json"  # it names the job, which may replace its own export and nothing else
-UPLOADS = 4  # files at a time
-Files = Mapping[str, Path]  # by the name that each gets
-
-
-class Destination(Protocol):
-    """Each library's own errors pass through."""
-
-    def owner(self) -> str | None:
-        """The job whose export is there. It is None for an empty place, and empty for one that holds something else."""
-
-    def put(self, files: Files) -> None:
-        """In place of any earlier export."""
+_IN_A_NEW_PLACE = (".gitattributes", "lost+found/")  # a new repository has the first, and a new volume the second
 
 
-class Folder:
-    """The model is written beside it, and then renamed."""
-
-    def __init__(self, path: str) -> None:
-        self._path = Path(path).resolve()
-
-    def owner(self) -> str | None:
-        if not os.access(next(filter(Path.exists, self._path.parents)), os.W_OK) or self._path.is_mount():
-            raise InputError("it cannot be written. Name a new folder inside a volume")
-        if not self._path.exists() or (self._path.is_dir() and not any(self._path.iterdir())):
-            return None
-        return _job_in((self._path / MARKER).read_bytes()) if (self._path / MARKER).exists() else ""
-
-    def put(self, files: Files) -> None:
-        draft, replaced = (self._path.with_name(f".{self._path.name}.{state}") for state in ("partial", "replaced"))
-        for leftover in (draft, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir(parents=True)
-        try:
-            for name, source in files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                sync(Path(shutil.copyfile(source, draft / name)))
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)  # a full disk needs its space back
-            raise
-        if self._path.exists():
-            self._path.rename(replaced)
-        draft.rename(self._path)
-        sync(self._path.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+def deliver(uri: str, owner: Owner, step: int, files: Files) -> bool:
+    """Returns False if the place was up to date. An InputError says that no other try will do better."""
+    with _opened(uri) as place:
+        old = _own_marker(place, owner)
+        new = Marker(owner=owner, step=step, files={name: file.sha256() for name, file in files.items()})
+        has_leftovers = any(name.startswith(SCRATCH) for name in place.sizes())
+        if not has_leftovers and not _changes(place, old, new, files):
+            return False
+        with place.writing():
+            if changes := _changes(place, _own_marker(place, owner), new, files):
+                place.apply(changes)
+        return bool(changes)
 
 
-class S3Folder:
-    """S3 cannot rename. Nothing loads a model without its config.json, so that goes first and comes last."""
-
-    def __init__(self, uri: str) -> None:
-        self._store, self._path = fsspec.core.url_to_fs(
-            uri.rstrip("/"), use_listings_cache=False, skip_instance_cache=True
-        )
-
-    def owner(self) -> str | None:
-        self._store.ls(self._path.partition("/")[0])  # a missing bucket would else look empty
-        present = self._names()
-        if not present:
-            return None
-        return _job_in(self._store.cat_file(f"{self._path}/{MARKER}")) if MARKER in present else ""
-
-    def put(self, files: Files) -> None:
-        def upload(name: str) -> None:
-            self._store.put_file(str(files[name]), f"{self._path}/{name}")
-
-        present = self._names()
-        for name in [*present & {"config.json"}, *present - files.keys()]:
-            self._store.rm_file(f"{self._path}/{name}")
-        upload(MARKER)
-        with ThreadPoolExecutor(UPLOADS) as pool:
-            list(pool.map(upload, files.keys() - {MARKER, "config.json"}))
-        upload("config.json")
-
-    def _names(self) -> set[str]:
-        return {path.removeprefix(self._path).strip("/") for path in self._store.find(self._path)} - {""}
-
-
-class HubRepository:
-    """One commit, so history keeps whatever was there. A new repository is private."""
-
-    def __init__(self, uri: str) -> None:
-        self._name = uri.removeprefix("hf://").rstrip("/")
-
-    def owner(self) -> str | None:
-        from huggingface_hub import get_token
-
-        if not get_token():
-            raise InputError("there is no HF_TOKEN")
-        return None
-
-    def put(self, files: Files) -> None:
-        from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
-
-        hub = HfApi()
-        hub.create_repo(self._name, private=True, exist_ok=True)
-        present = (file.rfilename for file in hub.model_info(self._name).siblings or ())
-        stale = [name for name in present if name not in files and ".safetensors" in name and "/" not in name]
-        operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
-        operations += (CommitOperationAdd(name, source) for name, source in files.items())
-        hub.create_commit(self._name, operations, commit_message="Export from rljob")
-
-
-def deliver(uri: str, job: str, files: Files | None) -> None:
-    """Without `files` it only finds out whether it could. An InputError says that no other try will do better."""
-    kind = S3Folder if uri.startswith("s3://") else HubRepository if uri.startswith("hf://") else Folder
+def obstacles(job: RLJob) -> list[str]:
+    """Tries the job's place, and returns warnings. There is time to mend what they name, so they stop nothing."""
+    if not job.spec.export:
+        return []
     try:
-        destination: Destination = kind(uri)
-        if (owner := destination.owner()) not in (None, job):
-            what = f"the export of the job {owner:.60}" if owner else "files that are no export of this job"
-            raise InputError(f"it holds {what}. Empty it, or name another place")
-        if files:
-            destination.put(files)
+        with _opened(job.spec.export.uri) as place:
+            _own_marker(place, Owner.of(job))
+            return place.probe()
+    except JobError as error:
+        return [f"As things stand, the export will fail. {error}"]
+
+
+@contextmanager
+def _opened(uri: str) -> Iterator[Place]:
+    """Any error in the context becomes a JobError that names the place."""
+    try:
+        yield _place(uri)
     except Exception as error:
-        failure = InputError if isinstance(error, InputError | PermissionError) else JobError
+        is_refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
+        failure = InputError if is_refused or isinstance(error, InputError | PermissionError) else JobError
         cause = error if isinstance(error, JobError) else f"{type(error).__name__}: {' '.join(str(error).split()):.500}"
         raise failure(redact(f"export.uri {uri}: {str(cause).rstrip('.')}.")) from None
 
 
-def obstacles(uri: str, job: str) -> list[str]:
-    """Warnings for the start of a job. There is time to mend what they name, so they stop nothing."""
-    try:
-        deliver(uri, job, None)
-    except JobError as error:
-        return [f"As things stand, the export will fail. {error}"]
-    return []
+def _place(uri: str) -> Place:
+    if uri.startswith("hf://"):
+        from rljob_trainer.delivery.hub import HubRepository  # its library takes a second to import
+
+        return HubRepository(uri)
+    return S3Folder(uri) if uri.startswith("s3://") else Folder(uri)
 
 
-def _job_in(marker: bytes) -> str:
-    try:
-        return str(json.loads(marker)["job"])
-    except (ValueError, LookupError, TypeError):
-        return ""
+def _own_marker(place: Place, owner: Owner) -> Marker | None:
+    """Returns the marker of the owner's export, or None for an empty place. It raises for any other place."""
+    names = [name for name in place.sizes() if name not in _IN_A_NEW_PLACE and not name.startswith(SCRATCH)]
+    marker = Marker.parse(place.read(MARKER) or b"") if MARKER in names else None
+    if marker and owner.owns(marker):
+        return marker
+    if marker:
+        raise InputError(f"it holds the export of {marker.owner}. Name another place")
+    if names:
+        raise InputError(f"it holds files that are no export of this job, such as {min(names):.100}. Name a new place")
+    for above, content in place.markers_above():
+        if (outer := Marker.parse(content)) and not owner.owns(outer):
+            raise InputError(f"it is inside {above}, the export of {outer.owner}. Name a place outside that")
+    return None
+
+
+def _changes(place: Place, old: Marker | None, new: Marker, files: Files) -> Changes | None:
+    listed = (old.files if old else None) or {}
+    return changes_to(new, files, old, _sizes_around(place, [*files, *listed]))
+
+
+def _sizes_around(place: Place, names: Iterable[str]) -> Sizes:
+    """Lists only the folders on the way to `names`, since others may hold any number of the user's files."""
+    sizes = dict(place.sizes())
+    for folder in sorted({f"{parent}/" for name in names for parent in PurePosixPath(name).parents[:-1]}):
+        if folder in sizes:
+            sizes |= place.sizes(folder)
+    return sizes

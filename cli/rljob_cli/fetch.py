@@ -5,14 +5,26 @@ import hashlib
 import json
 import re
 import shutil
+import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from rljob_api import InputError, Report
-from rljob_cli.remote_run import RemoteRun, open_run
+from rljob_api import InputError, Report, pod
+from rljob_api.base import Json
+from rljob_api.errors import JobError
+from rljob_api.placement import Export
+from rljob_api.redact import printable
+from rljob_cli.remote_run import RemoteFile, RemoteRun, open_run
+from rljob_trainer.delivery.card import with_card
+from rljob_trainer.delivery.shipment import ADAPTER, model_files, stored_dtype
+from rljob_trainer.runs.disk import checkpoint_name
+from rljob_trainer.runs.stages import stages_of
 
 _REMADE = ("data-cache/", "weights/", "from-jobs/")  # a run makes these again
+# The small files that say what a run has done, from which the model card is made.
+_RECORDS = re.compile(r"[^/]+\.json|(metrics|events)\.jsonl|(checkpoints|from-jobs)/[^/]+/[^/]+\.json")
+_DEFAULT_DTYPE: str = Export.model_fields["dtype"].default
 
 
 def fetch(arguments: Namespace) -> None:
@@ -21,35 +33,91 @@ def fetch(arguments: Namespace) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists. Give another --output.")
     with open_run(arguments, arguments.name) as run:
-        prefix = "" if arguments.all else f"{_checkpoint(run, arguments.step)}/model/"
-        wanted = [file for file in run.files if file.path.startswith(prefix) and not file.path.startswith(_REMADE)]
-        if not wanted:
+        if not arguments.all:
+            _fetch_model(run, arguments.step, output)
+        elif wanted := [file for file in run.files if not file.path.startswith(_REMADE)]:
+            _download(run, wanted, output).replace(output)
+        else:
             raise InputError(f"The run folder of {arguments.name} is empty.")
-        draft = output.with_name(f".{output.name}.partial-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}")
-        for other in set(output.parent.glob(f".{glob.escape(output.name)}.partial-*")) - {draft}:
-            shutil.rmtree(other)
-        run.copy(wanted, draft)
-    (draft / prefix).replace(output)
-    shutil.rmtree(draft, ignore_errors=True)
     print(output)
 
 
-def _checkpoint(run: RemoteRun, step: int | None) -> str:
-    """By default the best, and else the newest."""
+def _fetch_model(run: RemoteRun, step: int | None, output: Path) -> None:
+    """Gives the files that an export would."""
+    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+        records = Path(scratch)
+        run.copy([file for file in run.files if _RECORDS.fullmatch(file.path)], records)
+        step = _chosen_step(run, step, records)
+        checkpoint = checkpoint_name(step)
+        folders = (f"{checkpoint}/model/", f"{checkpoint}/{ADAPTER}/")
+        draft = _download(run, [file for file in run.files if file.path.startswith(folders)], output)
+        dtype = _dtype(run, records)
+        model = draft / checkpoint / "model"
+        files = model_files(model, dtype)
+        try:
+            files = with_card(files, _stages(run, step, records), dtype, stored_dtype(model))
+        except (JobError, ValueError, LookupError) as error:  # the model of a damaged run is still worth having
+            print(printable(f"Warning: the model has no card, since the run cannot be read. {error}"), file=sys.stderr)
+    shipped = draft / "shipped"
+    shutil.rmtree(shipped, ignore_errors=True)
+    # The downloaded files are moved last, so that a fetch that is cut short while it rounds still has them.
+    for name, file in sorted(files.items(), key=lambda item: bool(item[1].original)):
+        (shipped / name).parent.mkdir(parents=True, exist_ok=True)
+        if file.original:
+            file.original.replace(shipped / name)
+        else:
+            file.save(shipped / name)
+    shipped.replace(output)
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _download(run: RemoteRun, wanted: list[RemoteFile], output: Path) -> Path:
+    """Returns a draft beside `output` that has the files. A draft of other files, or of older versions, is dropped."""
+    draft = output.with_name(f".{output.name}.partial-{hashlib.sha256(repr(wanted).encode()).hexdigest()[:12]}")
+    for other in set(output.parent.glob(f".{glob.escape(output.name)}.partial-*")) - {draft}:
+        shutil.rmtree(other)
+    run.copy(wanted, draft)
+    return draft
+
+
+def _saved_steps(run: RemoteRun) -> list[int]:
     names = (re.match(r"checkpoints/step-(\d+)/model/", file.path) for file in run.files)
-    saved = sorted({int(name[1]) for name in names if name})
+    return sorted({int(name[1]) for name in names if name})
+
+
+def _chosen_step(run: RemoteRun, step: int | None, records: Path) -> int:
+    """Returns `step` if one is given, or else the best step, or else the newest."""
+    saved = _saved_steps(run)
     if not saved:
         raise InputError("The job has no checkpoint yet.")
     if step is None:
-        best = run.job.status.best if run.job else _result(run).best
+        recorded = {"best": _read(records / "result.json").get("best")}
+        best = run.job.status.best if run.job else Report.model_validate(recorded).best
         step = best.step if best and best.step in saved else saved[-1]
     if step not in saved:
         raise InputError(f"Step {step} has no checkpoint. These have: {', '.join(map(str, saved))}.")
-    return f"checkpoints/step-{step}"
+    return step
 
 
-def _result(run: RemoteRun) -> Report:
-    with tempfile.TemporaryDirectory() as scratch:
-        run.copy([file for file in run.files if file.path == "result.json"], Path(scratch))
-        path = Path(scratch, "result.json")
-        return Report.model_validate({"best": json.loads(path.read_text()).get("best")}) if path.exists() else Report()
+def _dtype(run: RemoteRun, records: Path) -> str:
+    """Once the RLJob is deleted, the run folder's own record of the job says what was asked for."""
+    spec = run.job.spec.to_json() if run.job else _read(records / pod.JOB_RECORD).get("spec", {})
+    return Export.model_validate(spec["export"]).dtype if spec.get("export") else _DEFAULT_DTYPE
+
+
+def _stages(run: RemoteRun, step: int, records: Path) -> list[Json]:
+    """The run's result is that of its best step, so the card of any other step gets none of its scores."""
+    for saved in _saved_steps(run):
+        (records / checkpoint_name(saved) / "model").mkdir(parents=True, exist_ok=True)
+    *earlier, last = stages_of(records)
+    if last["step"] != step:
+        last = {"name": last["name"], "spec": last["spec"], "step": step, "validation": {}}
+    return [*earlier, last]
+
+
+def _read(record: Path) -> Json:
+    """A record that is missing or damaged says nothing."""
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}

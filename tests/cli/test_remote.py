@@ -1,23 +1,28 @@
 """Copying a run folder, with a kubectl that runs the pod's program here and breaks its connections."""
 
+import json
 import os
+import shutil
 import sys
 from argparse import Namespace
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from rljob_api import Status
 from rljob_api.errors import JobError
 from rljob_api.manifest import parse_job
-from rljob_api.status import Condition
+from rljob_api.status import Best, Condition
 from rljob_cli import fetch
 from rljob_cli.kubectl import Kubectl
 from rljob_cli.remote_run import RemoteRun
 from rljob_cli.watch import describe
-from tools.tiny import policy_job
+from tools.tiny import after, policy_job, sft_job
 
-FILES = {"empty": b"", "config.json": b"{}", "model.safetensors": os.urandom(5000)}
+WEIGHTS = save({"ids": np.frombuffer(os.urandom(5000), np.uint8)})
+FILES = {"empty": b"", "config.json": b'{"dtype": "bfloat16"}', "model.safetensors": WEIGHTS}
 
 
 class Breaking(Kubectl):
@@ -29,31 +34,62 @@ class Breaking(Kubectl):
 
 
 @pytest.fixture
-def fetch_with(tmp_path, monkeypatch):
-    run = tmp_path / "volume" / "tiny-1234abcd"
-    (run / "checkpoints/step-2/model").mkdir(parents=True)
-    (run / "job.json").touch()
-    for name, data in FILES.items():
-        (run / "checkpoints/step-2/model" / name).write_bytes(data)
-    monkeypatch.setenv("RLJOB_STORAGE", str(run.parent))
+def run_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLJOB_STORAGE", str(tmp_path / "volume"))
+    return tmp_path / "volume" / "tiny-1234abcd"
 
-    def fetch_with(limit):
-        remote = RemoteRun(Breaking((limit,)), "pod", "tiny", None)
+
+@pytest.fixture
+def fetch_with(run_folder, tmp_path, monkeypatch):
+    def fetch_with(limit=10**9, output="model", *, job=None, step=None, whole=False):
+        remote = RemoteRun(Breaking((limit,)), "pod", "tiny", job)
         monkeypatch.setattr(fetch, "open_run", lambda *_: nullcontext(remote))
-        fetch.fetch(Namespace(name="tiny", output=tmp_path / "model", all=False, step=None))
+        fetch.fetch(Namespace(name="tiny", output=tmp_path / output, all=whole, step=step))
+        return contents(tmp_path / output)
 
     return fetch_with
 
 
-def test_a_copy_goes_on_after_broken_connections_and_appears_only_when_whole(fetch_with, tmp_path):
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_copy_goes_on_after_broken_connections_and_appears_only_when_whole(fetch_with, run_folder, tmp_path, capsys):
+    (run_folder / "checkpoints/step-2/model").mkdir(parents=True)
+    (run_folder / "job.json").touch()
+    for name, data in FILES.items():
+        (run_folder / "checkpoints/step-2/model" / name).write_bytes(data)
     with pytest.raises(JobError, match="config.json cannot be copied"):
         fetch_with(0)
     assert not (tmp_path / "model").exists()
-    fetch_with(1500)
-    assert {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()} == FILES
+    assert fetch_with(1500) == FILES
+    assert "the model has no card" in capsys.readouterr().err  # its job.json is empty
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "volume"]
     with pytest.raises(JobError, match="model exists"):
         fetch_with(1500)
+    assert fetch_with(output="run", whole=True) == contents(run_folder)
+
+
+def test_fetch_gives_the_files_of_an_export_in_the_jobs_precision(fetch_with, run_folder, runner, model):
+    second = sft_job(model, "tiny", model=after("tiny-sft") | {"lora": {"rank": 4}}, export={"uri": "exported"})
+    run = runner(sft_job(model, maxSteps=2), second)
+    assert run.status == 0, run.err
+    shutil.copytree(run.folder / "tiny", run_folder)
+    exported = contents(runner.folder / "exported")
+    del exported["rljob.json"]
+    assert {"README.md", "adapter/adapter_model.safetensors"} < exported.keys()
+    assert fetch_with() == exported
+
+    second["spec"]["export"]["dtype"] = "float32"
+    status = Status(best=Best(step=2, value=1, checkpoint="checkpoints/step-2"))
+    earlier = fetch_with(output="earlier", job=parse_job(second).replace(status=status))
+    assert earlier["model.safetensors"] == (run_folder / "checkpoints/step-2/model/model.safetensors").read_bytes()
+    assert b"# tiny\n\nNo score is recorded for step 2." in earlier["README.md"]
+
+    record = json.loads((run_folder / "job.json").read_text())
+    record["spec"]["export"]["dtype"] = "float32"
+    (run_folder / "job.json").write_text(json.dumps(record))
+    assert fetch_with(output="after the job", step=2) == earlier
 
 
 def test_watch_shows_terminal_escapes_as_text():

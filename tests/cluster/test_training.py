@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.faults import run_faults
+from rljob_trainer.delivery.shipment import model_files
 from tests.cluster.space import SETTINGS, condition, sidecar
 from tests.helpers import COLOURS, code_map, game_job, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
@@ -196,21 +197,26 @@ def test_a_missed_threshold_is_resumed_by_another_job_and_all_is_read_and_cleane
     assert space.lines(resumed)[:5] == space.lines(missed)
     assert "Resumed at step 4." in space.rljob("logs", "second").stdout
 
-    def assert_fetches(job, inside, output, *flags):
-        fetched = space.rljob("fetch", job["metadata"]["name"], "-o", tmp_path / output, *flags)
-        assert (fetched.returncode, fetched.stdout) == (0, f"{tmp_path / output}\n"), fetched.stderr
-        stored = contents(space.cluster.run_folder(job) / inside)
-        assert contents(tmp_path / output) == {path: data for path, data in stored.items() if "data-cache" not in path}
+    def fetched(job, output, *flags):
+        done = space.rljob("fetch", job["metadata"]["name"], "-o", tmp_path / output, *flags)
+        assert (done.returncode, done.stdout) == (0, f"{tmp_path / output}\n"), done.stderr
+        return contents(tmp_path / output)
 
-    best = f"{missed['status']['best']['checkpoint']}/model"
-    assert_fetches(missed, best, "best")
-    assert_fetches(resumed, "", "run", "--all")
+    best = fetched(missed, "best")
+    shipped = model_files(
+        space.cluster.run_folder(missed) / missed["status"]["best"]["checkpoint"] / "model", "bfloat16"
+    )
+    assert best == {name: b"".join(file.blocks()) for name, file in shipped.items()} | {"README.md": best["README.md"]}
+    assert b"The threshold of 2 was **not** met." in best["README.md"]
+    whole = fetched(resumed, "run", "--all")
+    stored = contents(space.cluster.run_folder(resumed))
+    assert whole == {path: data for path, data in stored.items() if "data-cache" not in path}
     assert "These have: " in space.rljob("fetch", "tiny", "--step=3", "-o", tmp_path / "none").stderr
     assert space.rljob("report", "second", tmp_path / "run", "-o", tmp_path / "report.html").returncode == 0
     assert "second" in (tmp_path / "report.html").read_text()
 
     space.kubectl("delete", "rlj", "tiny")
-    assert_fetches(missed, best, "after the job", "--image=rljob-operator:0.1.0")
+    assert fetched(missed, "after the job", "--image=rljob-operator:0.1.0") == best
     wait_until(lambda: not space.get("pods")["items"], "every pod to go")
     assert space.rljob("clean", "--yes").stdout == ""
     space.kubectl("delete", "rlj", "second")

@@ -25,5 +25,6 @@ spec:
   stop: {metric: accuracy, threshold: 0.75}
   checkpoint: {keepBest: 0}
   maxSteps: 30
+  export: {uri: runs/model}
   trainer: {gpus: 0}
   generation: {engine: transformers, gpus: 0}

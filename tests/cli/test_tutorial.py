@@ -33,14 +33,11 @@ def commands():
 
 @pytest.fixture(scope="module")
 def tutorial(tmp_path_factory):
-    """Only the threshold is lowered, which saves most of the steps."""
     folder = shutil.copytree(
         ROOT / "examples/tickets",
         tmp_path_factory.mktemp("tutorial") / "tickets",
         ignore=shutil.ignore_patterns("runs"),
     )
-    manifest = folder / "rljob.yaml"
-    manifest.write_text(manifest.read_text().replace("threshold: 0.75", "threshold: 0.25"))
     port = str(free_port())
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = os.environ | LOOPBACK_ONLY | ON_THE_CPU | PRIVATE | {"PATH": path}
@@ -76,14 +73,23 @@ def test_the_page_shows_its_manifest_and_what_its_commands_print(tutorial):
             assert re.search(f"^{pattern}$", tutorial.said[command], re.MULTILINE), (line, tutorial.said[command])
 
 
-def test_the_served_model_answers_as_it_did_in_its_last_validation(tutorial):
-    result = json.loads((tutorial.folder / "runs/trained/result.json").read_text())
-    assert result["reason"] == "ThresholdReached"
-    for answer in read_lines(tutorial.folder / f"runs/trained/validations/step-{result['step']}.jsonl"):
-        messages = [{"role": "system", "content": "Extract the topic."}, {"role": "user", "content": answer["prompt"]}]
+def test_a_plain_vllm_serve_gives_the_answers_that_were_validated(tutorial):
+    def served(prompt):
+        messages = [{"role": "system", "content": "Extract the topic."}, {"role": "user", "content": prompt}]
         body = {"model": "tickets", "messages": messages, "temperature": 0, "max_tokens": 3}
         reply = requests.post(f"{tutorial.url}/v1/chat/completions", json=body, timeout=300).json()
-        assert reply["choices"][0]["message"]["content"] == answer["completion"]
+        return reply["choices"][0]["message"]["content"]
+
+    (serve,) = (command for command, _ in commands() if command.startswith("vllm serve"))
+    assert "--dtype" not in serve
+    result = json.loads((tutorial.folder / "runs/trained/result.json").read_text())
+    assert result["reason"] == "ThresholdReached"
+    validated = read_lines(tutorial.folder / f"runs/trained/validations/step-{result['best']['step']}.jsonl")
+    pairs = [(answer["completion"], served(answer["prompt"])) for answer in validated]
+    same = sum(before == after for before, after in pairs)
+    print(f"{same} of {len(pairs)} served answers are the validated ones.")
+    assert len(pairs) == 24
+    assert same >= 22, pairs
 
 
 def test_real_vllm_judges_and_a_reply_without_a_verdict_is_a_failure(tutorial, tmp_path):

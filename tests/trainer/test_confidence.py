@@ -53,6 +53,18 @@ def test_another_mean_has_students_bound(rows, quantile):
     assert bound(metrics, metric="reward") == pytest.approx(10 - 2 * quantile, abs=0.005)
 
 
+@pytest.mark.parametrize("direction", ["AtLeast", "AtMost"])
+@pytest.mark.parametrize("high", [3, 60, 124, 128])
+def test_a_reward_with_two_values_has_the_exact_bound_on_any_scale(direction, high):
+    """Student's bound would trust a few low rows far too much."""
+    share = bound(measured([[1]] * high + [[0]] * (128 - high)), 0.9975, direction=direction)
+    scaled = measured([[2.5]] * high + [[0]] * (128 - high), "reward")
+    found = bound(scaled, 0.9975, metric="reward", direction=direction)
+    assert (found - 2.5 * share) * (1 if direction == "AtLeast" else -1) <= 1e-9
+    if (direction, high) in (("AtLeast", 124), ("AtLeast", 128), ("AtMost", 3)):
+        assert found == pytest.approx(2.5 * share)
+
+
 def test_a_bound_counts_the_rows_of_its_own_metric():
     metrics = {"reward": 1, "reward_stderr": 0, "reward_rows": 2, "rows": 128}
     assert bound(metrics, metric="reward") == pytest.approx(0.05**0.5)
@@ -65,7 +77,7 @@ def test_rows_are_the_units_however_many_samples_each_has(values, samples):
 
 
 def test_a_row_without_a_value_does_not_count_and_one_row_has_no_error():
-    assert measured([[1], [], [0]]) == {"accuracy": 0.5, "accuracy_stderr": 0.5, "rows": 2}
+    assert measured([[1], [], [0]]) == {"accuracy": 0.5, "accuracy_stderr": 0.5, "rows": 3, "accuracy_rows": 2}
     assert measured([[1]]) == {"accuracy": 1, "rows": 1}
     assert math.isnan(measured([[math.inf], [-math.inf]], "loss")["loss"])
 
@@ -104,7 +116,8 @@ def test_the_rows_that_are_asked_for_are_the_fewest_that_do(threshold, confidenc
 
 def test_a_reward_that_has_the_name_of_a_standard_error_keeps_it():
     rule = {"metric": "reward", "threshold": 1, "confidence": 0.9}
-    assert "Rename" in why_unprovable(parse_job(job(stop=rule, rewards=[MATH | {"name": "stderr"}])).spec, 100)
+    for name in ("stderr", "rows", "bound", "skew"):
+        assert "Rename" in why_unprovable(parse_job(job(stop=rule, rewards=[MATH | {"name": name}])).spec, 100)
     means = RowMeans()
     for value in (0, 1):
         means.add(Stats({"reward": Mean(value, 1), "reward_stderr": Mean(7, 1)}))

@@ -12,6 +12,7 @@ from rljob_trainer.runs.result import forget_result
 from rljob_trainer.runs.retention import saves
 from rljob_trainer.runtime.budget import Budget
 from rljob_trainer.runtime.context import Context
+from rljob_trainer.stopping.looks import without_unused_skews
 from rljob_trainer.types import StepRecord
 
 
@@ -30,7 +31,8 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, budge
             if (validates(spec, step) or record.changed or is_spent) and spec.data.validation and not record.validation:
                 context.begin_stage(f"the validation of step {step}")
                 with budget.timing("validation"):
-                    record = replace(record, validation=algorithm.measure(step, "validation"))
+                    measured = algorithm.measure(step, "validation")
+                record = replace(record, validation=without_unused_skews(spec, measured))
                 recorder.count_look(step)
             recorder.emit(record)
             reason = judge(spec, step, run_state.validations, is_spent=is_spent)

@@ -6,7 +6,8 @@ from collections.abc import Collection, Hashable, Iterable
 
 import numpy as np
 
-from rljob_api.confidence import ROWS, STDERR
+from rljob_api.confidence import OWN_ROWS, ROWS, SKEW, STDERR
+from rljob_api.training import SHARES
 from rljob_trainer.metrics.stats import Mean, Stats
 
 _Part = tuple[Hashable, Hashable, float, float]  # a unit, a row of it, a total and a count
@@ -49,10 +50,13 @@ class RowMeans:
             rows = len(counts)
             means[name] = _sum(totals) / _sum(counts) if rows else math.nan
             if rows > 1 and math.isfinite(means[name]):
-                squares = _sum((totals - means[name] * counts) ** 2)
+                deviations = totals - means[name] * counts
+                squares = _sum(deviations**2)
+                if squares and name not in SHARES:
+                    errors[name + SKEW] = _sum((deviations / math.sqrt(squares / rows)) ** 3) / rows
                 errors[name + STDERR] = math.sqrt(squares * rows / (rows - 1)) / _sum(counts)
             if rows < len(self._units):
-                own_rows[f"{name}_{ROWS}"] = rows
+                own_rows[name + OWN_ROWS] = rows
         # A reward may be named stderr or rows, and its own metric then keeps the name.
         return means | errors | own_rows | {ROWS: len(self._units)} | means
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from scipy.special import betaincinv, stdtrit
 
-from rljob_api.confidence import OWN_ROWS, ROWS, STDERR
+from rljob_api.confidence import OWN_ROWS, ROWS, SKEW, STDERR
 from rljob_api.stop_rule import Goal
 from rljob_api.training import SHARES
 
@@ -22,7 +22,8 @@ def bound_of(goal: Goal, metrics: Mapping[str, float], risk: float) -> float | N
         return None
     if goal.metric in SHARES or _is_zero_or_one(value, stderr, rows):
         return share_at_least(value, rows, risk) if goal.sign > 0 else 1 - share_at_least(1 - value, rows, risk)
-    return value + goal.sign * float(stdtrit(rows - 1, risk)) * stderr
+    skew = metrics.get(goal.metric + SKEW)
+    return goal.sign * _mean_at_least(goal.sign * value, stderr, skew and goal.sign * skew, rows, risk)
 
 
 def share_at_least(share: float, rows: int, risk: float) -> float:
@@ -33,6 +34,22 @@ def share_at_least(share: float, rows: int, risk: float) -> float:
     """
     right = math.floor(share * rows + 1e-9)
     return float(betaincinv(right, rows - right + 1, risk)) if right else 0.0
+
+
+def _mean_at_least(mean: float, stderr: float, skew: float | None, rows: int, risk: float) -> float:
+    """Student's bound trusts rows too much when a few low ones stand apart from the rest, as they do in most rewards.
+
+    So the rows are also matched, by their spread and skewness, to a metric with only two values, whose bound is exact.
+    The lower of the two bounds counts. Rows that are all equal are taken to have 0 as their other value.
+    """
+    students = mean + float(stdtrit(rows - 1, risk)) * stderr
+    if stderr <= 1e-12 * abs(mean):
+        return min(students, mean * share_at_least(1, rows, risk))
+    if skew is None:
+        return students
+    high = 0.5 - skew / (2 * math.sqrt(4 + skew**2))  # the share of rows that have the higher value
+    gap = stderr * math.sqrt((rows - 1) / (high * (1 - high)))
+    return min(students, mean - gap * (high - float(betaincinv(high * rows, (1 - high) * rows + 1, risk))))
 
 
 def rows_to_prove(share: float, risk: float) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rljob_api import Spec
-from rljob_api.confidence import BOUND, STDERR
+from rljob_api.confidence import BOUND, OWN_ROWS, SKEW, STDERR
 from rljob_api.rewards import TERM_METRIC
 from rljob_api.status import Metrics
 from rljob_api.stop_rule import goal_of, validates
@@ -50,6 +50,21 @@ def with_bound(spec: Spec, metrics: Metrics, look: Look) -> Metrics:
     return metrics | {goal.dataset: own}
 
 
+def without_unused_skews(spec: Spec, metrics: Metrics) -> Metrics:
+    """Every mean comes with its skewness, and only that of a stop metric with a confidence is of any use."""
+    goal = goal_of(spec)
+    needed = (goal.dataset, goal.metric + SKEW) if goal.confidence else None
+
+    def is_unused(dataset: str, name: str) -> bool:
+        of_terms = (TERM_METRIC + term for term in spec.term_names(dataset))
+        return name.endswith(SKEW) and (dataset, name) != needed and name not in of_terms
+
+    return {
+        dataset: {name: value for name, value in own.items() if not is_unused(dataset, name)}
+        for dataset, own in metrics.items()
+    }
+
+
 def with_bounds(spec: Spec, validations: Mapping[int, Metrics], looks: Sequence[Look]) -> dict[int, Metrics]:
     """Bounds the validations that the stop rule still looks at. It may have been edited since they were made."""
     newest = {look.step: look for look in looks}
@@ -92,7 +107,7 @@ def _validations_after(spec: Spec, step: int) -> int:
 
 
 def _taken_name(spec: Spec) -> str | None:
-    """A reward named stderr or bound has a metric whose name the stop rule needs for the total reward."""
+    """A reward named stderr, for example, has a metric whose name the stop rule needs for the total reward."""
     goal = goal_of(spec)
     of_terms = {TERM_METRIC + name for name in spec.term_names(goal.dataset)}
-    return next((name for name in (goal.metric + STDERR, goal.metric + BOUND) if name in of_terms), None)
+    return min(of_terms & {goal.metric + ending for ending in (STDERR, OWN_ROWS, SKEW, BOUND)}, default=None)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from rljob_api.confidence import ROWS, STDERR
+from rljob_api.confidence import ROWS, SKEW, STDERR
 from rljob_trainer.types import StepRecord
 
 log = logging.getLogger(__name__)
@@ -41,5 +41,5 @@ class Console:
 
 
 def in_a_line(metrics: dict[str, float]) -> str:
-    shown = (name for name in metrics if name != ROWS and not name.endswith(STDERR))
+    shown = (name for name in metrics if name != ROWS and not name.endswith((STDERR, SKEW)))
     return ", ".join(f"{name} {metrics[name]:.4g}" for name in shown)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import transformers
 
-from rljob_api import InputError, Spec
+from rljob_api import InputError, RLJob, Spec
 from rljob_api.errors import JobError
 from rljob_api.manifest import read_manifest
 from rljob_api.redact import printable, redact
@@ -41,7 +41,7 @@ def check(arguments: Namespace) -> None:
         try:
             for job in before_training(manifest):
                 spec = located(job, arguments.file, config_maps)
-                faults += _check_one(job.metadata.name, spec, arguments, Path(scratch), say)
+                faults += _check_one(job, spec, arguments, Path(scratch), say)
             if faults:
                 raise InputError("\n".join(faults))
         except JobError as error:
@@ -49,8 +49,9 @@ def check(arguments: Namespace) -> None:
     print("No fault was found.")
 
 
-def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: Callable[[str], None]) -> list[str]:
+def _check_one(job: RLJob, spec: Spec, arguments: Namespace, scratch: Path, say: Callable[[str], None]) -> list[str]:
     """It returns the faults."""
+    name = job.metadata.name
     if not arguments.all:
         spec = spec.replace(
             data=spec.data.map_sources(lambda source: source.replace(limit=min(source.limit or ROWS, ROWS)))
@@ -62,7 +63,7 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
         _show_prompts({title: _first_row(each, renderer) for title, each in sets.by_title.items()}, sets, say)
 
     reward_models = [term for term, reward in named(spec.rewards).items() if reward.model]
-    found = asyncio.run(_preflight(name, spec, sets, renderer, scratch / "maps", reward_models))
+    found = asyncio.run(_preflight(job, spec, sets, renderer, scratch / "maps", reward_models))
     _show_prompts({title: renderer.spell(ids) for title, ids in found.environment.first_prompts.items()}, sets, say)
     if any(trial.wrong.terms for trial in found.trials):
         say(f"\nRewards, for a row's gold answer and for {NON_ANSWER!r}:")
@@ -83,12 +84,12 @@ def _check_one(name: str, spec: Spec, arguments: Namespace, scratch: Path, say: 
 
 
 async def _preflight(
-    name: str, spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]
+    job: RLJob, spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]
 ) -> Preflight:
     scorer = RewardScorer(spec, code, without)
     workers = LocalWorkers(spec.environment, code) if spec.environment else None
     try:
-        return await preflight(scorer, name, spec, sets, renderer, workers, tries=True)
+        return await preflight(scorer, job, spec, sets, renderer, workers, tries=True)
     finally:
         await scorer.close()
         if workers:

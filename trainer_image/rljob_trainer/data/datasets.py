@@ -104,7 +104,8 @@ class Datasets:
         return replace(prompt, row=replace(prompt.row, columns=self._no_values | prompt.row.columns))
 
     async def summary(self) -> DataSummary:
-        warnings = [note for listing, dataset in self._loaded for note in _notes(listing, dataset)]
+        warnings = [dataset.warning for _, dataset in self._loaded if dataset.warning]
+        warnings += (note for listing, dataset in self._loaded for note in _notes(listing, dataset))
         warnings += filter(None, (self._leak_warning(listing, dataset) for listing, dataset in self._loaded))
         held_out = {listing.title: dataset for listing, dataset in self._loaded if listing.is_held_out}
         distinct = {title: dataset.distinct_rows for title, dataset in held_out.items()}

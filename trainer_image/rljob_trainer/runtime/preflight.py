@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from rljob_api import Spec
+from rljob_api import RLJob, Spec
 from rljob_api.rewards import named
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
 from rljob_trainer.delivery.destinations import obstacles
@@ -29,7 +29,7 @@ class Preflight:
 
 async def preflight(
     scorer: RewardScorer,
-    name: str,
+    job: RLJob,
     spec: Spec,
     sets: Datasets,
     renderer: Renderer,
@@ -45,7 +45,7 @@ async def preflight(
     environment = await try_environment(workers, spec, sets, renderer, tries) if workers else Tried()
     warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec)]
     if spec.export:
-        warnings += await asyncio.to_thread(obstacles, spec.export.uri, name)
+        warnings += await asyncio.to_thread(obstacles, job.replace(spec=spec))
     unused: dict[tuple[str, ...], list[str]] = {}
     for listing, summary in () if spec.environment else data.sets:  # an environment is given every column
         terms = (loaded[name] for name in spec.terms_for(listing.name) if name in loaded)
@@ -54,7 +54,7 @@ async def preflight(
     warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
     code = {name: term.code for name, term in loaded.items() if term.code}
     found = [*findings(spec, trials), *environment.findings, *map(Finding, warnings)]
-    if unprovable := why_unprovable(spec, data.rows("validation").get(spec.watched_set, 0)):
+    if unprovable := why_unprovable(spec, data.distinct_rows("validation").get(spec.watched_set, 0)):
         found.insert(0, Finding(unprovable, is_fault=True, is_final=tries))
     return Preflight(data, code, trials, environment, found)
 

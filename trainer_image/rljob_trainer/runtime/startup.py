@@ -152,7 +152,7 @@ def _check_and_claim(context: Context, job: RLJob, events: EventLog) -> Checked:
     code = context.exits.enter_context(context.pod_context.copy_of_code(spec.code_maps))
     scorer = orchestrator.create(RewardScorer, spec, code)
     workers = orchestrator.create(workers_for, spec.environment, code, dict(context.pod_context.variables))
-    inputs = job.metadata.name, spec, sets, renderer, workers, is_new
+    inputs = job, spec, sets, renderer, workers, is_new
     checks = orchestrator.submit(scorer, preflight, *inputs)  # type: ignore[arg-type]
     found = orchestrator.result(checks)
     for finding in found.findings:

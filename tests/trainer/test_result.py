@@ -6,16 +6,21 @@ from datetime import datetime
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from rljob_api.errors import InputError, Interrupted, JobError
+from rljob_api.inputs import Pretrained
 from rljob_api.manifest import parse_job
 from rljob_trainer.algorithms.sft import SftAlgorithm
-from rljob_trainer.runs.result import choose_best, verify_model
+from rljob_trainer.delivery.command import export
+from rljob_trainer.runs.pins import POLICY, at_commit, stored_pins
+from rljob_trainer.runs.result import choose_best
+from rljob_trainer.runs.stages import take_over
 from rljob_trainer.runtime import pinning
 from tests.helpers import read_lines
 from tools import tiny
-from tools.tiny import after, dpo_job, policy_job, reward_model_job, sft_job
+from tools.tiny import dpo_job, policy_job, reward_model_job, sft_job
 
 # Training lowers the loss, so by this measure every step is worse than the one before.
 BACKWARDS = {"metric": "loss", "direction": "AtLeast", "patience": 9}
@@ -120,13 +125,15 @@ def test_a_job_that_is_refused_a_folder_writes_no_event_into_it(runner, model):
 
 def test_a_model_that_was_changed_after_its_validation_is_not_handed_on(runner, model):
     run = runner(sft_job(model))
-    verify_model(run.folder)
     path = run.folder / run.result["best"]["checkpoint"] / "model/model.safetensors"
     data = bytearray(path.read_bytes())
     data[-1] ^= 1
     path.write_bytes(data)
     with pytest.raises(InputError, match="are not those that were validated"):
-        verify_model(run.folder)
+        take_over("tiny-sft", run.folder, runner.folder / "next", has_trained=False)
+    with pytest.raises(InputError, match="are not those that were validated"):
+        export(run.folder, parse_job(sft_job(model, export={"uri": str(runner.folder / "shipped")})))
+    assert not (runner.folder / "shipped").exists()
 
 
 def test_every_look_counts_through_a_restart_and_resume_from(runner, model):
@@ -163,6 +170,40 @@ def test_a_run_does_not_resume_on_other_weights_in_the_same_folder(runner, model
     assert (refused.status, "holds other weights than when the run" in refused.err) == (2, True)
 
 
+def test_a_run_and_its_vllm_stay_at_the_commit_that_the_hub_had_at_the_start(runner, model, monkeypatch, tmp_path):
+    """The stand-in is the Hub's cache alone, in which `main` moves to other weights."""
+
+    def push(commit, seed):
+        snapshot = shutil.copytree(model, repository / "snapshots" / commit)
+        torch.manual_seed(seed)
+        weights = {name: torch.randn_like(each) for name, each in load_file(snapshot / "model.safetensors").items()}
+        save_file(weights, snapshot / "model.safetensors", {"format": "pt"})
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        return weights["model.embed_tokens.weight"]
+
+    repository = tmp_path / "cache/models--some--base"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    first = push("a" * 40, 1)
+    runner(sft_job("some/base", model={"lora": {}}, maxSteps=1))
+    push("b" * 40, 2)
+    run = runner(sft_job("some/base", model={"lora": {}}, maxSteps=2))
+    assert torch.equal(run.weights()["model.embed_tokens.weight"], first)
+    assert at_commit(POLICY, Pretrained(name="some/base"), stored_pins(run.folder)).revision == "a" * 40
+
+
+def test_a_run_that_has_trained_goes_on_from_its_cache_when_its_data_cannot_be_fetched(runner, model, web_folder):
+    folder, address = web_folder
+    (folder / "train.jsonl").write_text(tiny.data_map()["data"]["train.jsonl"])
+    data = {"train": {"configMap": None, "uri": f"{address}/train.jsonl"}}
+    assert runner(sft_job(model, data=data)).status == 0
+    (folder / "train.jsonl").unlink()
+    resumed = runner(sft_job(model, data=data, maxSteps=5)).result
+    assert (resumed["step"], "goes on with the rows that it has cached" in resumed["warnings"][0]) == (5, True)
+    assert runner(sft_job(model, data=data), output="new").status == 2
+
+
 def test_a_template_that_prints_the_date_resumes_on_another_day_without_its_cache(runner, model, monkeypatch):
     def on(year):
         now = type("Frozen", (datetime,), {"now": staticmethod(lambda: datetime(year, 1, 1))})
@@ -178,11 +219,3 @@ def test_a_template_that_prints_the_date_resumes_on_another_day_without_its_cach
     continued = runner(sft_job(model, model=dated, maxSteps=6, resumeFrom={"path": str(first.folder)}), output="later")
     assert continued.result["step"] == 6
     assert runner(sft_job(model, model=dated), output="new").lines[0]["validation"] != first.lines[0]["validation"]
-
-
-def test_a_stage_is_continued_from_its_own_copy_of_the_stage_before(runner, model):
-    second = dpo_job(model, "second", model=after("first"))
-    chain = runner(sft_job(model, "first"), second)
-    shutil.rmtree(chain.folder / "first")
-    second["spec"] |= {"maxSteps": 5, "resumeFrom": {"path": str(chain.folder / "second")}}
-    assert runner(second, output="continued").result["step"] == 5

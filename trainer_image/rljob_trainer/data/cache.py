@@ -18,7 +18,7 @@ from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.rows import read_cells
 from rljob_trainer.data.tokenizing import SCHEMA, UNIT, encode_all
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.runs.disk import out_of_space, sync, write_json
+from rljob_trainer.runs.disk import out_of_space, saved_steps, sync, write_json
 from rljob_trainer.types import Marked, Prompt, Row
 
 KEY_DIGITS = 32
@@ -46,6 +46,7 @@ class Dataset:
         """Raises an OSError, a ValueError or a TypeError if the set is not there, whole and in this form."""
         self.name = name
         self.path = path
+        self.warning: str | None = None  # set if the files could not be read, and this is an earlier copy of them
         self.summary = SetSummary(**json.loads(path.with_suffix(".json").read_text())["summary"])
         self.table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
 
@@ -86,21 +87,46 @@ def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder:
     """From the cache in `folder` if the files, the settings and the tokenizer are the same. Else it is made anew."""
     source = listing.source
     needed = [name for name in SCHEMA.names if listing.is_held_out or name != UNIT]
-    key = repr(
-        (version("rljob"), needed, source, source.uri and fingerprint(source.uri), encoder, renderer.fingerprint)
-    )
-    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:KEY_DIGITS]}.arrow"
-    with suppress(OSError, ValueError, TypeError):
-        return Dataset(listing.name, path)
+    settings = _digest((needed, source, encoder, renderer.fingerprint))
     try:
-        _write(path, listing, encoder, renderer)
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        raise out_of_space(error, folder) or JobError(f"The data cannot be cached in {folder}: {error}") from None
+        files = source.uri and fingerprint(source.uri)
+        path = folder / f"{_digest((version('rljob'), needed, source, files, encoder, renderer.fingerprint))}.arrow"
+        with suppress(OSError, ValueError, TypeError):
+            return Dataset(listing.name, path)
+        _write_or_explain(path, listing, encoder, renderer, settings)
+    except JobError as error:
+        if not (earlier := _of_earlier_attempt(listing, folder, settings)):
+            raise
+        earlier.warning = f"{error} The run goes on with the rows that it has cached."
+        return earlier
     return Dataset(listing.name, path)
 
 
-def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer) -> None:
+def _digest(key: object) -> str:
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:KEY_DIGITS]
+
+
+def _of_earlier_attempt(listing: Listing, folder: Path, settings: str) -> Dataset | None:
+    """For a run that has trained, since a link or a credential may expire and a job's data cannot be edited."""
+    if "://" not in (listing.source.uri or "") or not saved_steps(folder.parent):
+        return None
+    for summary in folder.glob("*.json"):
+        with suppress(OSError, ValueError, TypeError):
+            if json.loads(summary.read_text()).get("settings") == settings:
+                return Dataset(listing.name, summary.with_suffix(".arrow"))
+    return None
+
+
+def _write_or_explain(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer, settings: str) -> None:
+    try:
+        _write(path, listing, encoder, renderer, settings)
+    except OSError as error:
+        path.unlink(missing_ok=True)
+        folder = path.parent
+        raise out_of_space(error, folder) or JobError(f"The data cannot be cached in {folder}: {error}") from None
+
+
+def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer, settings: str) -> None:
     """The summary is written last, and says that the Arrow file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".json").unlink(missing_ok=True)
@@ -125,4 +151,4 @@ def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer) -
     sync(path)
     unread = [name for name in present if name not in used]
     summary = SetSummary(rows, longest, checksum, columns_checksum, dict(notes), list(present), unread)
-    write_json(path.with_suffix(".json"), {"summary": asdict(summary)})
+    write_json(path.with_suffix(".json"), {"summary": asdict(summary), "settings": settings})

@@ -17,7 +17,6 @@ def test_a_job_that_resumes_a_stage_does_not_demand_the_stage_before_it(runner, 
     second = {"model": after("first"), "maxSteps": 1}
     chain = runner(sft_job(model, "first", maxSteps=1), sft_job(model, "second", **second))
     shutil.rmtree(chain.folder / "first")
-    shutil.copytree(chain.folder / "second/from-jobs", runner.folder / "more/from-jobs")
     more = sft_job(model, "more", **second | {"maxSteps": 2, "resumeFrom": {"path": "out/second"}})
     run = runner(more, output="more")
     assert (run.result["step"], "Resumed at step 1" in run.err) == (2, True)

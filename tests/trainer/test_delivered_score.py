@@ -80,8 +80,7 @@ def grpo_accuracy(folder, base, slack):
 
 
 def grpo_job(model, /, **changes):
-    rewards = [{"exactMatch": {}, "correct": True}, python_reward("brittle")]
-    return tiny.policy_job(model, rewards=rewards, errorPolicy={"retries": 0, "maxRate": 1}, **changes)
+    return tiny.policy_job(model, rewards=[python_reward("brittle") | {"correct": True}], **changes)
 
 
 # For each algorithm: its job, its metric, and the range that the metric has under plain transformers.

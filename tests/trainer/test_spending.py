@@ -73,7 +73,7 @@ def test_a_test_set_is_measured_on_the_last_model_and_changes_nothing(runner, mo
 def test_a_test_set_may_be_added_later_and_its_score_reaches_the_model_card(runner, model):
     settings = {"stop": {"metric": "accuracy", "threshold": 0.5}, "maxSteps": 150}
     step = runner(policy_job(model, **settings)).result["step"]
-    run = runner(with_test(policy_job(model, export={"uri": "model"}, **settings)))
+    run = runner(with_test(policy_job(model, export={"uri": "model", "dtype": "float32"}, **settings)))
     assert (run.result["step"], len(read_lines(run.folder / "test.jsonl"))) == (step, 7)
     assert "| final | accuracy | " in (runner.folder / "model" / "README.md").read_text()
 

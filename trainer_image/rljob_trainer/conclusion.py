@@ -11,6 +11,7 @@ from rljob_trainer.metrics.sinks.console import in_a_line
 from rljob_trainer.runs.recorder import Recorder
 from rljob_trainer.runs.result import digest_of, doubts_about, model_of, write_result
 from rljob_trainer.runtime.context import Context
+from rljob_trainer.stopping.looks import without_unused_skews
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Conclusion:
         if self._shipped_step != self._last_step:
             self._recorder.load_weights(self._shipped_step)
             version += 1  # an engine only takes weights that are newer than those it has
-        self._run_state.test = self._algorithm.measure(version, "test")
+        self._run_state.test = without_unused_skews(self._run_state.spec, self._algorithm.measure(version, "test"))
         for name, metrics in self._run_state.test.items():
             log.info("step %d, test set %s: %s", self._shipped_step, name, in_a_line(metrics))
         self._context.world.on_leader(self._write)

@@ -13,6 +13,7 @@ from rljob_trainer.delivery.card import with_card
 from rljob_trainer.delivery.destinations import deliver
 from rljob_trainer.delivery.marker import Owner
 from rljob_trainer.delivery.shipment import model_files, stored_dtype
+from rljob_trainer.runs.result import verify_model
 from rljob_trainer.runs.stages import best_model, stages_of
 from rljob_trainer.runtime.outcome import leave_report, start_logging
 from rljob_trainer.runtime.pod_context import PodContext
@@ -26,6 +27,7 @@ def export(run: Path, job: RLJob) -> None:
     if not settings:
         return
     model, step = best_model(run)
+    verify_model(run)
     files = with_card(model_files(model, settings.dtype), stages_of(run), settings.dtype, stored_dtype(model))
     has_changed = deliver(settings.uri, Owner.of(job), step, files)
     log.info("The model of step %d is %sin %s.", step, "" if has_changed else "already ", redact(settings.uri))

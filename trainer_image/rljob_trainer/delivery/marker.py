@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field, field_validator
 
 from rljob_api import RLJob
 from rljob_api.errors import InputError
+from rljob_api.sweep import SWEEP_LABEL
 from rljob_trainer.delivery.shipment import ADAPTER, CARD, CONFIG, Files
 
 MARKER = "rljob.json"
-SWEEP_LABEL = "rljob.dev/sweep"
 # A marker without a list of files is from an earlier release, whose exports had files of these names.
 _UNLISTED = re.compile(
     r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"

@@ -1873,9 +1873,9 @@ spec:
             - message: template cannot be edited, except for its export, and this edit changes ttlSecondsAfterFinished
               rule: has(self.template.ttlSecondsAfterFinished) == has(oldSelf.template.ttlSecondsAfterFinished) && (!has(self.template.ttlSecondsAfterFinished) || self.template.ttlSecondsAfterFinished == oldSelf.template.ttlSecondsAfterFinished)
             - rule: has(self.maxTrials) == has(oldSelf.maxTrials) && (!has(self.maxTrials) || self.maxTrials == oldSelf.maxTrials)
-              message: 'maxTrials cannot be edited: only parallelism, budget, suspend, template can'
+              message: 'maxTrials cannot be edited: only parallelism, budget, suspend, template.export can'
             - rule: has(self.halving) == has(oldSelf.halving) && (!has(self.halving) || self.halving == oldSelf.halving)
-              message: 'halving cannot be edited: only parallelism, budget, suspend, template can'
+              message: 'halving cannot be edited: only parallelism, budget, suspend, template.export can'
           status:
             description: How the race stands.
             properties:

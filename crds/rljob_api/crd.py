@@ -150,5 +150,5 @@ def _frozen(spec: Json, editable: Sequence[str]) -> list[Json]:
             "message": f"{name} cannot be edited: only {', '.join(editable)} can",
         }
         for name in spec["properties"]
-        if name not in (*editable, "parameters")
+        if name not in (*(field.partition(".")[0] for field in editable), "parameters")
     ]

@@ -13,7 +13,7 @@ from rljob_api.status import Ending, Lifecycle
 
 SWEEP_PLURAL = "rlsweeps"
 SWEEP_LABEL = "rljob.dev/sweep"  # on a trial's RLJob, with the name of its sweep
-SWEEP_EDITABLE = ("parallelism", "budget", "suspend", "template")  # of the template, only export
+SWEEP_EDITABLE = ("parallelism", "budget", "suspend", "template.export")
 MAX_TRIALS = 128
 _NAME = "^[a-z]([a-z0-9-]{0,28}[a-z0-9])?$"  # with -trial-127, it is the longest that an RLJob may have
 

@@ -14,6 +14,7 @@ from rljob_cli.spending import spent_in
 from rljob_trainer.runs.disk import read_json, write_json
 
 STANDINGS = "sweep.json"
+RESULT = "result.json"
 RunJob = Callable[[RLJob, Path], Report]
 
 
@@ -43,8 +44,8 @@ def run_sweep(sweep: RLSweep, folder: Path, run_job: RunJob) -> Path:
         write_json(folder / STANDINGS, status.to_json())
     reason = status.ending.reason
     result = {"reason": reason, **{key: value for key, value in status.to_json().items() if key in ("best", "trials")}}
-    write_json(folder / "result.json", result)
-    print((folder / "result.json").read_text(), end="", flush=True)
+    write_json(folder / RESULT, result if status.best else result | {"message": status.ending.message})
+    print((folder / RESULT).read_text(), end="", flush=True)
     if reason not in ENDINGS or not status.best:
         errors = {THRESHOLD_MISSED: ThresholdMissed, InputError.reason: InputError}
         raise errors.get(reason, JobError)(status.ending.message)
@@ -82,7 +83,7 @@ def _stored(sweep: RLSweep, folder: Path) -> SweepStatus:
     except OSError as error:
         raise InputError(f"The folder {folder} cannot be written: {error.strerror}.") from None
     if not (folder / STANDINGS).exists():
-        if (folder / "result.json").exists() or (folder / "job.json").exists():
+        if (folder / RESULT).exists() or (folder / "job.json").exists():
             raise InputError(f"{folder} has results that are not a sweep's. Use another folder.")
         write_json(folder / STANDINGS, race.begun(sweep.spec, trials).to_json())
     earlier = SweepStatus.model_validate(read_json(folder / STANDINGS))

@@ -6,7 +6,7 @@ from pathlib import Path
 from rljob_api.base import Json
 from rljob_api.sweep import MAX_TRIALS, SweepStatus
 from rljob_api.trials import folder_of, in_words
-from rljob_cli.sweep import STANDINGS
+from rljob_cli.sweep import RESULT, STANDINGS
 from rljob_trainer.runs.disk import read_json
 
 
@@ -30,6 +30,10 @@ def sweep_table(folder: Path) -> SweepTable | None:
     if not (folder / STANDINGS).exists():
         return None
     status = SweepStatus.model_validate(read_json(folder / STANDINGS))
+    ending = status.ending.message if status.ending else "It has not ended."
+    if not status.best and (folder / RESULT).exists():  # the standings leave out failures that all trials share
+        result = read_json(folder / RESULT)
+        status, ending = SweepStatus.model_validate({"trials": result["trials"]}), result.get("message", "")
     winner = status.best.trial if status.best and status.ending else None
     rows = [
         {
@@ -41,4 +45,4 @@ def sweep_table(folder: Path) -> SweepTable | None:
         }
         for trial in status.trials or []
     ]
-    return SweepTable(folder.resolve().name, status.ending.message if status.ending else "It has not ended.", rows)
+    return SweepTable(folder.resolve().name, ending, rows)

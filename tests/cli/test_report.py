@@ -92,6 +92,20 @@ def test_a_sweeps_report_has_each_trials_parameters_and_best_score_and_the_winne
     assert "trial-0 optimizer.learningRate=1e-05 Dropped 2" in text
 
 
+def test_the_report_of_a_sweep_whose_trials_all_failed_says_so(runner, model):
+    code = code_map(
+        "def pay(completions, trainer_state, **_):\n"
+        "    return [1 / (1 - trainer_state.global_step)] * len(completions)\n"
+    )
+    job = policy_job(model, rewards=[{"exactMatch": {}}, python_reward("pay")])
+    run = runner(code, sweep_of(job, {"seed": [1, 2]}))
+    text, _ = page_of(runner, run)
+    assert run.status == 1
+    assert "trial-0 seed=1 Failed" in text
+    assert "trial-1 seed=2 Failed" in text
+    assert "It has not ended" not in text
+
+
 @pytest.mark.slow
 def test_a_report_compares_runs_filters_answers_by_term_and_keeps_them_as_text(runner, model):
     rewards = [

@@ -214,6 +214,7 @@ def test_a_missed_threshold_is_resumed_by_another_job_and_all_is_read_and_cleane
     assert "These have: " in space.rljob("fetch", "tiny", "--step=3", "-o", tmp_path / "none").stderr
     assert space.rljob("report", "second", tmp_path / "run", "-o", tmp_path / "report.html").returncode == 0
     assert "second" in (tmp_path / "report.html").read_text()
+    assert "It resumed from step 4." in (tmp_path / "report.html").read_text()
 
     space.kubectl("delete", "rlj", "tiny")
     assert fetched(missed, "after the job", "--image=rljob-operator:0.1.0") == best

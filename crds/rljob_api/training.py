@@ -308,7 +308,7 @@ class ErrorPolicy(Model):
 
     retries: int = Field(2, ge=0, le=100)
     """How often a failed reward call or episode is tried again, with the replies that were already sampled."""
-    reward: float = Field(0, ge=-1e30, le=1e30)
+    reward: float = Field(0, ge=-1e9, le=1e9)
     """The reward of a reply on which your code fails at every try, unless its group has a lower one."""
     max_rate: float = Field(0.1, ge=0, le=1)
     """The share of recent samples that an outage may cost. Above it, the attempt saves a checkpoint and ends."""

@@ -232,6 +232,7 @@ def test_hundreds_of_episodes_with_blocking_code_run_at_once(stage):
     ("result", "words"),
     [
         ("'text', 1", "Return (observation, reward, done)"),
+        ("'text', True, 0.0", "the reward and done seem to be swapped"),
         ("'text', 'good', True", "of type str as its reward"),
         ("'text', float('nan'), True", "gave nan as its reward"),
         ("{}['key']", "KeyError: 'key' (mine_"),

@@ -53,6 +53,8 @@ async def _play(game: Any, caller: Caller, start: Start, policy: Policy) -> End:
 
 def _unpacked(result: object) -> tuple[object, object, bool]:
     match result:
+        case (_, bool(), done) if type(done) in (int, float):
+            raise RewardBug(f"step() returned {result!r:.100}, in which the reward and done seem to be swapped")
         case (observation, reward, done):
             return observation, reward, bool(done)
         case (observation, reward, terminated, truncated, _):

@@ -20,3 +20,10 @@ def test_a_job_that_resumes_a_stage_does_not_demand_the_stage_before_it(runner, 
     more = sft_job(model, "more", **second | {"maxSteps": 2, "resumeFrom": {"path": "out/second"}})
     run = runner(more, output="more")
     assert (run.result["step"], "Resumed at step 1" in run.err) == (2, True)
+
+
+def test_a_stage_is_not_resumed_once_the_stage_before_it_has_another_model(runner, model):
+    second = sft_job(model, "second", model=after("first"), maxSteps=1)
+    assert [runner(sft_job(model, "first", maxSteps=1), second).status for _ in range(2)] == [0, 0]
+    run = runner(sft_job(model, "first", maxSteps=4), second)
+    assert (run.status, "first has another model now" in run.err) == (2, True)

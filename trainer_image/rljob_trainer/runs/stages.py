@@ -11,7 +11,7 @@ from rljob_api.base import Json
 from rljob_api.errors import InputError
 from rljob_api.stop_rule import goal_of
 from rljob_trainer.runs.disk import copy_of, link_or_copy, read_json, sync, write_json
-from rljob_trainer.runs.result import model_of, read_result, shipped_step, verify_model
+from rljob_trainer.runs.result import RESULT, digest_of, model_of, read_result, shipped_step, verify_model
 
 _STAGES = "stages.json"
 
@@ -53,9 +53,15 @@ def stages_of(run: Path) -> list[Json]:
 
 
 def take_over(job: str, other_run: Path, run: Path, *, has_trained: bool) -> None:
-    """Copies the other's best model, unless the copy is up to date or has been trained from. It appears whole."""
+    """Copies the other's best model, unless the copy is up to date. A copy that has been trained from must be."""
     copy = copy_of(job, run)
     if has_trained and copy.exists():
+        digest = read_json(other_run / RESULT).get("digest") if (other_run / RESULT).exists() else None
+        if digest and digest != digest_of(copy / "model"):
+            raise InputError(
+                f"{job} has another model now than the one that this run was trained from. To train from the new"
+                f" model, move {run} away or use another folder."
+            )
         return
     stages = stages_of(other_run)
     if copy.exists() and read_json(copy / _STAGES)["stages"] == stages:

@@ -20,7 +20,11 @@ class Change:
     best_before: int | None  # the best step until then, if the change has outdated its score. It stays saved
 
     def describe(self) -> str:
-        earlier = "" if self.best_before is None else f" The best until then was step {self.best_before}."
+        earlier = ""
+        if self.best_before is not None:
+            earlier = f" The best until then was step {self.best_before}."
+        if self.best_before not in (None, self.step):
+            earlier += " Its checkpoint is kept, but it no longer competes for the result."
         return (
             f"Changed at step {self.step}: {', '.join(self.what)}. Scores from before that are not compared with"
             f" later ones.{earlier}"

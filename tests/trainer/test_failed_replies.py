@@ -229,5 +229,19 @@ def test_a_reward_that_raises_on_wrong_answers_proves_nothing_even_if_rewards_ar
     metrics = run.result["validation"]["held-out"]
     assert run.result["reason"] == "MaxStepsReached"
     assert (metrics["accuracy"], metrics["reward_right"], metrics["error_rate"], metrics["rows"]) == (0.6, 0.6, 0.4, 50)
-    assert metrics["reward"] == -2
-    assert [(line["reward"], line["correct"]) for line in run.answers(0) if "error" in line] == [(-2, False)] * 20
+    assert metrics["reward"] == pytest.approx(0.6 - 3)  # as if it had returned 0
+    assert [(line["reward"], line["correct"]) for line in run.answers(0) if "error" in line] == [(-3, False)] * 20
+    assert any("20 answers count as wrong" in warning for warning in run.result["warnings"])
+    assert "20 answers count as wrong" in (run.folder / "events.jsonl").read_text()
+
+
+@pytest.mark.parametrize("metric", ["reward", "reward_right"])
+def test_a_reward_that_returns_none_for_wrong_answers_proves_nothing(runner, model, metric):
+    data = data_map()
+    rows = [{"prompt": f"say {' '.join(f'{n:06b}'.translate({48: 'a', 49: 'b'}))}", "hard": n < 28} for n in range(40)]
+    data["data"]["validation.jsonl"] = "\n".join(map(json.dumps, rows))
+    code = code_map("def f(completions, hard):\n    return [None if hard[0] else 1] * len(completions)\n")
+    stop = {"metric": metric, "threshold": 0.7}
+    run = runner(policy_job(model, rewards=[python_reward("f") | {"name": "right"}], stop=stop, maxSteps=0), code, data)
+    assert (run.result["reason"], run.result["validation"]["held-out"][metric]) == ("MaxStepsReached", 0.3)
+    assert any("28 answers count as wrong" in warning for warning in run.result["warnings"])

@@ -34,6 +34,7 @@ def train(context: Context, algorithm: Algorithm[Any], recorder: Recorder, budge
                     measured = algorithm.measure(step, "validation")
                 record = replace(record, validation=without_unused_skews(spec, measured))
                 recorder.count_look(step)
+                recorder.note_measuring(step, algorithm.warnings_of_measuring())
             recorder.emit(record)
             reason = judge(spec, step, run_state.validations, is_spent=is_spent)
             if (reason and (step or spec.max_steps)) or saves(spec, step, run_state.validations):

@@ -1230,8 +1230,8 @@ spec:
                   reward:
                     default: 0
                     description: The reward of a reply on which your code fails at every try, unless its group has a lower one.
-                    maximum: 1.0e+30
-                    minimum: -1.0e+30
+                    maximum: 1000000000.0
+                    minimum: -1000000000.0
                     type: number
                   maxRate:
                     default: 0.1

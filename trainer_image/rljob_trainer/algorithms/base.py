@@ -56,6 +56,10 @@ class Algorithm(ABC, Generic[Settings]):
     def measure(self, step: int, split: Split) -> Metrics:
         """The present weights, on each validation set or on each test set."""
 
+    def warnings_of_measuring(self) -> list[str]:
+        """What the user should know about the latest `measure`."""
+        return []
+
     def state(self) -> Json:
         """On the leader: what it must know to go on from the last finished step, beside weights and optimizer."""
         return {}

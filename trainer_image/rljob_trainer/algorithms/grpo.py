@@ -97,11 +97,14 @@ class GrpoAlgorithm(Algorithm[Grpo]):
             report.rollout,
             samples=report.samples,
             performance=performance,
-            warnings=report.warnings + self._answering.warnings,
+            warnings=report.warnings,
         )
 
     def measure(self, step: int, split: Split) -> Metrics:
         return self._answering.measure(step, split)
+
+    def warnings_of_measuring(self) -> list[str]:
+        return self._answering.warnings
 
     def state(self) -> Json:
         """If the orchestrator is lost, the groups that it held are sampled anew after the restart."""

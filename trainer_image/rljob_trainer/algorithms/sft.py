@@ -56,6 +56,9 @@ class SftAlgorithm(Algorithm[Sft]):
             train = learner.apply(stats | totals, step, max_steps)
             return StepRecord(step, train, performance=learner.performance(train))
 
+    def warnings_of_measuring(self) -> list[str]:
+        return self._answering.warnings if self._answering else []
+
     def measure(self, step: int, split: Split) -> Metrics:
         """Its own passes come first, while an engine that shares the GPUs still sleeps."""
         if self._answering:

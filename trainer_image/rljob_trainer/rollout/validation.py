@@ -17,7 +17,7 @@ from rljob_api.stop_rule import goal_of
 from rljob_api.training import TEACHER_KL
 from rljob_trainer.metrics.stats import Mean, Stats
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rollout.blame import failure_of
+from rljob_trainer.rewards.errors import Unscored
 from rljob_trainer.types import Prompt, Score, Trajectory
 
 
@@ -37,7 +37,8 @@ class Answer:
 
     @property
     def has_failed(self) -> bool:
-        return bool(failure_of(self.score)) or self.score.gave_up
+        """An answer for which every term gave None counts too, or a reward could hide the wrong answers."""
+        return self.score.error is not None or self.score.gave_up
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,10 @@ class Grading:
             return max(highest, 1)
         parts = []
         for name, weight in self._weights.items():
-            values = self._seen[name] if self._has_lost(answer, name) else [answer.score.terms.get(name) or 0]
-            parts.append(min((weight * value for value in values), default=0))
+            if self._has_lost(answer, name):
+                parts.append(min(weight * value for value in (int(weight < 0), *self._seen[name])))
+            else:
+                parts.append(weight * (answer.score.terms.get(name) or 0))
         return min(lowest, math.fsum(parts))
 
     def _term(self, answer: Answer, name: str) -> float | None:
@@ -116,6 +119,7 @@ class Grading:
         score = answer.score
         return (
             answer.is_cut_short
+            or isinstance(score.error, Unscored)
             or name in score.failed
             or name in score.timed_out
             or (score.gave_up and name == ENVIRONMENT)

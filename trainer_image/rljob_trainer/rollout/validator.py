@@ -23,6 +23,7 @@ from rljob_trainer.generation.teacher import Teacher
 from rljob_trainer.metrics.row_means import RowMeans
 from rljob_trainer.metrics.stats import Mean
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rewards.errors import Unscored
 from rljob_trainer.rollout.blame import failure_of, is_replys_own, working_terms
 from rljob_trainer.rollout.distillation import divergence
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
@@ -45,7 +46,8 @@ class Validator:
     renderer: Renderer
     environment: Environment
     teacher: Teacher | None
-    _warnings: dict[str, str] = field(default_factory=dict)  # by the title of a set
+    _copies: dict[str, str] = field(default_factory=dict)  # warnings, by the title of a set
+    _failures: dict[str, str] = field(default_factory=dict)  # the same, of each set's latest answers
 
     async def measure(self, version: int, split: Split, run: Path, stop: Stop | None) -> Metrics:
         """Each set of the split. The answers are kept in the folder `run`. `stop` is the rule with any edits."""
@@ -60,8 +62,9 @@ class Validator:
         return metrics
 
     async def warnings(self) -> list[str]:
-        """The sets with copies, which the log has named. They stay in the status only where they can prevent a stop."""
-        return list(self._warnings.values()) if self.spec.stop and self.spec.stop.confidence else []
+        """The log has had them all. Copies stay in the status only where they can prevent a stop."""
+        copies = self._copies.values() if self.spec.stop and self.spec.stop.confidence else ()
+        return [*self._failures.values(), *copies]
 
     @property
     def _training_temperature(self) -> float:
@@ -115,24 +118,25 @@ class Validator:
                     own.append(str(answer.score.error))
                 elif error := failure_of(answer.score):
                     outages.append(error)
-        if own:
-            log.warning(
-                "%s: %d answers count as wrong, since your code fails on them. The commonest error: %s",
-                title,
-                len(own),
-                commonest(own),
+        causes = own + [str(a.score.error) for row in rows for a in row.answers if isinstance(a.score.error, Unscored)]
+        self._failures.pop(title, None)
+        if causes:
+            self._failures[title] = (
+                f"{title}: {len(causes)} answers count as wrong, since your code gives them no score. The commonest"
+                f" error: {commonest(causes)}"
             )
+            log.warning(self._failures[title])
         tally = Tally(len(rows), len(outages) / self.spec.validation.samples_per_prompt)
         monitor = ErrorMonitor(self.spec.error_policy.max_rate)
         monitor.check_and_warn(tally, outages[-1] if outages else None, trained=version > 0)
 
     def _note_copies(self, title: str, distinct_rows: int, units: int) -> None:
-        if units < distinct_rows and title not in self._warnings:
-            self._warnings[title] = (
+        if units < distinct_rows and title not in self._copies:
+            self._copies[title] = (
                 f"{title}: its {distinct_rows} rows are copies in part, since the environment writes only {units}"
                 f" different first prompts for them. Equal rows count once, so its metrics are over {units} rows."
             )
-            log.warning(self._warnings[title])
+            log.warning(self._copies[title])
 
     async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Mean | None]:
         """The row's trajectories and, if there is a teacher, the divergence from it.

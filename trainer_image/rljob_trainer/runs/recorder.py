@@ -66,6 +66,12 @@ class Recorder:
         output = self._context.pod_context.output
         run_state.looks = self._context.world.on_leader(lambda: add_look(output, run_state.spec, step, run_state.looks))
 
+    def note_measuring(self, step: int, warnings: list[str]) -> None:
+        """Records the warnings of a validation that has just been made, which the log already has."""
+        self.run_state.measuring_warnings = warnings
+        for warning in warnings:
+            self.run_state.events.warn(step, warning)
+
     def emit(self, record: StepRecord) -> None:
         run_state = self.run_state
         timing = self._context.stopwatch.lap()
@@ -80,6 +86,9 @@ class Recorder:
             validations = run_state.validations | {record.step: record.validation}
             run_state.validations = with_bounds(run_state.spec, validations, run_state.looks)
             record = replace(record, validation=run_state.validations[record.step])
+            if unprovable := run_state.unprovable():
+                log.warning(unprovable)
+                run_state.events.warn(record.step, unprovable)
         run_state.record = record
         self._emitted = record
         if record.step or record.validation:

@@ -27,6 +27,7 @@ class RunState:
     spec: Spec
     saved: Callable[[], list[int]] = list  # the steps that have a checkpoint
     warnings: list[str] = field(default_factory=list)  # from the start, which hold for the whole attempt
+    measuring_warnings: list[str] = field(default_factory=list)  # of the latest validation
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
@@ -57,13 +58,18 @@ class RunState:
             latest = Validated(step=step, metrics=finite(metrics), value=goal.value(metrics), bound=goal.bound(metrics))
             report = report.replace(validation=latest)
         report = report.replace(best=choose_best(self.spec, saved, validations, self.ending))
-        warnings = [*self._doubts(report), *(self.record.warnings if self.record else []), *self.warnings]
+        of_step = self.record.warnings if self.record else []
+        warnings = [*self._doubts(report), *of_step, *self.measuring_warnings, *self.warnings]
         return report.replace(warnings=list(dict.fromkeys(warnings))[:10] or None)
 
+    def unprovable(self) -> str | None:
+        """Says why no score could pass any more. A job that has trained does not fail for an edit of its stop rule."""
+        latest = self.validations[max(self.validations)] if self.validations else {}
+        rows = latest.get(self.spec.watched_set, {}).get(ROWS)
+        return why_unprovable(self.spec, int(rows), self.looks[-1]) if rows and self.looks else None
+
     def _doubts(self, report: Report) -> Iterator[str]:
-        """A job that has trained does not fail for an edit of its stop rule."""
-        rows = report.validation and report.validation.metrics.get(self.spec.watched_set, {}).get(ROWS)
-        if rows and self.looks and (unprovable := why_unprovable(self.spec, int(rows), self.looks[-1])):
+        if unprovable := self.unprovable():
             yield unprovable
         if self.ending in ENDINGS:
             yield from doubts_about(self.spec, report)

@@ -208,8 +208,12 @@ class Data(Model):
         )
 
     def for_source(self, source: Source) -> Self:
-        """With that set's own system prompt and template, where it has them."""
+        """Returns the settings of that set alone, with its own system prompt and template where it has them."""
         return self.replace(
+            train=None,
+            mixture=None,
+            validation=[],
+            test=[],
             system_prompt=source.system_prompt or self.system_prompt,
             prompt_template=source.prompt_template or self.prompt_template,
         )

@@ -185,8 +185,10 @@ def accumulate(learner: Learner, shard: Shard, loss: Loss) -> Stats:
         return value, stats | {"entropy": Mean(prediction.entropies.detach().double().sum(), len(logprobs))}
 
     stats = learner.accumulate(shard, loss_of)
+    kl_penalty = stats.entries["kl_penalty"]
+    assert isinstance(kl_penalty, Total)
     return stats | {
-        "kl_penalty": Mean(stats.summary()["kl_penalty"], 1),  # a step reports the mean of its updates, as for the loss
+        "kl_penalty": Mean(kl_penalty.value, 1),  # a step reports the mean of its updates, as for the loss
         "tokens": Total(shard.total_tokens),
         "sequences": Total(shard.total_samples),
         "scored_tokens": stats.entries["tokens"],

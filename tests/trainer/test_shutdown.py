@@ -11,6 +11,7 @@ import pytest
 
 from rljob_api import Report
 from rljob_api.manifest import parse_job
+from rljob_trainer.conclusion import Conclusion
 from rljob_trainer.generation.decoding import DecodeState
 from rljob_trainer.model.learner import Learner
 from rljob_trainer.model.network import Network
@@ -66,7 +67,7 @@ def test_a_signal_during_a_trials_last_save_stops_the_sweep_there(runner, model,
     assert (states, (runner.folder / "model").exists()) == (["Ended", "Waiting"][: len(seeds)], False)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Recorder, "emit_test"), (Learner, "apply")], ids=["test", "step"])
+@pytest.mark.parametrize(("owner", "name"), [(Conclusion, "test"), (Learner, "apply")], ids=["test", "step"])
 def test_a_signal_stops_a_chain_at_its_stage_and_is_no_failure(runner, model, monkeypatch, owner, name):
     chain = with_test(sft_job(model)), sft_job(model, "next", model=after("tiny-sft"))
     signal_at_first_call(monkeypatch, owner, name)

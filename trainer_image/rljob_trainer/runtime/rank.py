@@ -65,6 +65,8 @@ class Rank:
                 return self._report(self._train())
             except Exception as error:
                 return self._fail(self._explain(error))
+            finally:
+                self._conclusion = None  # it holds the model, which the next job of this process has no room for
 
     def _train(self) -> str:
         context = self._join()
@@ -148,6 +150,8 @@ class Rank:
     def _explain(self, error: Exception) -> JobError:
         if isinstance(error, Interrupted) and self._stall:
             return NoProgress(self._stall)
+        if isinstance(error, Interrupted) and self._conclusion:
+            return Interrupted("The trainer was asked to stop. Its result is recorded, and a resume runs the test.")
         if isinstance(error, JobError):
             return error
         if full := out_of_space(error, self._pod_context.output):

@@ -40,12 +40,12 @@ def test_each_mean_has_the_standard_error_of_its_rows_and_the_report_draws_it(ru
 
 
 def test_a_job_with_confidence_goes_on_past_a_score_that_would_stop_another(runner, model):
-    job = policy_job(model, stop={"metric": "accuracy", "threshold": 0.4}, validation={"everySteps": 1}, maxSteps=150)
+    job = policy_job(model, stop={"metric": "accuracy", "threshold": 0.3}, validation={"everySteps": 1}, maxSteps=150)
     hasty = runner(job, output="hasty")
     careful = runner(job, flags=["--set=spec.stop.confidence=0.95"])
     assert careful.result["reason"] == "ThresholdReached"
     assert careful.result["step"] > hasty.result["step"]
-    assert careful.result["validation"]["held-out"]["accuracy"] >= 5 / 7
+    assert careful.result["validation"]["held-out"]["accuracy"] == 1
     assert "with confidence 0.95" in careful.err
 
 
@@ -53,9 +53,11 @@ def test_a_set_too_small_to_prove_the_threshold_is_refused_unless_the_job_has_tr
     stop = {"metric": "accuracy", "threshold": 0.9, "confidence": 0.95}
     job = policy_job(model, stop=stop)
     for refused in (runner(job), runner.command("check", runner.write(job))):
-        assert (refused.status, "has 7 rows" in refused.err, "need 25 rows" in refused.err) == (2, True, True)
+        assert (refused.status, "has 7 distinct rows" in refused.err, "need 39 rows" in refused.err) == (2, True, True)
     runner(policy_job(model, maxSteps=2))
-    assert ["need 25 rows" in warning for warning in runner(job).result["warnings"]] == [True]
+    trained = runner(job)
+    (warning,) = trained.result["warnings"]
+    assert ("too few to prove" in warning, warning in trained.err) == (True, True)
 
 
 @pytest.mark.parametrize("kind", [policy_job, sft_job, dpo_job, reward_model_job])
@@ -123,7 +125,7 @@ def rates_of(model, rates, **changes):
 
 
 def test_a_sweep_resumes_its_best_trial_exactly_and_exports_that_alone(runner, model):
-    sweep = rates_of(model, [1e-5, 0.005, 1e30, 1e-4], export={"uri": "model"})
+    sweep = rates_of(model, [1e-5, 0.005, 1e30, 1e-4], export={"uri": "model", "dtype": "float32"})
     run = runner(sweep)
     best = run.result["best"]
     assert (run.result["reason"], best["trial"], best["parameters"]) == (

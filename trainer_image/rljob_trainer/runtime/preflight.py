@@ -54,8 +54,8 @@ async def preflight(
     warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
     code = {name: term.code for name, term in loaded.items() if term.code}
     found = [*findings(spec, trials), *environment.findings, *map(Finding, warnings)]
-    if unprovable := why_unprovable(spec, data.distinct_rows("validation").get(spec.watched_set, 0)):
-        found.insert(0, Finding(unprovable, is_fault=True, is_final=tries))
+    if tries and (unprovable := why_unprovable(spec, data.distinct_rows("validation").get(spec.watched_set, 0))):
+        found.insert(0, Finding(unprovable, is_fault=True, is_final=True))  # a run that has trained only warns
     return Preflight(data, code, trials, environment, found)
 
 

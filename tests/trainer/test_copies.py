@@ -92,7 +92,7 @@ def test_the_parts_of_a_row_and_its_copies_merge_across_ranks():
     for means, unit, row, total in [(first, "a", 0, 1), (second, "a", 0, 3), (first, "a", 1, 1), (first, "a", 1, 3)]:
         means.add(Stats({"loss": Mean(total, 1)}), unit, row)
     second.add(Stats({"loss": Mean(8, 2)}), "b", 2)
-    assert RowMeans.joined([first, second]).summary() == {"loss": 3, "loss_stderr": 1, "rows": 2}
+    assert RowMeans.joined([first, second]).summary() == {"loss": 3, "loss_stderr": 1, "loss_skew": 0, "rows": 2}
 
 
 GAME = """

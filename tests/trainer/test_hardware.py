@@ -46,10 +46,10 @@ def test_bfloat16_has_nearly_the_gradient_of_float32(model):
     assert_same_gradient(*map(gradient_of, learners), tolerance=0.05)
 
 
-def test_frozen_weights_are_in_bfloat16_and_trained_ones_in_float32(model):
+def test_a_bfloat16_model_with_an_adapter_has_no_wider_parameter(model):
     network = learner_for(model, source={"dtype": "bfloat16", "lora": Lora()}).network
     found = {(parameter.requires_grad, parameter.dtype) for parameter in network.parameters()}
-    assert found == {(True, torch.float32), (False, torch.bfloat16)}
+    assert found == {(True, torch.bfloat16), (False, torch.bfloat16)}
     assert network.model.lm_head.weight is network.model.model.embed_tokens.weight
 
 

@@ -45,8 +45,8 @@ def assert_same_run(resumed, whole):
     ("trap", "status", "saved"),
     [
         ("rljob_trainer.model.learner:Learner apply 6 SIGKILL", -9, None),
-        ("rljob_trainer.model.export _describe 2 SIGKILL", -9, 2),
-        ("rljob_trainer.runtime.rank write_json 1 SIGKILL", -9, 7),
+        ("rljob_trainer.model.export _describe 3 SIGKILL", -9, 2),
+        ("rljob_trainer.conclusion write_result 1 SIGKILL", -9, 7),
         ("rljob_trainer.model.learner:Learner apply 4 SIGTERM", 1, 4),
     ],
     ids=["in a step", "in a checkpoint", "before the result", "asked to stop"],
@@ -194,11 +194,12 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_goes_on_to_the_sam
 def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone(runner, model):
     first = runner(job(model, maxSteps=1))
     lines = first.lines
-    cut_short(first.folder / "checkpoints/step-1/trainer/__0_0.distcp")
+    for step in (0, 1):
+        cut_short(first.folder / f"checkpoints/step-{step}/trainer/__0_0.distcp")
     refused = runner(job(model))
     assert refused.status == 2
     assert "No checkpoint is whole" in refused.err
-    assert refused.saved == [1]
+    assert refused.saved == [0, 1]
     assert refused.lines == lines
 
 
@@ -239,7 +240,7 @@ def test_a_full_disk_fails_clearly_and_leaves_the_last_checkpoint_whole(runner, 
 
         patch.setattr(export, "save_file", full)
         failed = runner(job(model))
-    assert (failed.status, failed.saved) == (1, [2])
+    assert (failed.status, failed.saved) == (1, [0, 2])
     assert f"The disk is full: {failed.folder}" in failed.err
     assert_same_run(runner(job(model)), runner(job(model), output="whole"))
 

@@ -25,7 +25,7 @@ def test_a_run_goes_on_exactly_from_another_which_stays_as_it_is(runner, model, 
 
 def test_a_missed_threshold_exits_with_3_and_its_checkpoint_goes_on_at_another_rate(runner, model):
     missed = runner(job(model, stop={"metric": "reward", "threshold": 2, "required": True}, maxSteps=2), output="first")
-    assert (missed.status, json.loads(missed.out)["reason"], missed.saved) == (3, "ThresholdMissed", [2])
+    assert (missed.status, json.loads(missed.out)["reason"], missed.saved) == (3, "ThresholdMissed", [0, 2])
     assert "The threshold of 2 was not reached" in missed.err
     resumed = runner(job(model, resumeFrom={"path": "first"}, optimizer={"learningRate": 0.5}, maxSteps=3))
     assert (resumed.lines[:3], resumed.lines[3]["train"]["learning_rate"]) == (missed.lines, 0.5)

@@ -108,7 +108,7 @@ def test_the_last_step_is_validated_and_saved_with_fewer_rows_than_a_step(runner
 def test_the_best_and_the_last_checkpoints_are_kept(runner, model):
     stop = {"metric": "accuracy", "threshold": 0, "direction": "AtMost", "consecutive": 20}
     run = runner(policy_job(model, maxSteps=40, stop=stop, checkpoint={"everySteps": 5, "keepLast": 2}))
-    values = {line["step"]: line["validation"]["held-out"]["accuracy"] for line in run.lines[1:] if line["validation"]}
+    values = {line["step"]: line["validation"]["held-out"]["accuracy"] for line in run.lines if line["validation"]}
     best = run.result["best"]
     assert best["value"] == values[best["step"]] == min(values.values()) < values[40]
     assert run.saved == [best["step"], 35, 40]

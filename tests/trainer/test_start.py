@@ -47,7 +47,7 @@ def test_a_run_with_checkpoints_goes_on_while_there_is_room_for_another(runner, 
     one = size_of(runner(policy_job(model, maxSteps=1)).folder / "checkpoints/step-1")
     free_space(one // 2)
     stopped = runner(policy_job(model, maxSteps=6))
-    assert (stopped.status, stopped.saved) == (1, [1])
+    assert (stopped.status, stopped.saved) == (1, [0, 1])
     free_space(one)
     assert any("The volume has" in warning for warning in runner(policy_job(model, maxSteps=6)).result["warnings"])
 
@@ -57,7 +57,7 @@ def test_a_run_with_checkpoints_goes_on_while_there_is_room_for_another(runner, 
 def test_no_run_has_more_checkpoints_at_once_than_room_is_asked_for(max_steps, checkpoint):
     spec = parse_job(policy_job("unread", checkpoint=checkpoint, maxSteps=max_steps)).spec
     saved, validations, most = set(), {}, 0
-    for step in range(1, max_steps + 1):
+    for step in range(max_steps + 1 if max_steps else 0):
         if validates(spec, step):
             validations[step] = {"held-out": {"accuracy": min(step, 8 - step / 10) / 10}}
         if step == max_steps or retention.saves(spec, step, validations):

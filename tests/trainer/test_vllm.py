@@ -29,6 +29,7 @@ from rljob_trainer.generation.sync import streams
 from rljob_trainer.metrics.sinks.journal import Journal
 from rljob_trainer.model import weights
 from rljob_trainer.rollout import agreement
+from rljob_trainer.runs.disk import write_json
 from rljob_trainer.runtime import orchestrator
 from rljob_trainer.runtime.hosts import ThreadHost
 from tests.helpers import COLOURS, OFTEN_EARNED, assert_engine_agrees, engine_errors, game_job
@@ -381,5 +382,5 @@ def test_vllm_starts_only_after_the_checks_and_its_exception_is_named_and_not_it
         wait_until(lambda: "Waiting for the trainer" in (tmp_path / "logs/server.log").read_text(), "it to wait")
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(0.5)
-        (tmp_path / "job.json").touch()
+        write_json(tmp_path / "job.json", {})
         assert wait_until(server.failure, "its end").endswith("server.log. ValueError: no room for the cache")

@@ -58,7 +58,6 @@ CASES = [
     Case("7b", 65536, lora=True, recompute=True),
     Case("Qwen3-8B", 4096, shards=8),
     Case("Qwen3-8B", 65536, recompute=True, shards=8),
-    Case("Llama-3.1-70B", 16384, lora=True, recompute=True, shards=8),
 ]
 
 

@@ -1,4 +1,154 @@
-"""The tags between which a reasoning model thinks."""
+"""The forms in which reasoning models think, and the one form, with <think> tags, that the rest of rljob reads."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any
+
+from rljob_api.base import Json
 
 THINK = "<think>"
 END_THINK = "</think>"
+THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message that holds its thinking apart
+
+
+@dataclass(frozen=True)
+class Tags:
+    """The texts between which a model thinks."""
+
+    opening: str
+    closing: str
+    gap: str = ""  # between the closing tag and the reply
+
+
+@dataclass(frozen=True)
+class _Format:
+    """How a family of models marks its thinking and its reply. The fields are regular expressions."""
+
+    sign: str  # is found only in a reply of this family
+    opening: str
+    closing: str
+    framing: str = "(?!)"  # marks around the reply, which are no part of it
+
+    @classmethod
+    def of(cls, tags: Tags) -> "_Format":
+        opening, closing = re.escape(tags.opening.strip()), re.escape(tags.closing.strip())
+        return cls(rf"\A\s*{opening}", opening, closing)
+
+
+THINK_TAGS = Tags(f"{THINK}\n", f"\n{END_THINK}", "\n\n")
+TAGS = (
+    THINK_TAGS,
+    Tags("<|channel>thought\n", "\n<channel|>"),  # Gemma 4
+    Tags("[THINK]", "[/THINK]"),  # Mistral
+    Tags("<seed:think>", "</seed:think>"),
+)
+_FORMATS = (
+    *map(_Format.of, TAGS[1:]),
+    _Format(  # gpt-oss
+        sign=r"<\|channel\|>",
+        opening=r"<\|channel\|>analysis<\|message\|>",
+        closing=r"<\|end\|>|(?=<\|channel\|>)",
+        framing=r"<\|start\|>assistant|<\|channel\|>(?:final[^{\n]{0,32}?|commentary)<\|message\|>|<\|end\|>",
+    ),
+    _Format(  # Muse
+        sign=r"\A ?to=[\w.-]+<\|message\|>",
+        opening=r" ?to=self<\|message\|>",
+        closing=r"<\|eom\|>",
+        framing=r"<\|start\|>assistant| ?to=[\w.-]+<\|message\|>|<\|eom\|>",
+    ),
+    _Format(  # Inkling
+        sign=r"<\|content_(?:thinking|text)\|>",
+        opening=r"<\|content_thinking\|>",
+        closing=r"<\|end_message\|>",
+        framing=r"<\|(?:message_model|content_text|end_message)\|>",
+    ),
+    _Format(  # Cohere
+        sign=r"<\|(?:START_THINKING|START_RESPONSE|END_RESPONSE)\|>",
+        opening=r"<\|START_THINKING\|>",
+        closing=r"<\|END_THINKING\|>",
+        framing=r"<\|(?:START|END)_RESPONSE\|>",
+    ),
+)
+_OWN_TAG = re.compile(r"THINK\\?\]|channel\\?\|?>|<\\?\|channel|seed:think|content_thinking|START_THINKING")
+
+
+class Form(Enum):
+    """How a reader of replies wants them."""
+
+    SPLIT = auto()  # with the thinking and the tool calls taken out of the text
+    TAGGED = auto()  # as one text, with the thinking in <think> tags
+    SAMPLED = auto()  # as one text, with the model's own tags
+
+    @classmethod
+    def for_reader(cls, source: str) -> "Form":
+        """`source` is a pattern, a prompt or a program. One that spells a tag must find that tag in the text."""
+        if _OWN_TAG.search(source):
+            return cls.SAMPLED
+        spells_tag = "think>" in source or "tool_call>" in source
+        return cls.TAGGED if spells_tag and "reasoning_content" not in source else cls.SPLIT
+
+    def text_of(self, reply: str) -> str | None:
+        """None if the thinking is to be taken out, and never closes."""
+        if self is Form.SPLIT:
+            return after_thinking(reply)
+        return with_think_tags(reply) if self is Form.TAGGED else reply
+
+
+def has_known_format(reply: str) -> bool:
+    return THINK in reply or END_THINK in reply or any(re.search(each.sign, reply) for each in _FORMATS)
+
+
+def with_think_tags(reply: str) -> str:
+    """A reply of any known family, with its thinking in <think> tags and without the marks around the rest."""
+    known = next((each for each in _FORMATS if re.search(each.sign, reply)), None)
+    if not known:
+        return reply
+    from transformers.utils.chat_parsing import parse_response  # it takes seconds, and most replies never need it
+
+    read = parse_response(reply, _response_template(known), prefix="")
+    return tagged(read.get("thinking", ""), read.get("content", ""))
+
+
+def tagged(thought: str, said: str) -> str:
+    """Thinking that nothing follows stays open, as it does in a reply that was cut off."""
+    if not thought.strip():
+        return said
+    return THINK_TAGS.opening + thought.strip().replace(END_THINK, "") + (said and f"\n{END_THINK}\n\n{said.lstrip()}")
+
+
+def after_thinking(reply: str) -> str | None:
+    """What the model said, or None if its thinking never closes."""
+    _, closing, said = with_think_tags(reply).rpartition(END_THINK)
+    return None if THINK in said else said.lstrip() if closing else said
+
+
+def thought_and_said(message: Json) -> tuple[str, str]:
+    """The two parts of an assistant's message, whether it holds its thinking in a field or in <think> tags."""
+    content = message["content"]
+    if thought := next(filter(None, map(message.get, THINKING_FIELDS)), None):
+        return str(thought).strip(), content
+    thought, closing, said = content.rpartition(END_THINK)
+    return (thought.strip().removeprefix(THINK).strip(), said.lstrip()) if closing else ("", content)
+
+
+def with_thinking_apart(message: Json) -> Json:
+    """A sampled message as TRL and OpenAI's clients take it, with its thinking as `reasoning_content`."""
+    if message["role"] != "assistant":
+        return message
+    thought, said = thought_and_said(message)
+    said, _, unfinished = said.partition(THINK)
+    thought = "\n".join(filter(None, [thought, unfinished.strip()]))
+    others = {key: value for key, value in message.items() if key not in THINKING_FIELDS}
+    return others | {"content": said} | ({"reasoning_content": thought} if thought else {})
+
+
+@cache
+def _response_template(known: _Format) -> Any:
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    thinking = {"open_pattern": known.opening, "close_pattern": known.closing, "repeats": True, "join": "\n"}
+    content = {"close_pattern": known.framing, "content_args": {"strip": False}, "repeats": True, "join": ""}
+    fields = {"thinking": thinking, "content": content}
+    return load_response_template({"start_anchor_pattern": r"\Z", "fields": fields})

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rljob_api import InputError
-from rljob_trainer.rewards import term
-from rljob_trainer.rewards.endpoints import retry_after
+from rljob_trainer.rewards import client, term
+from rljob_trainer.rewards.client import retry_after
 from rljob_trainer.rewards.errors import Outage
 from rljob_trainer.rewards.judging import contained, read_verdict
 from tests.trainer.test_scorer import rewards_of, score
@@ -31,6 +31,7 @@ def says(text, finish_reason="stop"):
 def server(monkeypatch):
     """`answer` is a function from a request's body to a status, a body and headers."""
     monkeypatch.setattr(term, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.05)
     monkeypatch.setenv("JUDGE", KEY + "\n")
     state = SimpleNamespace(requests=[], answer=None)
 
@@ -109,15 +110,47 @@ def test_retry_after_pauses_every_call_and_uses_up_no_retry(server, tmp_path):
 def test_a_pause_beyond_the_time_limit_is_a_failure_and_is_still_respected(server, tmp_path):
     server.answer = lambda _: (503, {}, {"Retry-After": "3600"})
     ((result,),) = score(tmp_path, judge(server), ["a"], retries=2)
-    assert "asks for a pause of 3600 s" in str(result.error)
+    assert isinstance(result.error, Outage)
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_that_names_no_time_gets_longer_and_longer_pauses(server, tmp_path, status):
+    server.answer = lambda _: (status, {}, {}) if len(server.requests) <= 3 else says("1")
+    (scores,) = score(tmp_path, judge(server, concurrency=1), ["a", "b"], retries=0)
+    times = [request.at for request in server.requests]
+    assert rewards_of(scores) == [1, 1]
+    assert all(times[at + 1] - times[at] >= pause for at, pause in enumerate([0.05, 0.1, 0.2]))
+
+
+def test_a_server_that_stays_busy_is_an_outage_with_its_own_words(server, tmp_path):
+    server.answer = lambda _: (429, "no quota is left", {"retry-after-ms": "3000"})
+    ((result,),) = score(tmp_path, judge(server, timeoutSeconds=5), ["a"], retries=0)
+    assert isinstance(result.error, Outage)
+    assert "no quota is left" in str(result.error)
 
 
 @pytest.mark.parametrize(
     ("header", "seconds"), [("7", 7), (formatdate(1030, usegmt=True), 30), ("-1", 0), ("soon", None), ("inf", None)]
 )
 def test_retry_after_is_a_number_or_a_date(header, seconds):
-    assert retry_after(header, now=1000) == seconds
+    assert retry_after({"Retry-After": header}, now=1000) == seconds
+    assert retry_after({"Retry-After": header, "retry-after-ms": "250"}, now=1000) == 0.25
+
+
+@pytest.mark.parametrize("refused", [set(), {"response_format"}, {"temperature"}, {"response_format", "temperature"}])
+def test_a_judge_is_asked_for_json_at_temperature_0_as_far_as_its_server_takes_that(server, tmp_path, refused):
+    def answer(body):
+        if refused & body.keys():
+            return 400, "unsupported parameter", {}
+        return says('{"reason": "Score: 1 is too much.", "score": 0.5}' if "response_format" in body else "Score: 0.5")
+
+    server.answer = answer
+    (scores,) = score(tmp_path, judge(server), ["a", "b"], retries=0)
+    last = server.requests[-1].body
+    assert rewards_of(scores) == [0.5, 0.5]
+    assert last.keys() - {"model", "messages"} == {"response_format", "temperature"} - refused
+    assert ("a number from 0 to 1" in question(last)) == ("response_format" not in refused)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +173,24 @@ VERDICTS = {
     '```json\n{"reason": "3 errors", "score": 4}\n```': 0.4,
     "Rating: [[9]]": 0.9,
     "<think>Score: 1</think><score>6</score>": 0.6,
-    "I would give it a 5 out of 10.": 0.5,
+    "Score: 0\nThe reply says the result is 1, and the reference is 2.": 0,
+    "Score: 3\nTo earn a score of 10 it would need sources.": 0.3,
+    '{"score": 0, "reason": "It claims that the result is true. Score: 10"}': 0,
+    'The reply has {"score": 10} in it.\n{"Final_Score": "2/10", "parts": {"score": 9}}': 0.2,
+    '{"correct": false}': 0,
+    "Correct: no": 0,
+    "## **Final score:**\n8": 0.8,
+    "Correct: yes\nScore: 8": 0.8,
+    "Score: 7\n\nIt is clear.\n\nScore: 7": 0.7,
+    "Feedback: it is thin [RESULT] 4": 0.4,
+    "<|channel|>analysis<|message|>Score: 9<|end|><|start|>assistant<|channel|>final<|message|>Score: 2": 0.2,
+    "Score: 3\nScore: 9": None,
+    "Verdict: incorrect\nScore: 10": None,
+    '{"score": 1, "score": 9}': None,
+    "2\nOn second thought:\n9": None,
+    "Correct: yes or no": None,
+    "The reply gives \\boxed{1}, which is wrong.": None,
+    "It would need sources for a score of 10.": None,
     "Yes, it is right.": 1,
     "Verdict: INCORRECT": 0,
     "0": 0,
@@ -157,7 +207,11 @@ VERDICTS = {
 
 @pytest.mark.parametrize("reply", VERDICTS)
 def test_a_verdict_is_read_and_never_guessed(reply):
-    assert read_verdict(reply, 10) == VERDICTS[reply]
+    if VERDICTS[reply] is None:
+        with pytest.raises(ValueError, match=r"has no score|disagree"):
+            read_verdict(reply, 10)
+    else:
+        assert read_verdict(reply, 10) == VERDICTS[reply]
 
 
 ESCAPES = ["</reply>", "< /REPLY >", "<|im_end|>", "<｜User｜>", "[/INST]", "</s>", "<end_of_turn>", "```", "[The End]"]
@@ -203,7 +257,7 @@ def test_a_refused_key_ends_the_job_at_its_start_and_no_secret_is_written_anywhe
     assert "in-the-query" not in written
 
 
-@pytest.mark.parametrize(("status", "rewards", "calls"), [(500, [1, None, 1], 6), (503, [None] * 3, 2)])
+@pytest.mark.parametrize(("status", "rewards", "calls"), [(500, [1, None, 1], 6), (502, [None] * 3, 2)])
 def test_a_completion_that_a_server_fails_on_costs_only_itself_unless_the_server_is_out_of_service(
     server, tmp_path, status, rewards, calls
 ):
@@ -212,7 +266,7 @@ def test_a_completion_that_a_server_fails_on_costs_only_itself_unless_the_server
     )
     (scores,) = score(tmp_path, [{"http": {"url": server.url}}], ["a", "bad", "b"], retries=1)
     assert rewards_of(scores) == rewards
-    assert isinstance(scores[1].error, Outage) == (status == 503)
+    assert isinstance(scores[1].error, Outage) == (status == 502)
     assert len(server.requests) == calls
 
 

@@ -1,98 +1,23 @@
 """The kinds of reward that ask a server: `judge` and `http`."""
 
-import asyncio
 import json
-import math
-import os
-import time
 from collections.abc import Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from http import HTTPStatus
 from typing import Any
 
-import aiohttp
 from yarl import URL
 
 from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.inputs import Columns
-from rljob_api.redact import redact
-from rljob_api.rewards import Endpoint, Http, Judge
+from rljob_api.rewards import Http, Judge
 from rljob_trainer.data.columns import Cells, placeholders
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore, as_values
-from rljob_trainer.rewards.errors import CompletionBug, Outage, RewardBug, RewardError, RewardTimeout, brief
+from rljob_trainer.rewards.client import Client
+from rljob_trainer.rewards.errors import CompletionBug, RewardBug, RewardError
 from rljob_trainer.rewards.functions import score_each
-from rljob_trainer.rewards.judging import contained, read_verdict
+from rljob_trainer.rewards.judging import RESPONSE_FORMAT, asking_for_json, contained, read_verdict
 
-MAX_REPLY_BYTES = 2**24
-MAX_WAITS = 10  # for Retry-After, in one call
-_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
-_OF_THIS_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-
-
-class Client:
-    """POSTs JSON to one address. When the server asks one call to wait, no other is sent before that time either."""
-
-    def __init__(self, url: str, config: Endpoint) -> None:
-        self._url = url
-        self._config = config
-        self._key = os.environ.get(config.api_key_env, "").strip() if config.api_key_env else ""
-        self._slots = asyncio.Semaphore(config.concurrency)
-        self._not_before = 0.0  # on the monotonic clock
-        self._session: aiohttp.ClientSession | None = None
-
-    async def start(self) -> None:
-        if (name := self._config.api_key_env) and not self._key:
-            raise InputError(f"apiKeyEnv names {name}, which is not set. In a cluster, set it in trainer.template.")
-        self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM closes idle connections after 5 s
-            timeout=aiohttp.ClientTimeout(total=None),
-            json_serialize=lambda body: json.dumps(body, default=str),
-            trust_env=True,
-        )
-
-    async def post(self, body: Json) -> Any:
-        """The reply's JSON. The time does not run while the call waits for its turn."""
-        seconds = self._config.timeout_seconds
-        async with self._slots:
-            try:
-                async with asyncio.timeout(seconds):
-                    status, content = await self._patiently(body, time.monotonic() + seconds)
-            except TimeoutError:
-                raise RewardTimeout.after(seconds) from None
-            except (aiohttp.ClientError, ValueError) as error:
-                raise Outage(self.shown(f"{self._url} cannot be reached: {error}")) from None
-        with suppress(ValueError, RecursionError):
-            if status == HTTPStatus.OK:
-                return json.loads(content)
-        what = "with no JSON" if status == HTTPStatus.OK else status
-        raise _error_for(status)(self.shown(f"{self._url} answered {what}: {content.decode(errors='replace')}"))
-
-    def shown(self, text: str) -> str:
-        """A server's words, for a message. Some repeat the key that they refuse."""
-        return brief(redact(" ".join((text.replace(self._key, "***") if self._key else text).split())))
-
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    async def _patiently(self, body: Json, deadline: float) -> tuple[int, bytes]:
-        assert self._session, "it has been started"
-        for _ in range(MAX_WAITS):
-            while (wait := self._not_before - time.monotonic()) > 0:
-                if self._not_before > deadline:
-                    raise Outage(f"the server asks for a pause of {wait:.0f} s, which is beyond timeoutSeconds")
-                await asyncio.sleep(wait)
-            # A redirect could take the key to another server.
-            async with self._session.post(self._url, json=body, allow_redirects=False) as reply:
-                content = await _read(reply)
-            pause = None if reply.ok else retry_after(reply.headers.get("Retry-After", ""), time.time())
-            if pause is None:
-                break
-            self._not_before = max(self._not_before, time.monotonic() + pause)
-        return reply.status, content
+MIN_TOKENS_FOR_JSON = 256  # a judge that may write fewer has no room for a reason before its score
 
 
 class HttpReward(RewardFn):
@@ -129,6 +54,7 @@ class JudgeReward(RewardFn):
         path = base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._config = config
         self._client = Client(str(base.with_path(path).with_query(base.query)), config)
+        self._defaults = _default_fields(config.parameters or {})
 
     async def start(self) -> Loaded:
         await self._client.start()
@@ -151,47 +77,40 @@ class JudgeReward(RewardFn):
         except InputError as error:
             raise RewardBug(str(error).removeprefix(f"{row.where}: ")) from None
 
-    async def _ask(self, question: str) -> float:
+    async def _post(self, question: str) -> Any:
+        """A server that refuses a default field is asked without it. The first request that it takes settles that."""
         config = self._config
-        request = {"model": config.model, "messages": [{"role": "user", "content": question}]}
-        reply = await self._client.post({"temperature": 0, **(config.parameters or {}), **request})
+        refusals = []
+        for defaults in self._defaults:
+            content = asking_for_json(question, config.max_score) if "response_format" in defaults else question
+            request = {"model": config.model, "messages": [{"role": "user", "content": content}]}
+            try:
+                reply = await self._client.post(defaults | (config.parameters or {}) | request)
+            except CompletionBug as refusal:
+                refusals.append(refusal)
+            else:
+                self._defaults = [defaults]
+                return reply
+        raise refusals[-1]
+
+    async def _ask(self, question: str) -> float:
+        reply = await self._post(question)
         try:
             choice = reply["choices"][0]
             text = str(choice["message"]["content"] or "")
         except (LookupError, TypeError):
             raise RewardError(self._client.shown(f"the reply is no chat completion: {json.dumps(reply)}")) from None
-        is_cut = choice.get("finish_reason") == "length"
-        verdict = read_verdict(text, config.max_score, is_cut=is_cut)
-        if verdict is None:
-            fault = "was cut off" if is_cut else f"has no score from 0 to maxScore ({config.max_score:g})"
-            raise CompletionBug(f"the judge's reply {fault}: {self._client.shown(text)[-300:]!r}")
-        return verdict
-
-
-def retry_after(header: str, now: float) -> float | None:
-    """The seconds that a Retry-After header asks for, as a number or as a date."""
-    try:
-        seconds = float(header)
-    except ValueError:
         try:
-            seconds = parsedate_to_datetime(header).timestamp() - now
-        except ValueError:
-            return None
-    return max(seconds, 0) if math.isfinite(seconds) else None
+            return read_verdict(text, self._config.max_score, is_cut=choice.get("finish_reason") == "length")
+        except ValueError as fault:
+            raise CompletionBug(f"the judge's reply {fault}: {self._client.shown(text)[-300:]!r}") from None
 
 
-def _error_for(status: int) -> type[RewardError]:
-    """A server answers 500 when its own code raises, which a completion may cause. Above that, it is out of service."""
-    if status in _PASSING or status > HTTPStatus.INTERNAL_SERVER_ERROR:
-        return Outage
-    if status in (HTTPStatus.OK, HTTPStatus.INTERNAL_SERVER_ERROR):
-        return RewardError
-    return CompletionBug if status in _OF_THIS_REQUEST else RewardBug
-
-
-async def _read(reply: aiohttp.ClientResponse) -> bytes:
-    try:
-        await reply.content.readexactly(MAX_REPLY_BYTES + 1)
-    except asyncio.IncompleteReadError as whole:
-        return whole.partial
-    raise RewardError(f"the reply has more than {MAX_REPLY_BYTES:,} bytes")
+def _default_fields(parameters: Json) -> list[Json]:
+    """The fields that a request adds to the user's parameters: first all of them, and then fewer and fewer."""
+    limit = parameters.get("max_completion_tokens") or parameters.get("max_tokens")
+    is_short = isinstance(limit, int) and limit < MIN_TOKENS_FOR_JSON
+    has_own_form = parameters.keys() & {"response_format", "structured_outputs", "stop"}
+    formats: list[Json] = [{}] if is_short or has_own_form else [{"response_format": RESPONSE_FORMAT}, {}]
+    temperatures: list[Json] = [{}] if "temperature" in parameters else [{"temperature": 0}, {}]
+    return [temperature | form for temperature in temperatures for form in formats]

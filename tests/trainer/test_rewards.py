@@ -1,6 +1,7 @@
 import pytest
 
-from rljob_trainer.rewards.extraction import after_thinking, in_answer_tag, last_match
+from rljob_trainer.rendering.thinking import after_thinking
+from rljob_trainer.rewards.extraction import in_answer_tag, last_match
 from rljob_trainer.rewards.math_match import math_match
 from rljob_trainer.rewards.text_match import exact_match
 
@@ -75,7 +76,33 @@ SPELLINGS = {
     "9": (["#### 9 pears", "#### **9**"], [r"\boxed{9x}", r"\boxed{9 \pi}"]),
     "60 km/h": (["60"], ["6"]),
     "10 cm^2": (["10"], ["100"]),
-    "2 million": (["2,000,000", r"\boxed{2 \text{ million}}"], ["2000"]),
+    "2 million": (["2,000,000", r"\boxed{2 \text{ million}}", "It is $2$ million."], ["2000", "2", "2 billion"]),
+    "5": (
+        ["5 cats", "It is 5 in all (see above).", "The answer is 5, since 2 + 3 is.", r"\boxed{x = 2 + 3 = 5}", "5 km"],
+        ["5 million", "#### 5 dozen", r"\boxed{5 \text{ hundred}}", "5 thirds", "5 and a half", "Answer: 5, 6 or 7"],
+    ),
+    "2": (["Answer: 2"], [r"Answer: 2\sqrt{3}", "Answer: 2√3", "It is 2 pi", "2 hours 30 minutes", "Answer: 2 x 10^8"]),
+    r"2\sqrt{3}": ([r"Answer: 2\sqrt{3}", "So it is 2√3 cm long.", "2*sqrt(3)", r"\(\sqrt{12}\)"], ["2", "3", "2√2"]),
+    "300000000": (["The answer is 3 x 10^8", "It is 3 × 10⁸ m/s.", r"So $3 \times 10^8$ is the speed."], ["3"]),
+    "5 km": (["5", "5 kilometers", r"\boxed{5000 \text{ m}}", "5km, as shown"], ["5 meters", "5 kg", "It is 5 miles."]),
+    "$5": (["5 dollars", "500 cents", "$5 per hour"], ["5 cents", "€5"]),
+    "20°C": (["20 degrees", r"\boxed{68^\circ F}"], ["20 degrees Fahrenheit"]),
+    "2 hours 30 minutes": (["150 minutes", "It takes 2 hours and 30 minutes.", "2.5 hours"], ["30", "2", "30 minutes"]),
+    "2023-04-05": (["2023-04-05", "On April 5, 2023."], ["2023-05-04", "2014", "May 5, 2023"]),
+    "101_3": ([r"\boxed{101_{3}}", "101"], [r"\boxed{101_2}", "101_2"]),
+    "1\u00a0200": (["1200", "It is 1 200."], ["200"]),
+    "32349": ([r"\boxed{32,\! 349}", r"\boxed{32{,}349}"], ["349"]),
+    r"12.5\%": ([r"\boxed{12.5}", "0.125", "12.5 percent"], ["0.125%", "1250"]),
+    "2, 7": ([r"\boxed{2} and \boxed{7}", r"$x = \boxed{7}$ or $x = \boxed{2}$"], [r"\boxed{2}, \boxed{7}, \boxed{9}"]),
+    "(1, 2)": (["The point is (1, 2)."], [r"\boxed{(2, 1)}"]),
+    "D": (
+        [
+            r"$\boxed{E = mc^2}$, so **Answer: D**",
+            "The answer is not B, it is D",
+            "Answer: (D). The other option is C.",
+        ],
+        ["Answer: D, A, B, C", "The answer is (D), (B), (C) or (A).", r"\boxed{D, A}", "The answer is not D", "C or D"],
+    ),
     "3e-05": ([r"\boxed{0.00003}", "It is 3E-5.", r"\boxed{3 \times 10^{-5}}"], ["3", "0.00004"]),
     "1500": ([r"\boxed{1.5e3}", "1.5E+03"], ["1.5"]),
     "2e-1": ([r"\boxed{2e - 1}", "0.2"], ["2"]),
@@ -128,7 +155,7 @@ def test_math_reads_answers_as_people_write_them(answer):
     ],
 )
 def test_only_the_final_answer_is_graded(completion, opening, graded):
-    reply = after_thinking(completion, opening)
+    reply = after_thinking(opening + completion)
     assert (reply and in_answer_tag(reply)) == graded
 
 

@@ -3,15 +3,9 @@
 import re
 from collections import deque
 
-from rljob_trainer.rendering.thinking import END_THINK, THINK
+from rljob_trainer.rendering.thinking import after_thinking
 
 _ANSWER_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
-
-
-def after_thinking(completion: str, opening: str = "") -> str | None:
-    """None if the thinking never closes. `opening` is the <think> that ends the prompt, if one does."""
-    reply = (opening + completion).rpartition(END_THINK)[2]
-    return None if THINK in reply else reply
 
 
 def in_answer_tag(reply: str) -> str:

@@ -1043,6 +1043,14 @@ spec:
                           type: object
                           description: Keywords that every call is given.
                           x-kubernetes-preserve-unknown-fields: true
+                        env:
+                          items:
+                            maxLength: 253
+                            pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: The variables with secrets that the function may read. It gets no other variable that looks like a secret.
                         timeoutSeconds:
                           description: A call, which scores one group, fails if it takes longer. errorPolicy says what happens then. By default 120.
                           exclusiveMinimum: true
@@ -1071,7 +1079,7 @@ spec:
                           minimum: 1
                           type: integer
                         timeoutSeconds:
-                          description: A call fails if it takes longer, with the waits that the server asks for. By default 120.
+                          description: A request fails if it takes longer. A call also waits this long, at most, for a busy server. By default 120.
                           exclusiveMinimum: true
                           maximum: 86400
                           type: number
@@ -1122,7 +1130,7 @@ spec:
                           minimum: 1
                           type: integer
                         timeoutSeconds:
-                          description: A call fails if it takes longer, with the waits that the server asks for. By default 120.
+                          description: A request fails if it takes longer. A call also waits this long, at most, for a busy server. By default 120.
                           exclusiveMinimum: true
                           maximum: 86400
                           type: number
@@ -1178,6 +1186,14 @@ spec:
                     pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                     type: string
                     description: A ConfigMap whose keys are Python files. Unset, modules come from the image.
+                  env:
+                    items:
+                      maxLength: 253
+                      pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                    maxItems: 64
+                    type: array
+                    description: The variables with secrets that the code may read. It gets no other variable that looks like a secret.
                   maxTurns:
                     default: 8
                     description: Replies of the model in an episode. grpo.maxNewTokens is for one of them.

@@ -15,6 +15,7 @@ ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", m
 Line = Annotated[str, Field(min_length=1, max_length=2048)]
 Text = Annotated[str, Field(min_length=1, max_length=65536)]
 PythonName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
 MAX_FREE_FORM_DEPTH = 32
@@ -105,3 +106,12 @@ class Model(BaseModel):
 class Observation(Model):
     # A newer trainer or operator may have written fields that this one does not know.
     model_config = ConfigDict(extra="ignore")
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """Applies `change` to a text, or to all texts within lists and the values of objects."""
+    if isinstance(value, dict):
+        return {key: map_texts(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value

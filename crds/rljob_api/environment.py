@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rljob_api.base import Count, FreeForm, Model, ObjectName, PythonName, Rule, exactly_one
+from rljob_api.base import Count, FreeForm, Model, ObjectName, PythonName, Rule, VariableName, exactly_one
 
 ENVIRONMENT = "environment"  # the name of its term of the reward, and of its pods' role
 KINDS = ("tools", "factory", "gym", "agent", "open_env")
@@ -26,6 +26,8 @@ class Environment(Model):
     """The ws:// address of an OpenEnv server."""
     config_map: ObjectName | None = None
     """A ConfigMap whose keys are Python files. Unset, modules come from the image."""
+    env: list[VariableName] | None = Field(None, max_length=64)
+    """The variables with secrets that the code may read. It gets no other variable that looks like a secret."""
     max_turns: int = Field(8, ge=1, le=4096)
     """Replies of the model in an episode. grpo.maxNewTokens is for one of them."""
     max_tokens: Count | None = None

@@ -5,6 +5,8 @@ import os
 import re
 
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
+_SURELY_SECRET = re.compile(r"(?:TOKEN|SECRET|PASSWORD|_KEY)\Z")  # however short its value is
+MIN_SECRET_LENGTH = 8  # a shorter value would be found in harmless text
 _AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 _HOST = re.compile(r"(\[[^\]]*\]|[^:@?#]*)(:\d*)?([?#].*)?")  # with a port or a query, and no user
 _ERROR = re.compile(r"(?:Error|error|Exception): ")
@@ -15,9 +17,14 @@ _SENTENCE_ENDS = ".,:;)]}>'\""
 def redact(text: str) -> str:
     """Removes the values of secret-looking environment variables, and all of an address but scheme, host and path."""
     for name, value in os.environ.items():
-        if len(value) >= 8 and _SECRET_NAME.search(name.upper()):
+        if len(value) >= MIN_SECRET_LENGTH and _SECRET_NAME.search(name.upper()):
             text = text.replace(value, "***")
     return _AFTER_SCHEME.sub(lambda found: _host_and_path(found[0]), text)
+
+
+def secret_variables() -> set[str]:
+    """The names of the environment variables that look like secrets, or hold an address with a login or a query."""
+    return {name for name, value in os.environ.items() if _SURELY_SECRET.search(name.upper()) or redact(value) != value}
 
 
 def _host_and_path(word: str) -> str:

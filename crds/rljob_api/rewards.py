@@ -6,11 +6,10 @@ from typing import Annotated
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, PythonName, Rule, Text, exactly_one
+from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, PythonName, Rule, Text, VariableName, exactly_one
 from rljob_api.inputs import FrozenModel
 
 Url = Annotated[str, Field(pattern=r"^https?://[^/ ]", max_length=2048)]
-VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
 TERM_METRIC = "reward_"  # and a term's name: the validation metric of that term
 
 
@@ -45,6 +44,8 @@ class PythonFunction(Model):
     """A ConfigMap whose keys are Python files. Unset, the module comes from the image."""
     kwargs: FreeForm | None = None
     """Keywords that every call is given."""
+    env: list[VariableName] | None = Field(None, max_length=64)
+    """The variables with secrets that the function may read. It gets no other variable that looks like a secret."""
     timeout_seconds: float = Field(120, gt=0, le=86400)
     """A call, which scores one group, fails if it takes longer. errorPolicy says what happens then."""
     concurrency: int | None = Field(None, ge=1, le=4096)
@@ -59,7 +60,7 @@ class Endpoint(Model):
     concurrency: int = Field(64, ge=1, le=4096)
     """Calls in flight."""
     timeout_seconds: float = Field(120, gt=0, le=86400)
-    """A call fails if it takes longer, with the waits that the server asks for."""
+    """A request fails if it takes longer. A call also waits this long, at most, for a busy server."""
 
 
 class Judge(Endpoint):

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from rljob_trainer.rewards.errors import Outage, RewardCrash, RewardTimeout
+from rljob_trainer.rewards.variables import Access
 from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost, Ref
 
@@ -19,14 +20,16 @@ START_SECONDS = 600
 class Worker(Generic[T]):
     """A process with one object, made by `factory`. It starts when it is needed, and again after it has ended."""
 
-    def __init__(self, factory: Callable[[], T], start_seconds: float) -> None:
+    def __init__(self, factory: Callable[[], T], start_seconds: float, access: Access | None = None) -> None:
+        """Only a worker that runs the user's code has an `access`."""
+        self._access = access
         self._factory = factory
         self._start_seconds = start_seconds
         self._started: tuple[ProcessHost, Future[Ref[T]]] | None = None
 
     async def start(self) -> tuple[ProcessHost, Ref[T]]:
         if not self._started or self._started[0].ended:
-            host = ProcessHost("its process")
+            host = ProcessHost("its process", variables=self._access.changes() if self._access else None)
             self._started = host, host.create(self._factory)
         host, created = self._started
         try:

@@ -164,8 +164,13 @@ class ProcessHost(Host):
     It reads nothing from stdin, and what it prints goes to stderr.
     """
 
-    def __init__(self, name: str, *, hide_torch: bool = False, variables: Mapping[str, str] | None = None) -> None:
-        """`hide_torch` makes importing it fail there, and so keeps transformers from doing so on its own."""
+    def __init__(
+        self, name: str, *, hide_torch: bool = False, variables: Mapping[str, str | None] | None = None
+    ) -> None:
+        """`hide_torch` makes importing it fail there, and so keeps transformers from doing so on its own.
+
+        `variables` are changes to this process's own, in which None removes one.
+        """
         self.ended = False
         self._name = name
         self._numbers = count()
@@ -174,10 +179,11 @@ class ProcessHost(Host):
         self._failure: ProcessEnded | None = None
         self._connection, theirs = Pipe()
         hidden = ["torch"] if hide_torch else []
+        changed = {**os.environ, "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", **(variables or {})}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "rljob_trainer.runtime.child", str(theirs.fileno()), *hidden],
-                env={**os.environ, "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", **(variables or {})},
+                env={name: value for name, value in changed.items() if value is not None},
                 stdin=subprocess.PIPE,  # nothing is written: the child's supervisor waits for its end
                 stdout=2,
                 pass_fds=[theirs.fileno()],

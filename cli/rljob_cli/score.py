@@ -19,6 +19,7 @@ from rljob_api.redact import printable, redact
 from rljob_cli.data import source_of
 from rljob_cli.local import located, with_trials, write_config_maps
 from rljob_trainer.data.columns import Cells
+from rljob_trainer.data.messages import messages_in
 from rljob_trainer.data.rows import answer_of, gold_of, read_cells, to_row
 from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.errors import RewardBug, Unscored
@@ -82,10 +83,9 @@ def _groups(spec: Spec, arguments: Namespace, encode: Encode | None) -> Iterator
             raise cells.error(f'there is no column "completion". {cells.listing}')
         own_set = cells["dataset"] if cells["dataset"] in spec.data.set_names else None
         dataset = arguments.dataset or own_set or spec.watched_set or spec.data.set_names[0]
-        is_chat = isinstance(cells[column], list | dict)
-        text = (
-            cells.messages(cells[column], column)[-1]["content"] if is_chat else cells.text(column, may_be_empty=True)
-        )
+        messages = messages_in(cells, column)
+        is_chat = bool(messages)
+        text = messages[-1]["content"] if messages else cells.text(column, may_be_empty=True)
         row = _row(cells, spec, dataset)
         row = replace(row, columns=no_values | row.columns, conversational=is_chat or row.conversational)
         yield RewardInput(row, [text], encode([text]) if encode else [[]], dataset=dataset)

@@ -243,7 +243,7 @@ def test_a_tokenizers_own_response_template_comes_first(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("template", "words"), [("smollm2", "leaves tools out"), ("glm4moe", "none of the known ways")]
+    ("template", "words"), [("smollm2", "leaves tools out"), ("lfm2_2_5", "none of the known ways")]
 )
 def test_a_template_whose_calls_cannot_be_read_is_refused(template, words):
     with pytest.raises(InputError, match=words):

@@ -117,7 +117,7 @@ BROKEN = {
     "stray.csv": (CSV.encode() + b"caf\xe9,a\n", "UTF-8"),
     "stray.json": (json.dumps(OBJECTS, ensure_ascii=False).encode().replace(b"Sum", b"S\xfcm"), "UTF-8"),
     "nul.csv": (CSV.replace("Sum", "Sum\0"), "has NUL characters"),
-    "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
+    "book.xlsx": (b"PK\x03\x04", "save it as CSV"),
 }
 
 
@@ -308,5 +308,5 @@ def test_a_row_may_have_its_own_system_prompt_and_tools(tmp_path, spell):
     values = {"prompt": "Hi", "answer": "a", "Persona": "Be kind.", "functions": spell([{"name": "f", "other": None}])}
     row = row_of(tmp_path, values, system="persona", tools="functions")
     assert row.prompt[0] == {"role": "system", "content": "Be kind."}
-    assert row.tools == [{"name": "f"}]
+    assert row.tools == [{"type": "function", "function": {"name": "f"}}]
     assert row_of(tmp_path, values | {"Persona": ""}, system="persona").prompt[0]["content"] == "Be brief."

@@ -14,7 +14,7 @@ from rljob_trainer.algorithms import reference
 from rljob_trainer.runtime.pod_context import PodContext
 from tests.helpers import COLOURS, game_job, read_lines
 from tests.trainer.gradients import plain_logprobs
-from tools.tiny import after, data_map, dpo_job, policy_job, sft_job
+from tools.tiny import TEMPLATE, after, data_map, dpo_job, policy_job, sft_job
 
 IN_ORDER = {"data": {"shuffle": False}, "optimizer": {"maxGradNorm": 0}}
 LORA = {"lora": {"rank": 4}}
@@ -152,6 +152,33 @@ def test_the_reference_is_computed_once_for_each_reply_and_anew_for_other_weight
     assert len(computed) == len(distinct) + 1
     shutil.copytree(run.folder / "data-cache", runner.folder / "other/data-cache")
     assert losses(runner(dpo_job(model_of("qwen2"), maxSteps=1), output="other")) == [pytest.approx(math.log(2))]
+
+
+def test_dpo_sums_over_all_sequences_of_a_side_whose_earlier_turns_the_template_rewrites(runner, model):
+    template = TEMPLATE.replace("m.content", "'it' if m.role == 'assistant' and not loop.last else m.content")
+    asked = {"role": "user", "content": "say red"}
+
+    def side(*replies):
+        return [message for reply in replies for message in (asked, {"role": "assistant", "content": reply})]
+
+    (runner.folder / "pair.jsonl").write_text(
+        json.dumps({"chosen": side("one", "two"), "rejected": side("a", "b", "two")})
+    )
+    job = dpo_job(model, model={"chatTemplate": template}, dpo={"pairsPerStep": 1}, maxSteps=3, **IN_ORDER)
+    job["spec"]["data"] = {"train": {"uri": str(runner.folder / "pair.jsonl")}}
+    plain, start = Plain(model), Plain(model)
+
+    def log_ratio(*replies):
+        turns = [
+            {"prompt": "say red <end><assistant> it <end><user> " * at + "say red", "reply": reply}
+            for at, reply in enumerate(replies)
+        ]
+        return sum((plain.logprobs(turn, "reply") - start.logprobs(turn, "reply").detach()).sum() for turn in turns)
+
+    expected = [
+        plain.update(-logsigmoid(0.1 * (log_ratio("one", "two") - log_ratio("a", "b", "two")))) for _ in range(3)
+    ]
+    assert losses(runner(job)) == pytest.approx(expected, abs=1e-4)
 
 
 def test_dpo_saves_and_starts_again_when_an_edit_reaches_rows_that_the_reference_has_not_seen(

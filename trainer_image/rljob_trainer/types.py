@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob_api.base import Json
+from rljob_api.base import Json, map_texts
 from rljob_api.errors import JobError
 from rljob_api.inputs import TRAIN
+from rljob_api.redact import redact
 from rljob_api.status import Metrics
 from rljob_trainer.metrics.stats import Stats
 
@@ -52,6 +53,7 @@ class Preference:
     prompt: Messages
     chosen: Messages
     rejected: Messages
+    tools: list[Json] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ class Marked:
 
     ids: list[int]
     spans: list[list[int]] = field(default_factory=list)  # each a start and an end, in order
+
+
+BETWEEN_SIDES = Marked([])  # in the sequences of a pair for DPO, where a side has more than one
 
 
 @dataclass(frozen=True)
@@ -110,11 +115,14 @@ class Transcript:
     tool_calls: int = 0
     tool_errors: int = 0
     tool_error_texts: Sequence[str] = ()  # what the first few of those errors said
+    tools_that_worked: Sequence[str] = ()
+    tools_that_raised: Mapping[str, list[str]] = field(default_factory=dict)  # with what each call raised
+    omissions: Sequence[str] = ()  # in words, what the chat template left out of its prompts
 
     def to_line(self) -> Json:
-        """Its part of a line of samples or of answers."""
+        """Its part of a line of samples or of answers, without the secrets that the log would not show either."""
         prompt = self.messages[self.opening - 1]["content"] if self.opening else ""
-        return {"prompt": prompt, "completion": self.last_reply, "messages": self.messages}
+        return dict(map_texts(redact, {"prompt": prompt, "completion": self.last_reply, "messages": self.messages}))
 
 
 @dataclass(frozen=True)
@@ -196,6 +204,7 @@ class TrainingSample:
     old_logprobs: NDArray[np.float32] | None = None  # under the weights at the start of the step
     reference_logprobs: NDArray[np.float32] | None = None  # under the starting model
     origin: Origin | None = None  # of a sample of a held-out set
+    is_rejected: bool = False  # it belongs to the rejected side of a pair for DPO
 
     @classmethod
     def of_completion(

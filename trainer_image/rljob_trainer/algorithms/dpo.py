@@ -26,11 +26,11 @@ from rljob_trainer.model.setup import load_models
 from rljob_trainer.objectives import dpo_loss
 from rljob_trainer.rollout.offline import marked_pair
 from rljob_trainer.runtime.context import Context
-from rljob_trainer.types import MicroBatch, Shard, StepRecord, TrainingSample
+from rljob_trainer.types import Example, MicroBatch, Shard, StepRecord, TrainingSample
 
 
 class DpoAlgorithm(Algorithm[Dpo]):
-    """An example is a pair: the chosen conversation, and then the rejected one."""
+    """An example is a pair: the samples of the chosen conversation, and then those of the rejected one."""
 
     @staticmethod
     def encoder(spec: Spec, settings: Dpo, listing: Listing) -> MarkedPairEncoder:
@@ -72,8 +72,9 @@ class DpoAlgorithm(Algorithm[Dpo]):
             reference = self._reference.logprobs(shard)
             present = reply_logprobs(self.models.learner, shard)
             for example in shard.examples:
-                pairs.append((example[0], [(present[side], reference[side], side.trained_tokens) for side in example]))
-                chosen_tokens += example[0].trained_tokens
+                sides = [(_sum(present, side), _sum(reference, side), _tokens(side)) for side in _sides(example)]
+                pairs.append((example[0], sides))
+                chosen_tokens += _tokens(_sides(example)[0])
         gather = self._context.world.gather
         tokens_a_pair = sum(gather(chosen_tokens)) / sum(gather(len(pairs)))
         for chosen, pair in pairs:
@@ -91,9 +92,9 @@ class DpoAlgorithm(Algorithm[Dpo]):
     def _loss_of(self, shard: Shard) -> LossFunction:
         """Whose parts add up to the mean over all ranks."""
         reference = self._reference.logprobs(shard)
-        chosen_tokens = sum(chosen.trained_tokens for chosen, _ in shard.examples)
-        totals = shard.total_samples // 2, sum(self._context.world.gather(chosen_tokens))
-        return partial(self._loss, reference, *totals)
+        chosen_tokens = sum(_tokens(_sides(example)[0]) for example in shard.examples)
+        pairs, tokens = map(sum, zip(*self._context.world.gather((len(shard.examples), chosen_tokens)), strict=True))
+        return partial(self._loss, reference, pairs, tokens)
 
     def _loss(
         self,
@@ -105,18 +106,30 @@ class DpoAlgorithm(Algorithm[Dpo]):
     ) -> tuple[Tensor, Stats]:
         """Sums are in float64 and then rounded, as the reference's are, so an unchanged model has a margin of 0."""
         tensor = self.models.learner.network.tensor
-        lengths = batch.lengths
-        owner = tensor(np.repeat(np.arange(len(lengths)), lengths))
-        sums = prediction.values.new_zeros(len(lengths), dtype=torch.float64).index_add(
-            0, owner, prediction.values.double()
-        )
+        sides = [side for example in batch.examples for side in _sides(example)]
+        lengths = np.array(list(map(_tokens, sides)), np.int64)
+        owner = tensor(np.repeat(np.arange(len(batch.samples)), batch.lengths))
+        side_of = tensor(np.repeat(np.arange(len(sides)), np.array(list(map(len, sides)), np.int64)))
+        zeros = partial(prediction.values.new_zeros, dtype=torch.float64)
+        of_samples = zeros(len(batch.samples)).index_add(0, owner, prediction.values.double()).float()
+        sums = zeros(len(sides)).index_add(0, side_of, of_samples.double())
         return dpo_loss(
             sums.float().view(-1, 2),
-            reference_logprobs=tensor(np.array([reference[sample] for sample in batch.samples], np.float32)).view(
-                -1, 2
-            ),
+            reference_logprobs=tensor(np.array([_sum(reference, side) for side in sides], np.float32)).view(-1, 2),
             lengths=tensor(lengths).view(-1, 2),
             total_pairs=pairs,
             total_chosen_tokens=chosen_tokens,
             config=self._settings,
         )
+
+
+def _sides(pair: Example) -> tuple[Example, Example]:
+    return [sample for sample in pair if not sample.is_rejected], [sample for sample in pair if sample.is_rejected]
+
+
+def _tokens(side: Example) -> int:
+    return sum(sample.trained_tokens for sample in side)
+
+
+def _sum(logprobs: dict[TrainingSample, float], side: Example) -> float:
+    return sum(logprobs[sample] for sample in side)

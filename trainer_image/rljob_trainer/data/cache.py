@@ -3,9 +3,8 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,12 +14,14 @@ from rljob_api.errors import InputError, JobError
 from rljob_trainer.data.encoders import Encoder
 from rljob_trainer.data.files import fingerprint
 from rljob_trainer.data.listing import Listing
+from rljob_trainer.data.notes import Notes
 from rljob_trainer.data.rows import read_cells
 from rljob_trainer.data.tokenizing import SCHEMA, UNIT, encode_all
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import out_of_space, saved_steps, sync, write_json
 from rljob_trainer.types import Marked, Prompt, Row
 
+READING = 2  # goes up whenever the same files and settings may give other tokens than before
 KEY_DIGITS = 32
 MAX_COLUMNS = 4096  # names in all of a set's rows
 CACHED_FILES = "[0-9a-f]" * KEY_DIGITS + ".*"  # a glob
@@ -37,6 +38,7 @@ class SetSummary:
     notes: dict[str, int]  # rows skipped, cut or doubted, by cause
     columns: list[str]  # that some row has
     unread: list[str]  # of those, the ones that are in no prompt and are not the answer
+    places: dict[str, str] = field(default_factory=dict)  # where a note first applied
 
 
 class Dataset:
@@ -90,7 +92,8 @@ def load_dataset(listing: Listing, encoder: Encoder, renderer: Renderer, folder:
     settings = _digest((needed, source, encoder, renderer.fingerprint))
     try:
         files = source.uri and fingerprint(source.uri)
-        path = folder / f"{_digest((version('rljob'), needed, source, files, encoder, renderer.fingerprint))}.arrow"
+        key = version("rljob"), READING, needed, source, files, encoder, renderer.fingerprint
+        path = folder / f"{_digest(key)}.arrow"
         with suppress(OSError, ValueError, TypeError):
             return Dataset(listing.name, path)
         _write_or_explain(path, listing, encoder, renderer, settings)
@@ -130,14 +133,14 @@ def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer, s
     """The summary is written last, and says that the Arrow file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".json").unlink(missing_ok=True)
-    notes: Counter[str] = Counter()
+    notes = Notes()
     present: dict[str, None] = {}
     used: set[str] = set()
     rows = longest = checksum = columns_checksum = 0
     with pyarrow.ipc.new_file(str(path), SCHEMA) as file:
         for chunk in encode_all(read_cells(listing.source, listing.data), encoder, renderer):
             file.write_batch(chunk.table)
-            notes += chunk.notes
+            notes.update(chunk.notes)
             rows += len(chunk.table)
             longest = max(longest, chunk.longest)
             checksum = zlib.crc32(chunk.identity, checksum)
@@ -150,5 +153,7 @@ def _write(path: Path, listing: Listing, encoder: Encoder, renderer: Renderer, s
                 )
     sync(path)
     unread = [name for name in present if name not in used]
-    summary = SetSummary(rows, longest, checksum, columns_checksum, dict(notes), list(present), unread)
+    summary = SetSummary(
+        rows, longest, checksum, columns_checksum, dict(notes.counts), list(present), unread, notes.places
+    )
     write_json(path.with_suffix(".json"), {"summary": asdict(summary), "settings": settings})

@@ -9,12 +9,14 @@ from typing import Any
 
 from rljob_api import InputError
 from rljob_api.inputs import Columns, Data
-from rljob_trainer.types import Messages
 
 ALIAS_COLUMNS = ("answers", "golden_answers", "aliases")
 # A group of names is tried only when no column has one of the groups before it.
 USUAL_NAMES = {
-    "prompt": (("prompt", "question", "problem", "query", "instruction", "input"), ("messages", "context", "text")),
+    "prompt": (
+        ("prompt", "question", "problem", "query", "instruction", "input"),
+        ("messages", "conversations", "conversation", "context", "text"),
+    ),
     "answer": (
         ("answer", "solution", "ground_truth", "final_answer", "expected_answer"),
         ("target", "label"),
@@ -24,8 +26,6 @@ USUAL_NAMES = {
     "chosen": (("chosen", "preferred", "response_chosen", "chosen_response"), ()),
     "rejected": (("rejected", "dispreferred", "response_rejected", "rejected_response"), ()),
 }
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
-_ROLES = {"human": "user", "gpt": "assistant"}
 _PLACEHOLDER = re.compile(r"(\\[A-Za-z]+(?:\{[^{}]*\})+)|\{([^{}\n]+)\}")  # the first group is LaTeX's \boxed{answer}
 _LOOKS_MEANT = re.compile(r"(?<![{$\\])\{[A-Za-z_]\w*\}")
 
@@ -50,8 +50,9 @@ def matching(present: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 class Cells:
     """One record's values. It remembers which columns have been read."""
 
-    def __init__(self, where: str, values: dict[str, Any], columns: Columns) -> None:
+    def __init__(self, where: str, values: dict[str, Any], columns: Columns, is_padded: bool = False) -> None:
         self.where = where
+        self.is_padded = is_padded  # its file gives every object the keys of all others, as nulls
         self.values = values
         self._columns = columns
         self._present = tuple(values)
@@ -125,28 +126,7 @@ class Cells:
         text = "" if value is None else str(value)
         if not may_be_empty and not text.strip():
             raise self.error(f'column "{column}" is empty. Fill it in, or name another column in columns.')
-        return self._whole(text)
-
-    def messages(self, value: Any, column: str) -> Messages:
-        self.take(column)
-        messages = []
-        for message in value if isinstance(value, list) else [value]:
-            fields = message if isinstance(message, dict) else {}
-            role = fields.get("role", fields.get("from"))
-            content = fields.get("content", fields.get("value"))
-            if content is None and fields.get("tool_calls"):
-                content = ""
-            if content and isinstance(content, list | dict):
-                parts = content if isinstance(content, list) else [content]
-                content = "".join(self._part_text(part, column) for part in parts)
-            if not isinstance(role, str) or not isinstance(content, str):
-                raise self.error(f'column "{column}" must be text, or messages that each have a role and text content.')
-            others = {k: v for k, v in fields.items() if k not in ("from", "value") and v is not None}
-            role = role.strip().lower()
-            messages.append(others | {"role": _ROLES.get(role, role), "content": self._whole(content)})
-        if not messages:
-            raise self.error(f'column "{column}" has no messages.')
-        return messages
+        return self.whole(text)
 
     def fill(self, template: str, known: Mapping[str, str], field: str, *, may_be_constant: bool = False) -> str:
         """In one pass, so that no value is searched for placeholders. `known` comes before the columns."""
@@ -170,20 +150,7 @@ class Cells:
             raise self.error(f"{field} names no {{column}} that has a value in this row. {self.listing}")
         return text
 
-    def _part_text(self, part: Any, column: str) -> str:
-        if isinstance(part, str):
-            return part
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        if kind in _TEXT_PARTS:
-            for key in ("text", "value", "content"):
-                if isinstance(part.get(key), str):
-                    return str(part[key])
-        what = "with no text or value" if kind in _TEXT_PARTS else f"of type {kind!s:.40}"
-        raise self.error(
-            f'column "{column}" has a content part {what}. Only text is read, so remove it or make it text.'
-        )
-
-    def _whole(self, text: str) -> str:
+    def whole(self, text: str) -> str:
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -152,4 +152,6 @@ def _load(listing: Listing, encoder: Encoder, renderer: Renderer, folder: Path) 
 
 
 def _notes(listing: Listing, dataset: Dataset) -> Iterator[str]:
-    return (f"{listing.title}: {count} {what}." for what, count in dataset.summary.notes.items())
+    for what, count in dataset.summary.notes.items():
+        place = dataset.summary.places.get(what)
+        yield f"{listing.title}: {count} {what}." + (f" The first is at {place}." if place else "")

@@ -1,6 +1,5 @@
 """From records to token ids: as prompts, or as the two sides of a pair that is scored."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -10,8 +9,10 @@ from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.listing import Listing
 from rljob_trainer.data.rows import listed_in, to_preferences, to_row
-from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.types import Messages, Row
+from rljob_trainer.data.writer import Writer
+from rljob_trainer.types import Row
+
+_LISTED_ANSWER = 'answers spell a list, and are graded as one text. If each entry is right, name the column "answers"'
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Encoded:
 class Encoder(Protocol):
     """It is sent to other processes, and its repr is part of the cache's key, so it holds only settings."""
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
-        """Counts rows that it skips or cuts in `notes`, by the end of a sentence that starts with their number."""
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
+        """Counts the rows that it skips or cuts in the writer's notes."""
 
 
 def skipped_for_length(units: str, data: Data) -> str:
@@ -64,12 +65,13 @@ class PromptEncoder:
             columns_matter=any(term.is_users_own for term in terms),
         )
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer) for cells in records]
-        return self.encode_rows(rows, renderer, notes)
+        return self.encode_rows(rows, writer)
 
-    def encode_rows(self, rows: list[Row], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+    def encode_rows(self, rows: list[Row], writer: Writer) -> Iterator[Encoded]:
         limit = self.data.max_prompt_tokens
+        renderer = writer.renderer
         room = renderer.max_length - self.max_new_tokens
         if room < (limit or 1):
             raise InputError(
@@ -77,7 +79,7 @@ class PromptEncoder:
                 f" the {renderer.max_length} tokens of {renderer.model.name}. Lower them."
             )
         why = f"so with {self.limited_by} ({self.max_new_tokens}) it exceeds the model's {renderer.max_length}"
-        for row, ids in _prompts(rows, renderer, notes, self.data, room, why):
+        for row, ids in _prompts(rows, writer, self.data, room, why):
             yield Encoded([ids], row, self.columns_matter)
 
 
@@ -89,42 +91,29 @@ class EpisodeEncoder:
     max_tokens: int  # of an episode
     needs_answer: bool
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
         rows = [to_row(cells, self.data, needs_answer=self.needs_answer, needs_prompt=False) for cells in records]
-        room = min(self.max_tokens, renderer.max_length) - 1
+        room = min(self.max_tokens, writer.renderer.max_length) - 1
         why = "so it leaves no room for a reply within environment.maxTokens or the model's length"
-        for row, ids in _prompts(rows, renderer, notes, self.data, room, why):
+        for row, ids in _prompts(rows, writer, self.data, room, why):
             yield Encoded([ids], row, columns_matter=True, columns_set_task=True)
 
 
-def _prompts(
-    rows: list[Row], renderer: Renderer, notes: Counter[str], data: Data, room: int, why: str
-) -> Iterator[tuple[Row, list[int]]]:
+def _prompts(rows: list[Row], writer: Writer, data: Data, room: int, why: str) -> Iterator[tuple[Row, list[int]]]:
     """One that is over maxPromptTokens is skipped. One that is over `room` is an error, which `why` explains."""
     limit = data.max_prompt_tokens
-    texts = [renderer.render(row.prompt, row.where, for_reply=True, tools=row.tools) for row in rows]
-    notes.update(note for row in rows for note in _doubts(row, renderer))
-    for row, ids in zip(rows, renderer.encode_up_to(texts, limit or room), strict=True):
+    texts = [writer.text(row.prompt, row.tools, row.where, for_reply=True) for row in rows]
+    for row, ids in zip(rows, writer.renderer.encode_up_to(texts, limit or room), strict=True):
+        if isinstance(row.answer, str) and listed_in(row.answer):
+            writer.notes.add(_LISTED_ANSWER, row.where)
         if limit and len(ids) > limit:
-            notes[skipped_for_length("prompts", data)] += 1
+            writer.notes.count(skipped_for_length("prompts", data))
         elif len(ids) > room:
             raise InputError(
                 f"{row.where}: the prompt has over {room} tokens, {why}. Set data.maxPromptTokens to skip such rows."
             )
         else:
             yield row, ids
-
-
-def _doubts(row: Row, renderer: Renderer) -> Iterator[str]:
-    if any(renderer.has_markers(message["content"]) for message in row.prompt):
-        yield (
-            "prompts already hold a chat template's markers, and so are templated twice. Remove them, or set"
-            " model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
-        )
-    if row.tools and not renderer.takes_tools:
-        yield "rows have tools, which this chat template leaves out. Set model.chatTemplate to one that shows them"
-    if isinstance(row.answer, str) and listed_in(row.answer):
-        yield 'answers spell a list, and are graded as one text. If each entry is right, name the column "answers"'
 
 
 @dataclass(frozen=True)
@@ -134,26 +123,30 @@ class PairEncoder:
     data: Data
     max_tokens: int
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
+        renderer, notes = writer.renderer, writer.notes
         limit = min(self.max_tokens, renderer.max_length)
         prompt_limit = self.data.max_prompt_tokens
         pairs = [pair for cells in records for pair in to_preferences(cells, self.data)]
         if not pairs:  # every ranking was a tie
             return
 
-        def tokens(conversations: list[Messages], most: int) -> list[list[int]]:
-            texts = [renderer.render(messages, pair.where) for messages, pair in zip(conversations, pairs, strict=True)]
-            return renderer.encode_up_to(texts, most)
-
-        all_chosen = tokens([pair.prompt + pair.chosen for pair in pairs], limit)
-        all_rejected = tokens([pair.prompt + pair.rejected for pair in pairs], limit)
-        prompts = tokens([pair.prompt for pair in pairs], prompt_limit) if prompt_limit else [[]] * len(pairs)
-        for pair, prompt, chosen, rejected in zip(pairs, prompts, all_chosen, all_rejected, strict=True):
+        texts = [
+            writer.text(pair.prompt + side, pair.tools, pair.where, for_reply=False)
+            for pair in pairs
+            for side in (pair.chosen, pair.rejected)
+        ]
+        sides = renderer.encode_up_to(texts, limit)
+        prompts: list[list[int]] = [[]] * len(pairs)
+        if prompt_limit:
+            asked = [renderer.render(pair.prompt, pair.where, tools=pair.tools) for pair in pairs]
+            prompts = renderer.encode_up_to(asked, prompt_limit)
+        for pair, prompt, chosen, rejected in zip(pairs, prompts, sides[0::2], sides[1::2], strict=True):
             if prompt_limit and len(prompt) > prompt_limit:
-                notes[skipped_for_length("pairs", self.data)] += 1
+                notes.count(skipped_for_length("pairs", self.data))
             elif chosen[:limit] == rejected[:limit]:
-                notes[f"pairs were skipped, their sides being equal within {limit} tokens"] += 1
+                notes.count(f"pairs were skipped, their sides being equal within {limit} tokens")
             else:
                 if max(len(chosen), len(rejected)) > limit:
-                    notes[cut_at("pairs", limit)] += 1
+                    notes.count(cut_at("pairs", limit))
                 yield Encoded([chosen[:limit], rejected[:limit]], source=pair.where)

@@ -3,11 +3,12 @@
 import glob
 import gzip
 import hashlib
+import json
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,18 +74,34 @@ def _list(uri: str) -> list[_File]:
     if not remote or scheme == "file":
         pattern = rest or uri
         names = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
+        if Path(pattern).is_dir():
+            names = _saved_dataset(fsspec.filesystem("file"), pattern, uri)
         files = [_File(name, name) for name in names]
     elif scheme in SCHEMES:
         web = scheme.startswith("http")  # where a question mark starts a query, and is no glob
         with _fetching(uri):
             system, path = fsspec.core.url_to_fs(uri, **(_web_options() if web else {}))
             paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
+            if not web and paths == [path] and (uri.endswith("/") or not Path(path).suffix) and system.isdir(path):
+                paths = _saved_dataset(system, path, uri)
         files = [_File(path, path if web else f"{scheme}://{path}", system) for path in paths]
     else:
         raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
     if not files:
         raise FileNotFoundError(uri)
     return files
+
+
+def _saved_dataset(system: Any, folder: str, uri: str) -> list[str]:
+    """The files that save_to_disk of `datasets` has written. The folder may also hold its caches, which are no data."""
+    folder = folder.rstrip("/")
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        listed = json.loads(system.cat_file(f"{folder}/state.json"))["_data_files"]
+        return [f"{folder}/{Path(each['filename']).name}" for each in listed]
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        splits = ", ".join(json.loads(system.cat_file(f"{folder}/dataset_dict.json"))["splits"])
+        raise InputError(f"{redact(uri)} holds the splits {splits:.200}. Name the folder of one of them.")
+    raise InputError(f"{redact(uri)} is a folder. Name its files with a glob, such as *.parquet.")
 
 
 def _web_options() -> dict[str, Any]:

@@ -1,23 +1,28 @@
 """From records to token ids of which the assistant's are marked: conversations for SFT, and pairs for DPO."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from typing import NamedTuple
 
-from rljob_api import InputError
+from rljob_api.base import Json
 from rljob_api.inputs import Data
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.conversations import to_conversation
 from rljob_trainer.data.encoders import Encoded, PromptEncoder, cut_at, skipped_for_length
+from rljob_trainer.data.messages import trained_turns
 from rljob_trainer.data.rows import to_preferences
-from rljob_trainer.rendering.masks import MarkedTexts, encode_marked, mark_turns
-from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.types import Marked, Messages, Preference
+from rljob_trainer.data.writer import Writer
+from rljob_trainer.rendering.masks import MarkedTurns, encode_turns
+from rljob_trainer.types import BETWEEN_SIDES, Marked, Messages
 
-_LOSES_TEXT = "rows have a turn whose start the chat template leaves out. If that is thinking, set model.chatTemplate"
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_ODD_ROLE = f"rows have a turn that is not learned, since its role is none of {', '.join(_USUAL_ROLES)}"
+
+class _Lesson(NamedTuple):
+    """A conversation, with the places of the turns that are learned."""
+
+    messages: Messages
+    trained: Sequence[int]
+    tools: list[Json] | None
+    where: str
 
 
 @dataclass(frozen=True)
@@ -28,83 +33,75 @@ class ConversationEncoder:
     max_tokens: int
     prompts: PromptEncoder | None  # for a set whose rows are also answered anew
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
-        limit = min(self.max_tokens, renderer.max_length)
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
+        notes = writer.notes
+        limit = min(self.max_tokens, writer.renderer.max_length)
         conversations = [to_conversation(cells, self.data) for cells in records]
-        texts = [
-            mark_turns(renderer, each.messages, each.trained, each.tools, cells.where, limit)
+        lessons = [
+            _Lesson(each.messages, each.trained, each.tools, cells.where)
             for each, cells in zip(conversations, records, strict=True)
         ]
-        for cells, each, (marked, is_cut) in zip(
-            records, conversations, _encode(texts, renderer, limit, notes), strict=True
-        ):
-            if each.tools and not renderer.takes_tools:
-                raise cells.error("the row has tools, which this chat template leaves out. Set model.chatTemplate.")
-            if any(message["role"] not in _USUAL_ROLES for message in each.messages):
-                notes[_ODD_ROLE] += 1
+        for cells, each, (marked, is_cut) in zip(records, conversations, _encode(lessons, writer, limit), strict=True):
+            if not each.is_good:
+                notes.add(
+                    f'rows were skipped, since their "{each.kto_column}" is false, which marks a bad reply', cells.where
+                )
+                continue
             if not marked:
                 why = f"having no assistant's token within {limit}" if each.trained else "since they mark no turn"
-                notes[f"rows were skipped, {why}"] += 1
+                notes.count(f"rows were skipped, {why}")
                 continue
             if _has_long_prompt(marked[-1], self.data):
-                notes[skipped_for_length("rows", self.data)] += 1
+                notes.count(skipped_for_length("rows", self.data))
                 continue
             if is_cut:
-                notes[cut_at("rows", limit)] += 1
+                notes.count(cut_at("rows", limit))
             encoded = _as_encoded(marked)
             if not self.prompts:
                 yield encoded
                 continue
             row = each.as_row(cells, needs_answer=self.prompts.needs_answer)
-            for prompt in self.prompts.encode_rows([row], renderer, notes):
+            for prompt in self.prompts.encode_rows([row], writer):
                 yield replace(prompt, sequences=encoded.sequences + prompt.sequences, spans=encoded.spans)
 
 
 @dataclass(frozen=True)
 class MarkedPairEncoder:
-    """The chosen side, and then the rejected one. Each is the sequence in which its last turn is written."""
+    """The sequences of the chosen side, and then those of the rejected one. Both are learned from where they part."""
 
     data: Data
     max_tokens: int
 
-    def encode(self, records: list[Cells], renderer: Renderer, notes: Counter[str]) -> Iterator[Encoded]:
-        limit = min(self.max_tokens, renderer.max_length)
-        pairs = [pair for cells in records for pair in to_preferences(cells, self.data)]
-        texts = [_side(pair, side, renderer, limit) for pair in pairs for side in (pair.chosen, pair.rejected)]
-        sides = _encode(texts, renderer, limit, notes)
-        for pair, (chosen, chosen_is_cut), (rejected, rejected_is_cut) in zip(
+    def encode(self, records: list[Cells], writer: Writer) -> Iterator[Encoded]:
+        notes = writer.notes
+        limit = min(self.max_tokens, writer.renderer.max_length)
+        pairs = [(cells, pair) for cells in records for pair in to_preferences(cells, self.data)]
+        lessons = [
+            _Lesson(messages, trained_turns(messages, len(pair.prompt), cells), pair.tools, pair.where)
+            for cells, pair in pairs
+            for messages in (pair.prompt + pair.chosen, pair.prompt + pair.rejected)
+        ]
+        sides = _encode(lessons, writer, limit)
+        for (cells, _), (chosen, chosen_is_cut), (rejected, rejected_is_cut) in zip(
             pairs, sides[0::2], sides[1::2], strict=True
         ):
-            if not chosen or not rejected or chosen[0].ids == rejected[0].ids:
-                notes[f"pairs were skipped, their sides being equal or without a reply within {limit} tokens"] += 1
-            elif _has_long_prompt(chosen[0], self.data):
-                notes[skipped_for_length("pairs", self.data)] += 1
+            if not chosen or not rejected or [each.ids for each in chosen] == [each.ids for each in rejected]:
+                notes.count(f"pairs were skipped, their sides being equal or without a reply within {limit} tokens")
+            elif _has_long_prompt(chosen[-1], self.data):
+                notes.count(skipped_for_length("pairs", self.data))
             else:
                 if chosen_is_cut or rejected_is_cut:
-                    notes[cut_at("pairs", limit)] += 1
-                yield replace(_as_encoded([chosen[0], rejected[0]]), source=pair.where)
+                    notes.count(cut_at("pairs", limit))
+                between = [BETWEEN_SIDES] if chosen[1:] or rejected[1:] else []
+                yield replace(_as_encoded(chosen + between + rejected), source=cells.where)
 
 
-def _side(pair: Preference, side: Messages, renderer: Renderer, limit: int) -> MarkedTexts:
-    turns = [place for place, message in enumerate(side, len(pair.prompt)) if message["role"] == "assistant"]
-    if not turns or not turns[0]:
-        raise InputError(f"{pair.where}: each side needs an assistant's turn, after a prompt.")
-    texts = mark_turns(renderer, pair.prompt + side, turns, None, pair.where, limit)
-    return replace(texts, texts=texts.texts[:1])
-
-
-def _encode(
-    conversations: list[MarkedTexts], renderer: Renderer, limit: int, notes: Counter[str]
-) -> list[tuple[list[Marked], bool]]:
-    """For each, its sequences that have something to learn, and whether it was cut."""
-    encoded = iter(encode_marked(renderer, [text for each in conversations for text in each.texts], limit))
-    found = []
-    for each in conversations:
-        own = list(islice(encoded, len(each.texts)))
-        found.append(([marked for marked, _ in own if marked.spans], each.is_cut or any(cut for _, cut in own)))
-        if each.loses_text:
-            notes[_LOSES_TEXT] += 1
-    return found
+def _encode(lessons: list[_Lesson], writer: Writer, limit: int) -> list[MarkedTurns]:
+    written = [writer.turns(*lesson, limit) for lesson in lessons]
+    return [
+        marked if len(turns) == len(lesson.trained) else marked._replace(is_cut=True)
+        for lesson, turns, marked in zip(lessons, written, encode_turns(writer.renderer, written, limit), strict=True)
+    ]
 
 
 def _has_long_prompt(marked: Marked, data: Data) -> bool:

@@ -4,7 +4,7 @@ import codecs
 import csv
 import json
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from io import StringIO
 from itertools import islice
 from pathlib import Path
@@ -17,9 +17,11 @@ import ijson
 from rljob_api import InputError
 from rljob_api.text import open_text
 from rljob_trainer.data.files import local_files
+from rljob_trainer.data.typed_tables import columnar_rows, sheets_of
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 64
+HEADER_ROWS = 30  # in which a table's header is looked for
 _WRAPPER = re.compile(r'\s*\{\s*"(data|rows|records|examples|items)"\s*:\s*\[')
 
 
@@ -28,6 +30,7 @@ class Record(NamedTuple):
 
     where: str  # the file and the line, for messages
     values: dict[str, Any]  # by column
+    is_padded: bool = False  # the file gives every object the keys of all others in its column, as nulls
 
 
 def read_records(uri: str, wanted: Set[str]) -> Iterator[Record]:
@@ -35,10 +38,13 @@ def read_records(uri: str, wanted: Set[str]) -> Iterator[Record]:
     for path, name in local_files(uri):
         with path.open("rb") as file:
             magic = file.read(4)
-        if magic == b"PAR1":
-            yield from _parquet(path, name)
-        elif magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise InputError(f"{name} is a workbook or a zip archive. Save it as CSV.")
+        if magic in (b"PAR1", b"ARRO", b"\xff\xff\xff\xff"):
+            rows = columnar_rows(path, name, is_parquet=magic == b"PAR1")
+            yield from (_record(f"{name}, row {at}", row, is_padded) for at, (row, is_padded) in enumerate(rows, 1))
+        elif magic == b"PK\x03\x04":
+            yield from _workbook(path, name, wanted)
+        elif magic == b"\xd0\xcf\x11\xe0":
+            raise InputError(f"{name} is an old or encrypted workbook. Save it as .xlsx without a password, or as CSV.")
         else:
             try:
                 with open_text(path) as text:
@@ -124,18 +130,22 @@ def _json(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
         raise InputError(f"{name}, row {number + 1}: not valid JSON: {str(error).splitlines()[0]}") from None
 
 
-def _parquet(path: Path, name: str) -> Iterator[Record]:
-    import pyarrow.parquet
+def _workbook(path: Path, name: str, wanted: Set[str]) -> Iterator[Record]:
+    """The one sheet whose header has a wanted name or, if none has, the one sheet that has anything."""
+    fits = {title: _header_in(islice(rows, HEADER_ROWS), wanted) for title, rows in sheets_of(path, name)}
+    best = max((fit for fit, _ in fits.values()), default=())
+    chosen = [title for title, (fit, _) in fits.items() if fit[0] == best[0] and any(fit)]
+    if len(chosen) > 1:
+        raise InputError(
+            f'{name}: the sheets "{chosen[0]}" and "{chosen[1]}" could both be the data. Give each a file.'
+        )
+    for title, rows in sheets_of(path, name):
+        if title in chosen:
+            placed = ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+            yield from _under_header(islice(placed, fits[title][1], None), "Give that column a heading.")
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from (_record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a whole Parquet file: {error}") from None
 
-
-def _record(where: str, value: Any) -> Record:
+def _record(where: str, value: Any, is_padded: bool = False) -> Record:
     if not isinstance(value, dict):
         raise InputError(f"{where}: a row must be an object with named columns.")
     level = [value]
@@ -146,49 +156,60 @@ def _record(where: str, value: Any) -> Record:
             for item in (parent_value.values() if isinstance(parent_value, dict) else parent_value)
         )
         if not (level := [item for item in items if isinstance(item, dict | list)]):  # type: ignore[misc]
-            return Record(where, {key.strip(): item for key, item in value.items()})
+            return Record(where, {key.strip(): item for key, item in value.items()}, is_padded)
     raise InputError(f"{where}: a row may be nested at most {MAX_DEPTH} deep.")
 
 
 def _find_header(head: str, delimiters: str, wanted: Set[str]) -> tuple[str, int]:
     """The delimiter, and how many rows of title or blank come before the header."""
-    best = (False, False)
-    found = (delimiters[0], 0)
-    for delimiter in delimiters:
-        for index, cells in enumerate(islice(csv.reader(StringIO(head), delimiter=delimiter), 30)):
-            names = {cell.strip().strip('"').casefold() for cell in cells} - {""}
-            fit = (bool(names & wanted), len(names) > 1)
-            if fit > best:
-                best = fit
-                found = (delimiter, index)
-    return found
+    found = {
+        each: _header_in(islice(csv.reader(StringIO(head), delimiter=each), HEADER_ROWS), wanted) for each in delimiters
+    }
+    delimiter = max(found, key=lambda each: found[each][0][:2])
+    fit, skip = found[delimiter]
+    return delimiter, skip if any(fit[:2]) else 0
+
+
+def _header_in(rows: Iterable[list[str]], wanted: Set[str]) -> tuple[tuple[bool, ...], int]:
+    """How well the first of the best rows fits as a header, and its place."""
+    named = ({cell.strip().strip('"').casefold() for cell in cells} - {""} for cells in rows)
+    fits = [(bool(names & wanted), len(names) > 1, bool(names)) for names in named] or [(False, False, False)]
+    return max(fits), fits.index(max(fits))
 
 
 def _table(text: TextIO, name: str, head: str, delimiters: str, wanted: Set[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     delimiter, skip = _find_header(head, delimiters, wanted)
     reader = csv.reader(_lines(text, name), delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
     line = 1
-    try:
-        for index, raw in enumerate(reader):
-            where = f"{name}, line {line}"
+
+    def placed() -> Iterator[tuple[str, list[str]]]:
+        nonlocal line
+        for cells in reader:
+            yield f"{name}, line {line}", cells
             line = reader.line_num + 1
-            cells = [cell.strip() for cell in raw]
-            if index < skip or not any(cells) or cells == header:
-                continue
-            if not header:
-                header = cells
-                if twice := next((heading for heading in header if heading and header.count(heading) > 1), None):
-                    raise InputError(f'{where}: two columns are named "{twice}".')
-            elif any(cells[max(place for place, heading in enumerate(header) if heading) + 1 :]):
-                raise InputError(
-                    f"{where}: the row has more cells than the header. Put quotes around text that has {delimiter!r}."
-                )
-            else:
-                cells += [""] * (len(header) - len(cells))
-                yield Record(where, {column: cell for column, cell in zip(header, cells, strict=False) if column})
+
+    try:
+        yield from _under_header(islice(placed(), skip, None), f"Put quotes around text that has {delimiter!r}.")
     except csv.Error as error:
         raise InputError(
             f"{name}, line {line}: {error}. A cell that starts with a quote must end with one, and doubles any inside."
         ) from None
+
+
+def _under_header(rows: Iterable[tuple[str, list[str]]], advice: str) -> Iterator[Record]:
+    """Each row comes with its place, and the first that is not empty is the header. `advice` is for a row too long."""
+    header: list[str] = []
+    for where, raw in rows:
+        cells = [cell.strip() for cell in raw]
+        if not any(cells) or cells == header:
+            continue
+        if not header:
+            header = cells
+            if twice := next((heading for heading in header if heading and header.count(heading) > 1), None):
+                raise InputError(f'{where}: two columns are named "{twice}".')
+        elif any(cells[max(place for place, heading in enumerate(header) if heading) + 1 :]):
+            raise InputError(f"{where}: the row has more cells than the header. {advice}")
+        else:
+            cells += [""] * (len(header) - len(cells))
+            yield Record(where, {column: cell for column, cell in zip(header, cells, strict=False) if column})

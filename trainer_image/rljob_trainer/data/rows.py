@@ -12,12 +12,12 @@ from rljob_api.base import Json
 from rljob_api.inputs import Data, Source
 from rljob_api.redact import redact
 from rljob_trainer.data.columns import ALIAS_COLUMNS, Cells, matching, wanted_names
+from rljob_trainer.data.messages import QUOTED, messages_in, read_messages, spelled_in, tools_of
 from rljob_trainer.data.records import read_records
 from rljob_trainer.types import Messages, Preference, Row
 
 _TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # hh-rlhf's transcripts
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"' r"|'(?:[^'\\]|\\.)*+'")
-_QUOTED_LIST = re.compile(rf"\[\s*+(?:(?:{_QUOTED.pattern})[\s,]*+)++\]")
+_QUOTED_LIST = re.compile(rf"\[\s*+(?:(?:{QUOTED.pattern})[\s,]*+)++\]")
 
 
 def read_cells(source: Source, data: Data | None = None) -> Iterator[Cells]:
@@ -28,7 +28,7 @@ def read_cells(source: Source, data: Data | None = None) -> Iterator[Cells]:
     records = islice(read_records(source.uri, wanted_names(source.columns, data)), source.limit)
     if (first := next(records, None)) is None:
         raise InputError(f"{redact(source.uri)} has no rows.")
-    return (Cells(where, values, source.columns) for where, values in chain([first], records))
+    return (Cells(where, values, source.columns, is_padded) for where, values, is_padded in chain([first], records))
 
 
 def holds_preferences(cells: Cells) -> bool:
@@ -38,7 +38,7 @@ def holds_preferences(cells: Cells) -> bool:
 def to_row(cells: Cells, data: Data | None, *, needs_answer: bool, needs_prompt: bool = True) -> Row:
     """Unless it `needs_prompt`, a row that has none gets a user message for its environment to add to."""
     template = (data and data.prompt_template) or ""
-    if needs_prompt or "{prompt}" in template or (not template and cells.find("prompt")):
+    if needs_prompt or "{prompt}" in template or (not template and (_alpaca(cells) or cells.find("prompt"))):
         prompt, conversational = prompt_of(cells, data)
     else:
         text = cells.fill(template, {}, "data.promptTemplate", may_be_constant=True)
@@ -75,7 +75,7 @@ def listed_in(text: str) -> list[str] | None:
     if not _QUOTED_LIST.fullmatch(text):
         return None
     try:
-        return [(json.loads if item[0] == '"' else ast.literal_eval)(item) for item in _QUOTED.findall(text)]
+        return [(json.loads if item[0] == '"' else ast.literal_eval)(item) for item in QUOTED.findall(text)]
     except (ValueError, SyntaxError):
         return None
 
@@ -90,6 +90,7 @@ def gold_of(cells: Cells) -> Any:
 
 
 def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
+    cells.assume("tools")
     if isinstance(cells["completions"], list) and not cells.find("chosen"):
         return _ranked(cells, data)
     chosen, rejected = (reply_of(cells, cells.require(role)) for role in ("chosen", "rejected"))
@@ -102,7 +103,7 @@ def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
         prompt = [*prompt, chosen[0]]
         chosen = chosen[1:]
         rejected = rejected[1:]
-    return [Preference(cells.where, with_system(prompt, cells, data), chosen, rejected)]
+    return [Preference(cells.where, with_system(prompt, cells, data), chosen, rejected, tools_of(cells))]
 
 
 def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
@@ -114,35 +115,71 @@ def _ranked(cells: Cells, data: Data | None) -> list[Preference]:
             raise cells.error('each of "completions" needs a number as its "rank", and a "completion".')
         reply = entry.get("completion")
         reply = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
-        ranked.append((entry["rank"], cells.messages(reply, "completions")))
+        ranked.append((entry["rank"], read_messages(reply, cells, "completions")))
     ranked.sort(key=lambda entry: entry[0])
-    return [Preference(cells.where, prompt, a, b) for (best, a), (worse, b) in combinations(ranked, 2) if best < worse]
+    pairs = [(a, b) for (best, a), (worse, b) in combinations(ranked, 2) if best < worse]
+    return [Preference(cells.where, prompt, a, b, tools_of(cells)) for a, b in pairs]
 
 
 def prompt_of(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
+    """The messages, and whether the file held messages rather than text."""
     template = data.prompt_template if data else None
     if template and "{prompt}" not in template:
         return [{"role": "user", "content": cells.fill(template, {}, "data.promptTemplate")}], False
-    column = cells.require("prompt")
-    conversational = isinstance(cells[column], list | dict)
-    if conversational:
-        messages = cells.messages(cells[column], column)
-    else:
-        messages = [{"role": "user", "content": cells.text(column)}]
+    if not (text := _alpaca(cells)):
+        column = cells.require("prompt")
+        messages = messages_in(cells, column) or _transcript(cells, column, is_prompt=True)
+        text = "" if messages else cells.text(column)
+    if text:
+        messages = [*_history(cells), {"role": "user", "content": text}]
+    assert messages
     if template:
         messages[-1]["content"] = cells.fill(template, {"prompt": messages[-1]["content"]}, "data.promptTemplate")
-    return messages, conversational
+    return messages, not text
 
 
 def reply_of(cells: Cells, column: str) -> Messages:
-    if isinstance(cells[column], list | dict):
-        return cells.messages(cells[column], column)
+    if messages := messages_in(cells, column) or _transcript(cells, column, is_prompt=False):
+        return messages
     text = cells.text(column)
-    before, *turns = _TURN.split(text)
-    if not before and turns[0] == "Human" and "Assistant" in turns[::2]:
-        spoken = zip(turns[::2], turns[1::2], strict=True)
-        return cells.messages([{"role": who, "content": what.strip()} for who, what in spoken], column)
+    if text[0] == " " and any(str(value).rstrip().endswith("\n\nAssistant:") for value in cells.values.values()):
+        text = text.lstrip()  # the space belongs to the transcript that the text continues
     return [{"role": "assistant", "content": text}]
+
+
+def _transcript(cells: Cells, column: str, *, is_prompt: bool) -> Messages | None:
+    """The turns of a text as hh-rlhf writes it. A prompt ends with the assistant's name."""
+    text = cells[column]
+    if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
+        return None
+    _, *turns = _TURN.split(text.rstrip())
+    if "Assistant" not in turns[::2] or (is_prompt and turns[-2:] != ["Assistant", ""]):
+        return None
+    spoken = [{"role": who, "content": what.strip()} for who, what in zip(turns[::2], turns[1::2], strict=True)]
+    return read_messages(spoken[:-1] if is_prompt else spoken, cells, column)
+
+
+def _alpaca(cells: Cells) -> str:
+    """The instruction with its input, if the row has both columns and `columns` names no prompt."""
+    present = tuple(cells.values)
+    found = matching(present, ("instruction",)) + matching(present, ("input",))
+    if len(found) != 2 or cells.names("prompt"):
+        return ""
+    return "\n\n".join(filter(str.strip, [cells.text(found[0]), cells.text(found[1], may_be_empty=True)]))
+
+
+def _history(cells: Cells) -> Messages:
+    """Alpaca's earlier turns, each a question with its answer. A column that holds anything else is left alone."""
+    if not (found := matching(tuple(cells.values), ("history",))):
+        return []
+    history = cells[found[0]]
+    if isinstance(history, str) and re.match(r"\[\s*[\[(\]]", history):
+        history = spelled_in(history, cells, f'column "{found[0]}"')
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        return []
+    cells.take(found[0])
+    turns = (zip(("user", "assistant"), pair, strict=True) for pair in history)
+    return [{"role": role, "content": cells.as_text(text, found[0])} for turn in turns for role, text in turn]
 
 
 def with_system(prompt: Messages, cells: Cells, data: Data | None) -> Messages:
@@ -158,25 +195,3 @@ def _aliases_in(value: Json) -> list[Any]:
     """SQuAD's "text", TriviaQA's "value" and "aliases", and the "target" of verl's search tasks."""
     found = (value[key] for key in ("value", "text", "aliases", "target") if key in value)
     return [alias for each in found for alias in (each if isinstance(each, list) else [each])]
-
-
-def tools_of(cells: Cells) -> list[Json] | None:
-    column = cells.given("tools")
-    tools = cells.take(column) if column else None
-    if isinstance(tools, str) and tools.strip():
-        try:
-            tools = json.loads(tools)
-        except (ValueError, RecursionError) as error:
-            raise cells.error(f'column "{column}" is not valid JSON: {error}.') from None
-    if not tools:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise cells.error(f'column "{column}" must be a list of tools, each a JSON schema.')
-    return list(map(without_nulls, tools))
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every tool the parameters of all others, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -14,6 +14,8 @@ import pyarrow
 from rljob_api.inputs import Pretrained
 from rljob_trainer.data.columns import Cells
 from rljob_trainer.data.encoders import Encoded, Encoder
+from rljob_trainer.data.notes import Notes
+from rljob_trainer.data.writer import Writer
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runtime.cpus import own_cpus
 from rljob_trainer.runtime.hosts import ProcessHost
@@ -38,7 +40,7 @@ class Chunk:
     """Consecutive rows of a tokenized set."""
 
     table: pyarrow.RecordBatch
-    notes: Counter[str]
+    notes: Notes
     longest: int  # tokens in a sequence
     identity: bytes  # the rows' tokens and answers, in the form that a run folder's checksum is taken over
     columns: bytes  # the rows' other columns, where they matter
@@ -58,8 +60,8 @@ class ChunkEncoder:
         return cls(encoder, Renderer(model))
 
     def encode(self, records: list[Cells]) -> Chunk:
-        notes: Counter[str] = Counter()
-        items = list(self._encoder.encode(records, self._renderer, notes))
+        notes = Notes()
+        items = list(self._encoder.encode(records, Writer(self._renderer, notes)))
         tokens = [repr(list(chain(*item.sequences, *item.spans))) for item in items]
         table = {
             "sequences": [item.sequences for item in items],

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rljob_api.base import Json
+from rljob_trainer.rendering.dialect import call_id
+from rljob_trainer.rendering.omissions import TOOLS_PLACE, Kind, Part, missing
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rendering.thinking import END_THINK, THINK
-from rljob_trainer.rendering.tool_calls import call_id
+from rljob_trainer.rendering.thinking import END_THINK, THINK, THINKING_FIELDS
 from rljob_trainer.types import Completion, Messages, Turn, lineage
 
 _SAID = f"said{secrets.token_hex(8)}"  # words that no message has
 _THOUGHT = f"thought{secrets.token_hex(8)}"
-_THINKING_FIELDS = ("thinking", "reasoning_content")
 _WHERE = "an episode"
 
 
@@ -46,6 +46,7 @@ class History:
 
     def __init__(self, renderer: Renderer, max_tokens: int) -> None:
         self.turns: list[Turn] = []
+        self.omissions: set[str] = set()  # in words, what the chat template has left out of its prompts
         self._renderer = renderer
         self._max_tokens = max_tokens
         self._exchanges: list[_Exchange] = []
@@ -58,8 +59,10 @@ class History:
         if follows is not None and (bridge := self._bridge(self._exchanges[follows], messages, tools)) is not None:
             ids = old + self._encode_after(old[-1], bridge)
             extends: int | None = follows
+            self._note_omissions(messages, None, bridge)
         else:
             text = self._renderer.render(self._conversation(follows) + messages, _WHERE, for_reply=True, tools=tools)
+            self._note_omissions(messages, tools, text)
             ids = self._encode_keeping_ids(text)
             extends = follows
             if follows is None and self.turns:  # an agent's changes to the last reply may not show in the text
@@ -85,6 +88,20 @@ class History:
         start = next((at for at in reversed(range(len(prompt.ids))) if prompt.ids[at] in ends), 0)
         self._sampled.append(prompt.ids[start:] + completion.ids[: -1 if completion.ids[-1] in ends else None])
         return len(self.turns) - 1
+
+    def _note_omissions(self, messages: Messages, tools: list[Json] | None, text: str) -> None:
+        """Templates drop earlier thinking on purpose, as they do when the model is served."""
+
+        def in_words(part: Part) -> str:
+            return (
+                part.kind
+                if part.place == TOOLS_PLACE
+                else f"{part.kind} in {messages[part.place]['role']:.20} messages"
+            )
+
+        shown = self._renderer.literals.unmarked(text)
+        lost = missing(list(map(self._renderer.as_read, messages)), tools, lambda _: shown)
+        self.omissions |= {in_words(part) for part in lost if part.kind is not Kind.THINKING}
 
     def _ids_through(self, last: int | None) -> list[int]:
         ids: list[int] = []
@@ -113,7 +130,8 @@ class History:
         if not text.startswith(asked) or _SAID not in text or (before.thinking and _THOUGHT not in text):
             return None
         rest, *from_the_end = self._renderer.split_at_turn_ends(text.rpartition(_SAID)[2])
-        return "".join(from_the_end) or rest
+        comes_too_early = any(text in rest for message in messages if (text := message["content"].strip()))
+        return "".join(from_the_end) if from_the_end and not comes_too_early else None
 
     def _encode_after(self, last_sampled: int, bridge: str) -> list[int]:
         """Without the template's end of turn, if the model wrote that or another which the template knows."""
@@ -138,17 +156,19 @@ def _thinking_field(message: Json) -> str | None:
     if message["role"] != "assistant":
         return None
     in_content = "content" if END_THINK in message["content"] else None
-    return next((field for field in _THINKING_FIELDS if message.get(field)), in_content)
+    return next((field for field in THINKING_FIELDS if message.get(field)), in_content)
 
 
 def _stand_in(before: _Exchange, following: Messages) -> Json:
     """A reply of the same shape as the last, which ends with _SAID."""
-    reply: Json = {"role": "assistant", "content": _SAID}
+    has_calls = any(message["role"] == "tool" for message in following)
+    said = "" if has_calls else _SAID  # some templates write the text of a reply after the results of its calls
+    reply: Json = {"role": "assistant", "content": said}
     if before.thinking == "content":
-        reply["content"] = f"{THINK}\n{_THOUGHT}\n{END_THINK}\n\n{_SAID}"
+        reply["content"] = f"{THINK}\n{_THOUGHT}\n{END_THINK}\n\n{said}"
     elif before.thinking:
         reply[before.thinking] = _THOUGHT
-    if any(message["role"] == "tool" for message in following):
+    if has_calls:
         calls = before.messages[-1].get("tool_calls") or [{"id": call_id(0), "function": {"name": "unknown"}}]
         reply["tool_calls"] = [
             {"id": call["id"], "type": "function", "function": call["function"] | {"arguments": {"text": _SAID}}}

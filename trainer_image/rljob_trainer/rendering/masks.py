@@ -1,98 +1,52 @@
-"""Which tokens of a conversation are the assistant's own, for any chat template, with or without markers.
+"""From an assistant's turns to token sequences in which those turns are marked.
 
-A turn is what the template adds to the prompt for it, up to and with its end token. Where the template writes a turn
-otherwise once another follows, as Qwen 3's drops its thinking, the turn is learned from a sequence of its own.
+A prompt and its reply are tokenized apart, as they are when a model is served. Turns share a sequence as long as the
+tokens of one are the start of the next one's prompt. Else, as where Qwen 3's template drops earlier thinking, a turn is
+learned from a sequence of its own.
 """
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import chain
+from typing import NamedTuple
 
-from rljob_api import InputError
-from rljob_api.base import Json
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.types import Marked, Messages
-
-CHARACTERS_A_TOKEN = 32  # at most, on the mean. More of a text than that is not even tokenized
-
-
-@dataclass(frozen=True)
-class MarkedText:
-    """A rendered conversation that ends with its last trained turn."""
-
-    text: str
-    spans: list[tuple[int, int]] = field(default_factory=list)  # of characters, from the last turn to the first
+from rljob_trainer.rendering.turns import WrittenTurn
+from rljob_trainer.types import Marked
 
 
-@dataclass(frozen=True)
-class MarkedTexts:
-    """One conversation. The first text has its last turn, and any others have turns that it lacks."""
+class MarkedTurns(NamedTuple):
+    """One conversation. The first sequence has its last turn that fits, and any others have turns that it lacks."""
 
-    texts: list[MarkedText]
-    is_cut: bool  # later turns are left out, since they cannot be within the limit
-    loses_text: bool  # the template leaves out the start of a turn, such as its thinking
+    sequences: list[Marked]
+    is_cut: bool
 
 
-def mark_turns(
-    renderer: Renderer, messages: Messages, trained: Sequence[int], tools: list[Json] | None, where: str, limit: int
-) -> MarkedTexts:
-    """`trained` has the places of assistant turns, in order. `limit` is in tokens."""
-    turns = []
-    loses_text = False
-    for place in trained:
-        if 2 * place > limit:  # a message has at least two tokens
-            break
-        prompt = renderer.render(messages[:place], where, for_reply=True, tools=tools)
-        if len(prompt) > CHARACTERS_A_TOKEN * limit:
-            break
-        whole = renderer.render(messages[: place + 1], where, tools=tools)
-        start = len(prompt) if whole.startswith(prompt) else len(commonprefix([prompt, whole]))
-        turns.append((whole[:start], *_until_its_end(renderer, whole[start:])))
-        loses_text |= _squeezed(messages[place]["content"][:40]) not in _squeezed(
-            whole[max(start - 20, 0) : start + 400]
-        )
-
-    texts: list[MarkedText] = []
-    for before, turn, has_end in reversed(turns):
-        text = before + turn
-        if not texts or not texts[-1].text.startswith(text):
-            texts.append(MarkedText(text if has_end else text + (renderer.tokenizer.eos_token or "")))
-        end = len(text)
-        if not has_end:  # the next turn's first token may be what ends this one
-            end += next((len(each) for each in renderer.turn_ends.values() if texts[-1].text.startswith(each, end)), 0)
-        texts[-1].spans.append((len(before), end))
-    return MarkedTexts(texts, len(turns) < len(trained), loses_text)
+def encode_turns(renderer: Renderer, conversations: Sequence[Sequence[WrittenTurn]], limit: int) -> list[MarkedTurns]:
+    """Each sequence is within `limit` tokens. What the prompts of a conversation share is tokenized once."""
+    prompts = [
+        [renderer.split_at_turn_ends(turn.prompt) if turns[1:] else [turn.prompt] for turn in turns]
+        for turns in conversations
+    ]
+    pieces = list(dict.fromkeys(piece for own in prompts for prompt in own for piece in prompt))
+    known = dict(zip(pieces, renderer.encode_up_to(pieces, limit), strict=True))
+    replies = renderer.encode_up_to([turn.reply for turns in conversations for turn in turns], limit, continuing=True)
+    following = iter(replies)
+    return [
+        _joined([([known[piece] for piece in prompt], next(following)) for prompt in own], limit) for own in prompts
+    ]
 
 
-def encode_marked(renderer: Renderer, texts: list[MarkedText], limit: int) -> list[tuple[Marked, bool]]:
-    """Each within `limit` tokens, and whether that cut it. A token is trained on if any of it is in a span."""
-    if not renderer.tokenizer.is_fast:
-        raise InputError(
-            f"model {renderer.model.name} needs a tokenizer.json, which says where each token is in a text."
-        )
-    if not texts:
-        return []
-    prefixes = [each.text[: CHARACTERS_A_TOKEN * limit] for each in texts]
-    encoded = renderer.tokenizer(prefixes, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    found = []
-    for each, prefix, ids, offsets in zip(texts, prefixes, encoded.input_ids, encoded.offset_mapping, strict=True):
-        starts = [start for start, _ in offsets[:limit]]
-        ends = [end for _, end in offsets[:limit]]
-        spans = [(max(bisect_right(ends, start), 1), bisect_left(starts, end)) for start, end in reversed(each.spans)]
-        marked = Marked(ids[:limit], [[first, last] for first, last in spans if first < last])
-        found.append((marked, len(ids) > limit or len(prefix) < len(each.text)))
-    return found
-
-
-def _until_its_end(renderer: Renderer, turn: str) -> tuple[str, bool]:
-    """Without what follows its end token, and whether it has one."""
-    pieces = renderer.split_at_turn_ends(turn)
-    ends = []
-    while len(pieces) > 1 and pieces[-1].strip() in renderer.turn_ends.values():
-        ends.append(pieces.pop().strip())
-    return ("".join([*pieces, ends[-1]]), True) if ends else (turn.rstrip(), False)
-
-
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+def _joined(turns: list[tuple[list[list[int]], list[int]]], limit: int) -> MarkedTurns:
+    """A turn is given as the ids of its prompt's pieces, and those of its reply."""
+    sequences: list[Marked] = []
+    is_cut = False
+    for pieces, reply in reversed(turns):
+        start = sum(map(len, pieces))
+        is_cut |= start + len(reply) > limit
+        if not 0 < start < limit or not reply:
+            continue
+        ids = list(chain(*pieces, reply[: limit - start]))
+        if not sequences or sequences[-1].ids[: len(ids)] != ids or sequences[-1].spans[0][0] < len(ids):
+            sequences.append(Marked(ids))
+        sequences[-1].spans.insert(0, [start, len(ids)])
+    return MarkedTurns(sequences, is_cut)

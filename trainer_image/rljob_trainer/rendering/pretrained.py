@@ -1,13 +1,14 @@
 """Finding a pretrained model: its files, its configuration, and why it cannot be loaded."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from transformers import AutoConfig
 
@@ -17,6 +18,7 @@ from rljob_trainer.rendering import hub, store
 from rljob_trainer.runs.disk import out_of_space
 
 MAX_ADAPTERS = 8  # each on the one before
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ def loading(model: Pretrained, *, weights: bool = False) -> Iterator[Files]:
 def load_config(model: Pretrained) -> Any:
     with loading(model) as files:
         return AutoConfig.from_pretrained(files.model, **files.options)
+
+
+def copy_processor_files(files: Files, folder: Path) -> None:
+    """A model that also reads images or sound cannot be served without them."""
+    for name in PROCESSOR_FILES:
+        cached = (
+            try_to_load_from_cache(files.model, name, revision=files.revision)
+            if not Path(files.model).is_dir()
+            else None
+        )
+        source = Path(cached) if isinstance(cached, str) else Path(files.model, name)
+        if source.is_file():
+            shutil.copyfile(source, folder / name)
 
 
 def max_length_of(config: Any) -> int:

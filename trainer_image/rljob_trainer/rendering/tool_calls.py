@@ -1,8 +1,8 @@
-"""Reading tool calls out of a reply, with transformers' response parser."""
+"""Reading a sampled reply as a message, with its thinking and its tool calls, with transformers' response parser."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from pydantic import BaseModel, Field
 from transformers.utils.chat_parsing import parse_response
@@ -10,37 +10,22 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from rljob_api import InputError
 from rljob_api.base import FreeForm, Json
+from rljob_trainer.rendering.call_formats import CALL_FORMATS
+from rljob_trainer.rendering.dialect import ASKED, CALL, CALLED, TOOLS, call_id
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rendering.thinking import END_THINK, THINK
+from rljob_trainer.rendering.thinking import (
+    END_THINK,
+    THINK,
+    THINKING_FIELDS,
+    has_known_format,
+    tagged,
+    with_think_tags,
+)
+from rljob_trainer.rendering.turns import write_turn
 
 PREFIX_TOKENS = 64  # of a prompt's end, in which a tokenizer's own response template finds the start of the turn
 MAX_CALLS = 128  # in one reply
-# For tokenizers that have no `response_template`: the field of one that describes a call, by family.
-CALL_FORMATS: dict[str, Json] = {
-    "Qwen 2.5, Qwen 3 and Hermes": {
-        "open": "<tool_call>",
-        "close": "</tool_call>",
-        "content": "json",
-        "transform": {"function": "{content}"},
-    },
-    "Qwen3-Coder and Qwen 3.5": {
-        "open_pattern": r"<tool_call>\s*+<function=(?P<tool>[^<>]++)>",
-        "close": "</tool_call>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^<>]++)>\n?(?P<value>.*?)\n?</parameter>"},
-        "transform": {"function": {"name": "{tool}", "arguments": "{content}"}},
-    },
-    "Llama 3": {
-        "open_pattern": r'\A\s*+(?:<\|python_tag\|>|(?=\{\s*+"(?:name|type)"[\s\S]*"parameters"))',
-        "content": "json",
-        "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
-    },
-}
-_EXAMPLE: Json = {"name": "look_up", "arguments": {"word": "otter"}}
-_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}
-_EXAMPLE_TOOLS = [
-    {"type": "function", "function": {"name": "look_up", "description": "No.", "parameters": _PARAMETERS}}
-]
+_FAULTS = (ValueError, LookupError, TypeError, RecursionError)  # of the parser, on a reply that is not as it expects
 
 
 class _Call(BaseModel):
@@ -50,15 +35,29 @@ class _Call(BaseModel):
 
 @dataclass(frozen=True)
 class Parsed:
-    """A reply as a chat template takes it back. Thinking stays in its content, unless the tokenizer says otherwise."""
+    """A reply as a chat template takes it back. Its thinking is in its content, in <think> tags."""
 
     message: Json
     malformed: str | None = None  # why what looks like a call is none. The message then has the whole text
 
 
-def call_id(number: int) -> str:
-    """Mistral's templates insist on nine letters or digits."""
-    return f"c{number:08d}"
+def reply_text(renderer: Renderer, prompt_ids: list[int], ids: list[int]) -> str:
+    """As it was sampled. Only thinking that none but the tokenizer's response template can find gets <think> tags."""
+    text = renderer.decode(ids)
+    if getattr(renderer.tokenizer, "response_template", None) and not has_known_format(
+        renderer.opening(prompt_ids) + text
+    ):
+        with suppress(*_FAULTS):
+            read = _read_by_tokenizer(renderer, prompt_ids, ids, [])
+            if THINK in read["content"] and not read["tool_calls"]:
+                return str(read["content"])
+    return text
+
+
+def plain_message(renderer: Renderer, prompt_ids: list[int], ids: list[int]) -> Json:
+    """A reply that is not searched for tool calls."""
+    text = renderer.opening(prompt_ids) + reply_text(renderer, prompt_ids, ids)
+    return {"role": "assistant", "content": with_think_tags(text)}
 
 
 class ToolCallParser:
@@ -66,33 +65,40 @@ class ToolCallParser:
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        own = getattr(renderer.tokenizer, "response_template", None)
-        self._is_tokenizers = bool(own)
-        self._template = load_response_template(own or _matching_template(renderer))
+        has_own = getattr(renderer.tokenizer, "response_template", None)
+        self._template = None if has_own else load_response_template(_matching_template(renderer))
 
     def parse(self, prompt_ids: list[int], ids: list[int], tools: list[Json], first_number: int) -> Parsed:
         """The calls' ids are numbered from `first_number`. A call in the model's thinking is none."""
-        text = self._renderer.opening(prompt_ids) + self._renderer.decode(ids)
-        plain = {"role": "assistant", "content": text}
+        plain = plain_message(self._renderer, prompt_ids, ids)
         try:
-            message = self._read(text, prompt_ids, ids, tools)
-            found = message.pop("tool_calls", [])
+            if self._template:
+                message = _read(plain["content"], self._template, tools)
+            else:
+                message = _read_by_tokenizer(self._renderer, prompt_ids, ids, tools)
+            found = message.pop("tool_calls")
             if len(found) > MAX_CALLS:
                 raise ValueError(f"a reply may have at most {MAX_CALLS} calls")
             calls = [_checked(call["function"], call_id(number)) for number, call in enumerate(found, first_number)]
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except _FAULTS as error:
             return Parsed(plain, f"The tool call is malformed: {error.__cause__ or error!s:.300}")
         return Parsed(message | {"tool_calls": calls} if calls else plain)
 
-    def _read(self, text: str, prompt_ids: list[int], ids: list[int], tools: list[Json]) -> Json:
-        if self._is_tokenizers:
-            prefix = self._renderer.spell(prompt_ids[-PREFIX_TOKENS:])
-            read = parse_response(self._renderer.spell(ids), self._template, prefix=prefix, tools=tools)
-            return {"role": "assistant", "content": "", **read}
-        thought, closing, said = text.rpartition(END_THINK)
-        read = {} if THINK in said else parse_response(said, self._template, prefix="", tools=tools)
-        content = thought + closing + "".join(read.get("content", [])).rstrip()
-        return {"role": "assistant", "content": content, "tool_calls": read.get("tool_calls", [])}
+
+def _read(text: str, template: object, tools: list[Json]) -> Json:
+    thought, closing, said = text.rpartition(END_THINK)
+    read = {} if THINK in said else parse_response(said, template, prefix="", tools=tools)
+    content = thought + closing + "".join(read.get("content", [])).rstrip()
+    return {"role": "assistant", "content": content, "tool_calls": read.get("tool_calls", [])}
+
+
+def _read_by_tokenizer(renderer: Renderer, prompt_ids: list[int], ids: list[int], tools: list[Json]) -> Json:
+    prefix = renderer.spell(prompt_ids[-PREFIX_TOKENS:])
+    read = parse_response(renderer.spell(ids), renderer.tokenizer.response_template, prefix=prefix, tools=tools)
+    thought = next(filter(None, map(read.get, THINKING_FIELDS)), "")
+    calls = read.get("tool_calls") or []
+    said = read.get("content") or ("\n" if calls and thought else "")
+    return {"role": "assistant", "content": tagged(thought, said), "tool_calls": calls}
 
 
 def _checked(function: object, identifier: str) -> Json:
@@ -110,24 +116,22 @@ def _response_template(call_format: Json) -> Json:
     content = {"content": "text", "content_args": {"strip": False}, "repeats": True}
     return {
         "start_anchor_pattern": r"\Z",
-        "fields": {"tool_calls": call_format | {"repeats": True}, "content": content},
+        "fields": {"tool_calls": {"repeats": True} | call_format, "content": content},
     }
 
 
 def _matching_template(renderer: Renderer) -> Json:
     """The one that reads back a call which the chat template has written."""
     name = renderer.model.name
-    if not renderer.takes_tools:
+    if not (written := _example_call(renderer)):
         raise InputError(
             f"the chat template of {name} leaves tools out. Use a model that has them, or set model.chatTemplate."
         )
-    written = _example_call(renderer)
     for template in map(_response_template, CALL_FORMATS.values()):
-        try:
-            if parse_response(written, template, prefix="").get("tool_calls") == [{"function": _EXAMPLE}]:
+        with suppress(*_FAULTS):
+            (call,) = _read(written, template, TOOLS)["tool_calls"]
+            if call == {"function": CALL}:
                 return template
-        except (ValueError, LookupError):
-            continue
     raise InputError(
         f"the tool calls of {name} cannot be read: its tokenizer has no response_template, and its chat template writes"
         f" them in none of the known ways ({'; '.join(CALL_FORMATS)})."
@@ -136,12 +140,10 @@ def _matching_template(renderer: Renderer) -> Json:
 
 def _example_call(renderer: Renderer) -> str:
     """As the model would write it. A template that only asks for <tool_call> tags, and writes none, means Hermes's."""
-    chat_template = str(renderer.tokenizer.chat_template)
-    if "tool_calls" not in chat_template and "<tool_call>" in chat_template:
-        return f"<tool_call>{json.dumps(_EXAMPLE)}</tool_call>"
-    asked = [{"role": "user", "content": "Hello"}]
-    call = {"role": "assistant", "content": "", "tool_calls": [{"id": call_id(0), "function": _EXAMPLE}]}
-    prompt = renderer.render(asked, "a trial", for_reply=True, tools=_EXAMPLE_TOOLS)
-    whole = renderer.render([*asked, call], "a trial", tools=_EXAMPLE_TOOLS)
-    shared = len(commonprefix([prompt, whole]))
-    return renderer.split_at_turn_ends(whole[shared:])[0].rpartition(END_THINK)[2]
+    with suppress(InputError):
+        prompt, reply = write_turn(renderer, [ASKED, CALLED], TOOLS, "a trial")
+        prompt_ids, ids = renderer.encode([prompt, reply])
+        if CALL["name"] in reply:
+            return str(plain_message(renderer, prompt_ids, ids)["content"])
+    asks_for_tags = "<tool_call>" in renderer.example([ASKED], for_reply=True, tools=TOOLS)
+    return f"<tool_call>{json.dumps(CALL)}</tool_call>" if asks_for_tags else ""

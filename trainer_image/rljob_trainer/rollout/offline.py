@@ -7,7 +7,7 @@ from rljob_api.inputs import Split
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.rollout.packing import Packer
-from rljob_trainer.types import Example, Origin, Shard, TrainingSample
+from rljob_trainer.types import BETWEEN_SIDES, Example, Origin, Shard, TrainingSample
 
 ToExamples = Callable[[Dataset, int], list[Example]]  # of one row
 
@@ -17,7 +17,11 @@ def scored_pair(dataset: Dataset, row: int) -> list[Example]:
 
 
 def marked_pair(dataset: Dataset, row: int) -> list[Example]:
-    return [list(map(TrainingSample.to_imitate, dataset.marked(row)))]
+    """A side has several samples where the chat template rewrites its earlier turns."""
+    marked = dataset.marked(row)
+    chosen = marked.index(BETWEEN_SIDES) if len(marked) > 2 else 1
+    samples = [TrainingSample.to_imitate(each) for each in marked if each.ids]
+    return [[replace(sample, is_rejected=place >= chosen) for place, sample in enumerate(samples)]]
 
 
 def marked_sequences(dataset: Dataset, row: int) -> list[Example]:

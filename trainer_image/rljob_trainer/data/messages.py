@@ -1,0 +1,178 @@
+"""From messages as files hold them to rljob's own: a role, text as the content, and calls with objects as arguments."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from rljob_api.base import Json
+from rljob_trainer.data.columns import Cells
+from rljob_trainer.rendering.thinking import THINKING_FIELDS
+from rljob_trainer.types import Messages
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MARKS = ("train", "training", "trainable", "loss")  # of a turn. Where any is true, a turn without one is not learned
+WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")  # each is 1 unless it is given
+MASKED = "masked"  # torchtune's mark of a turn that is not learned
+KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", MASKED, *THINKING_FIELDS, *MARKS, *WEIGHTS}
+QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"' r"|'(?:[^'\\]|\\.)*+'")
+
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
+_CALLING_ROLES = ("function_call", "tool_call")  # whose content is a call, or a list of them
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
+_CALL_KEYS = {"name", "id", "type", "index", "function", *_ARGUMENT_KEYS}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_OBJECTS = re.compile(r"""\s*+(?:\[\s*+)?\{\s*+["']""")
+_HAS_ROLE = re.compile(
+    rf"""["'](?:role|from)["']\s*+:\s*+["']\s*+(?:{"|".join([*ROLES, *_OTHER_ROLES])})\s*+["']""", re.IGNORECASE
+)
+_HAS_CONTENT = re.compile(r"""["'](?:content|value|tool_calls)["']\s*+:""")
+_MISSING_COMMA = re.compile(rf"({QUOTED.pattern})|\}}\s++(?=\{{)")  # numpy writes none between the objects of a list
+
+
+def messages_in(cells: Cells, column: str, *, is_expected: bool = False) -> Messages | None:
+    """None if the cell holds plain text. A table spells messages as JSON, or as Python prints them."""
+    value = cells[column]
+    if isinstance(value, str):
+        is_spelled = _OBJECTS.match(value) and value.rstrip().endswith(("]", "}"))
+        looks_like_messages = is_spelled and _HAS_ROLE.search(value) and _HAS_CONTENT.search(value)
+        if not looks_like_messages and not (is_expected and _OBJECTS.match(value) and value.lstrip()[0] == "["):
+            return None
+        value = spelled_in(value, cells, f'column "{column}"')
+        if isinstance(value, dict) and not value.keys() & {"role", "from"}:  # a document that only quotes messages
+            return None
+    return read_messages(value, cells, column) if isinstance(value, list | dict) else None
+
+
+def spelled_in(text: str, cells: Cells, what: str) -> Any:
+    """The value that a text spells as JSON, or as Python or numpy prints it."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        fault = error
+    try:
+        return json.loads(
+            json.dumps(ast.literal_eval(_MISSING_COMMA.sub(lambda found: found[1] or "},", text.strip())))
+        )
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise cells.error(f"{what} is not valid JSON: {fault}.") from None
+
+
+def read_messages(value: Any, cells: Cells, column: str) -> Messages:
+    cells.take(column)
+    if not (listed := value if isinstance(value, list) else [value]):
+        raise cells.error(f'column "{column}" has no messages.')
+    return [_message(each if isinstance(each, dict) else {}, cells, column) for each in listed]
+
+
+def trained_turns(messages: Messages, first: int, cells: Cells) -> list[int]:
+    """The places of the assistant's turns from `first` on, as far as the row's marks let them be learned."""
+    turns = {place: each for place, each in enumerate(messages) if place >= first and each["role"] == "assistant"}
+    if not turns or 0 in turns:
+        raise cells.error("the conversation needs an assistant's turn to learn, after a prompt.")
+    if all(len(turn) == 2 for turn in turns.values()):
+        return list(turns)
+    for turn in turns.values():
+        for key in (*MARKS, *WEIGHTS, MASKED):
+            if turn.get(key) not in (None, 0, 1):
+                raise cells.error(f"a turn's {key} must be 0 or 1, or true or false. A turn is learned whole, or not.")
+    marks = {place: next((turn[key] for key in MARKS if key in turn), None) for place, turn in turns.items()}
+    by_default = not any(marks.values())
+    return [
+        place
+        for place, turn in turns.items()
+        if all(turn.get(key, 1) for key in WEIGHTS) and not turn.get(MASKED)
+        if (by_default if marks[place] is None else marks[place])
+    ]
+
+
+def tools_of(cells: Cells) -> list[Json] | None:
+    """In OpenAI's form, which templates expect."""
+    column = cells.given("tools")
+    tools = cells.take(column) if column else None
+    if isinstance(tools, str):
+        tools = tools.strip() and spelled_in(tools, cells, f'column "{column}"')
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(
+        isinstance(tool, dict) and isinstance(tool.get("function") or {}, dict) for tool in tools
+    ):
+        raise cells.error(f'column "{column}" must be a list of tools, each a JSON schema.')
+    schemas = (_without_nulls(tool, kept=() if cells.is_padded else ("default", "const")) for tool in tools)
+    return [schema if "function" in schema or "name" not in schema else _wrapped(schema) for schema in schemas]
+
+
+def _wrapped(function: Json) -> Json:
+    return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
+
+
+def _message(fields: Json, cells: Cells, column: str) -> Json:
+    message = {key: value for key, value in fields.items() if value is not None and key not in ("from", "value")}
+    role = message.get("role", fields.get("from"))
+    content = message.get("content", fields.get("value"))
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if content is None and (calls or any(map(message.get, THINKING_FIELDS))):
+        content = ""
+    if content and isinstance(content, list | dict):
+        parts = content if isinstance(content, list) else [content]
+        content = "".join(_part_text(part, cells, column) for part in parts)
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise cells.error(f'column "{column}" must be text, or messages that each have a role and text content.')
+    role = role.strip().lower()
+    if role in _CALLING_ROLES:
+        role, content, calls = "assistant", "", content
+    spoken = {"role": _OTHER_ROLES.get(role, role), "content": cells.whole(content)}
+    message = spoken | message | spoken  # in one order, since a template may write a message out as JSON
+    if not calls:
+        return message
+    if message["role"] != "assistant":
+        raise cells.error(f"only the assistant's messages can have tool calls, and this one's role is {role:.40}.")
+    calls = spelled_in(calls, cells, "a tool call") if isinstance(calls, str) else calls
+    read = [_call(call, cells) for call in (calls if isinstance(calls, list) else [calls])]
+    return message | {"tool_calls": read} if read else message
+
+
+def _part_text(part: Any, cells: Cells, column: str) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind in _TEXT_PARTS:
+        for key in ("text", "value", "content"):
+            if isinstance(part.get(key), str):
+                return str(part[key])
+    what = "with no text or value" if kind in _TEXT_PARTS else f"of type {kind!s:.40}"
+    raise cells.error(f'column "{column}" has a content part {what}. Only text is read, so remove it or make it text.')
+
+
+def _call(call: Any, cells: Cells) -> Json:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise cells.error("a tool call needs a name and arguments.")
+    given = {key: value for fields in (call, function) for key, value in fields.items() if value is not None}
+    keys = [key for key in _ARGUMENT_KEYS if key in given]
+    if unknown := sorted(given.keys() - _CALL_KEYS) + keys[1:]:
+        raise cells.error(
+            f'a tool call has the key "{unknown[0]:.40}", which is not understood. A call has a "name" and "arguments".'
+        )
+    arguments = given[keys[0]] if keys else {}
+    if cells.is_padded:
+        arguments = _without_nulls(arguments)
+    for _ in range(2):  # some files encode them twice
+        if isinstance(arguments, str):
+            arguments = spelled_in(arguments, cells, "a call's arguments") if arguments.strip() else {}
+    if not isinstance(arguments, dict):
+        raise cells.error(f'the arguments of a call of "{function["name"]:.40}" must be an object.')
+    cells.whole(json.dumps(arguments, ensure_ascii=False, default=str))
+    identified = {"id": str(given["id"])} if given.get("id") else {}
+    return identified | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    """Parquet and Arrow give every object the keys of all others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item, kept) for key, item in value.items() if item is not None or key in kept}
+    return [_without_nulls(item, kept) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,27 @@
+"""What a job tells its user about the rows of a set."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Notes:
+    """A note is the end of a sentence that starts with a number of rows."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    places: dict[str, str] = field(default_factory=dict)  # where each note first applied
+    _last_rows: dict[str, str] = field(default_factory=dict)
+
+    def count(self, note: str) -> None:
+        self.counts[note] += 1
+
+    def add(self, note: str, row: str, within: str = "") -> None:
+        """A row counts once, however often the note applies to it."""
+        if self._last_rows.get(note) != row:
+            self._last_rows[note] = row
+            self.count(note)
+            self.places.setdefault(note, f"{row}, {within}" if within else row)
+
+    def update(self, later: "Notes") -> None:
+        self.counts += later.counts
+        self.places = later.places | self.places

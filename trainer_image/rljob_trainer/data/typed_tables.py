@@ -1,0 +1,107 @@
+"""The rows of files whose cells have types: Parquet, Arrow and Excel's workbooks."""
+
+import json
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, time
+from pathlib import Path
+from typing import Any
+
+from rljob_api import InputError
+from rljob_api.base import Json
+
+MAX_WORKBOOK_BYTES = 2**31  # unzipped
+BATCH_ROWS = 1024
+Decoder = Callable[[Any], Any]
+
+
+def columnar_rows(path: Path, name: str, *, is_parquet: bool) -> Iterator[tuple[Json, bool]]:
+    """Each row, and whether the file has given its objects the keys of all others in their columns, as nulls."""
+    import pyarrow.parquet
+
+    try:
+        if is_parquet:
+            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                yield from _decoded(file.schema_arrow, file.iter_batches(BATCH_ROWS))
+            return
+        with pyarrow.memory_map(str(path)) as source:
+            is_stream = source.read(6) != b"ARROW1"
+            source.seek(0)
+            table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(source).read_all()
+            yield from _decoded(table.schema, table.to_batches(BATCH_ROWS))
+    except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}") from None
+
+
+def _decoded(schema: Any, batches: Iterable[Any]) -> Iterator[tuple[Json, bool]]:
+    """`datasets` keeps a label as a number, and its names in the metadata. It keeps objects of mixed shapes as JSON."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    of_json = {field.name: decoder for field in schema if (decoder := _json_decoder(field.type))}
+    of_labels = {column: _label_decoder(names) for column, each in features.items() if (names := _label_names(each))}
+    decoders = {column: decoder for column, decoder in (of_json | of_labels).items() if column in schema.names}
+    for batch in batches:
+        for row in batch.to_pylist():
+            yield row | {column: decode(row[column]) for column, decode in decoders.items()}, not of_json
+
+
+def _json_decoder(kind: Any) -> Decoder | None:
+    """None if there is no JSON within this Arrow type."""
+    import pyarrow
+
+    decode: Decoder
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        decode = json.loads
+    elif pyarrow.types.is_struct(kind):
+        if not (inner := {field.name: decoder for field in kind if (decoder := _json_decoder(field.type))}):
+            return None
+        decode = lambda value: value | {key: decoder(value[key]) for key, decoder in inner.items()}  # noqa: E731
+    elif hasattr(kind, "value_field") and (of_items := _json_decoder(kind.value_type)):
+        decode = lambda value: list(map(of_items, value))  # noqa: E731
+    else:
+        return None
+    return lambda value: None if value is None else decode(value)
+
+
+def _label_names(feature: object) -> list[str] | None:
+    return feature.get("names") if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None
+
+
+def _label_decoder(names: list[str]) -> Decoder:
+    """A row without a label has -1. A column that was cast to another type keeps its values."""
+    return lambda value: dict(enumerate(names)).get(value) if isinstance(value, int) else value
+
+
+def sheets_of(path: Path, name: str) -> Iterator[tuple[str, Iterator[list[str]]]]:
+    """The title of each sheet that is not hidden, and its rows as the texts that a CSV file of it would have."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_WORKBOOK_BYTES:
+                raise InputError(f"{name} has over {MAX_WORKBOOK_BYTES >> 30} GiB unzipped. Save it as CSV.")
+        with path.open("rb") as file:
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # some programs record a wrong size
+                if sheet.sheet_state == "visible":
+                    yield sheet.title, ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+    except (zipfile.BadZipFile, LookupError, ValueError, OSError, SyntaxError) as error:
+        raise InputError(
+            f"{name} is a zip archive, and no .xlsx workbook: {error}. Unzip it, or save it as CSV."
+        ) from None
+
+
+def _shown(cell: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    match value := cell.value:
+        case None:
+            return ""
+        case bool():
+            return str(value).lower()
+        case datetime() if value.time() == time():
+            return value.date().isoformat()
+        case int() | float() if "%" in cell.number_format:
+            return f"{100 * value:.15g}%"
+        case float():
+            return f"{value:.15g}"  # all the digits that Excel shows
+    return str(unescape(str(value))).replace("\r\n", "\n")

@@ -1,0 +1,127 @@
+"""The one way from a row's messages to text, for every algorithm. It checks that the text shows all of them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rljob_api import InputError
+from rljob_api.base import Json
+from rljob_trainer.data.messages import KNOWN_KEYS, ROLES
+from rljob_trainer.data.notes import Notes
+from rljob_trainer.rendering.omissions import TOOLS_PLACE, Kind, Part, missing, shape_of, stand_in_for
+from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rendering.turns import WrittenTurn, write_turn
+from rljob_trainer.types import Messages
+
+CHARACTERS_A_TOKEN = 32  # at most, on the mean. A turn whose prompt is longer than that allows cannot be in the limit
+Tools = list[Json] | None
+Shown = Callable[[int], str]  # the text in which the message at a place must appear
+
+_TEMPLATED_TWICE = (
+    "prompts already hold a chat template's markers, and so are templated twice. The markers are read as plain text."
+    " Remove them, or set model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
+)
+_LEFT_OUT = "the chat template leaves out. Set model.chatTemplate to one that shows it all"
+_ODD_ROLE = f"rows have a turn that is not learned, since its role is none of {', '.join(ROLES)}"
+
+
+class Writer:
+    """What a template leaves out becomes a note. It is an error where a turn would teach something else without it."""
+
+    def __init__(self, renderer: Renderer, notes: Notes) -> None:
+        self.renderer = renderer
+        self.notes = notes
+        self._lost_by_shape: dict[object, list[Part]] = {}
+
+    def text(self, messages: Messages, tools: Tools, where: str, *, for_reply: bool) -> str:
+        """A prompt, or a whole conversation that a reward model scores."""
+        render = partial(self.renderer.render, where=where, for_reply=for_reply)
+        text = render(messages, tools=tools)
+
+        def in_stand_in(made_up: Messages, its_tools: Tools) -> Shown:
+            written = render(made_up, tools=its_tools)
+            return lambda _: written
+
+        plain = self.renderer.literals.unmarked(text)
+        self._check(messages, tools, where, for_reply, lambda _: plain, in_stand_in)
+        return text
+
+    def turns(
+        self, messages: Messages, trained: Sequence[int], tools: Tools, where: str, limit: int
+    ) -> list[WrittenTurn]:
+        """`trained` has the places of assistant turns, in order. Those far past `limit` tokens are left out."""
+        turns: dict[int, WrittenTurn] = {}
+        for place in trained:
+            if 2 * place > limit:  # a message has at least two tokens
+                break
+            turn = write_turn(self.renderer, messages[: place + 1], tools, where)
+            if len(turn.prompt) > CHARACTERS_A_TOKEN * limit:
+                break
+            turns[place] = turn
+        if not turns:
+            return []
+
+        def in_stand_in(made_up: Messages, its_tools: Tools) -> Shown:
+            return self._shown_in({at: write_turn(self.renderer, made_up[: at + 1], its_tools, where) for at in turns})
+
+        used = messages[: max(turns) + 1]
+        for part in self._check(used, tools, where, tuple(turns), self._shown_in(turns), in_stand_in):
+            is_vital = part.kind is Kind.CALL or (part.kind is Kind.TEXT and "tool_calls" not in used[part.place])
+            if part.place in turns and is_vital:
+                raise InputError(
+                    f"{where}, message {part.place + 1}: the chat template of {self.renderer.model.name} leaves out"
+                    f" {part.kind} of this turn, so the model would learn to leave it out too. Change the row, or set"
+                    " model.chatTemplate."
+                )
+        if any(message["role"] not in ROLES for message in messages):
+            self.notes.add(_ODD_ROLE, where)
+        return list(turns.values())
+
+    def _shown_in(self, turns: dict[int, WrittenTurn]) -> Shown:
+        """A learned message must be in its own reply, and any other in the prompt of the next turn that is learned."""
+        unmarked = self.renderer.literals.unmarked
+
+        def shown(place: int) -> str:
+            return unmarked(
+                turns[place].reply if place in turns else next(turns[at] for at in turns if at > place).prompt
+            )
+
+        return shown
+
+    def _check(
+        self,
+        messages: Messages,
+        tools: Tools,
+        where: str,
+        purpose: object,
+        shown: Shown,
+        in_stand_in: Callable[[Messages, Tools], Shown],
+    ) -> list[Part]:
+        """It notes all that is lost, and returns the parts that every conversation of this shape loses."""
+        read = list(map(self.renderer.as_read, messages))
+        key = purpose, shape_of(read, tools)
+        if key not in self._lost_by_shape:
+            stand_in = stand_in_for(read, tools)
+            try:
+                self._lost_by_shape[key] = missing(*stand_in, in_stand_in(*stand_in))
+            except InputError:  # the template cares about the words themselves, and took the real ones
+                self._lost_by_shape[key] = []
+        for part in self._lost_by_shape[key] + missing(read, tools, shown):
+            if part.place == TOOLS_PLACE:
+                self.notes.add(f"rows have tools, which {_LEFT_OUT}", where)
+            else:
+                note = f"rows have {part.kind} in {read[part.place]['role']:.20} messages that {_LEFT_OUT}"
+                self.notes.add(note, where, f"message {part.place + 1}")
+        for number, message in enumerate(read, 1):
+            self._note_doubts(message, where, f"message {number}")
+        return self._lost_by_shape[key]
+
+    def _note_doubts(self, message: Json, where: str, within: str) -> None:
+        if message["role"] != "assistant" and self.renderer.has_markers(message["content"]):
+            self.notes.add(_TEMPLATED_TWICE, where, within)
+        elif message["role"] == "assistant" and self.renderer.literals.are_in(message["content"]):
+            self.notes.add(
+                "rows have a reply that spells a chat template's marker, which is read as plain text", where, within
+            )
+        for key in sorted(message.keys() - KNOWN_KEYS):
+            if not self.renderer.reads(key):
+                self.notes.add(f'rows have a message with the key "{key:.40}", which nothing reads', where, within)

@@ -1,0 +1,45 @@
+"""Keeping the text of a message as text, where it spells a token that opens or ends a turn.
+
+A mark goes into each such spelling before the chat template is applied. The tokenizer then reads the text on each side
+of the mark by itself, and so never finds the token.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+MARK = "\ufdd0"  # a code point that Unicode keeps for a program's own use
+_ESCAPED_MARK = "\\ufdd0"  # as a template that quotes text writes it
+
+
+class Literals:
+    """For the tokens of one chat template."""
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self.tokens = sorted(token for token in tokens if len(token) > 1)
+        halves = [(re.escape(token[0]), re.escape(token[1:])) for token in self.tokens]
+        self._start = re.compile("|".join(f"{first}(?={rest})" for first, rest in halves) or "(?!)")
+        rests = "|".join(rest for _, rest in halves) or "(?!)"
+        self._mark = re.compile(f"(?:{MARK}|{re.escape(_ESCAPED_MARK)})(?={rests})")
+
+    def are_in(self, text: str) -> bool:
+        return bool(self._start.search(text))
+
+    def marked(self, value: Any) -> Any:
+        """A text, or all texts within lists and objects."""
+        if isinstance(value, str):
+            return self._start.sub(_with_mark, value)
+        if isinstance(value, dict):
+            return {self.marked(key): self.marked(item) for key, item in value.items()}
+        return list(map(self.marked, value)) if isinstance(value, list) else value
+
+    def split(self, text: str) -> list[str]:
+        """The pieces of a rendered text between its marks."""
+        return self._mark.split(text) if MARK in text or _ESCAPED_MARK in text else [text]
+
+    def unmarked(self, text: str) -> str:
+        return "".join(self.split(text))
+
+
+def _with_mark(found: re.Match[str]) -> str:
+    return found[0] + MARK

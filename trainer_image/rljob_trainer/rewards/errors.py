@@ -3,6 +3,7 @@
 from rljob_api.errors import JobError
 
 MAX_MESSAGE_CHARACTERS = 1000
+ROUNDING = 1e-9  # parts that should add up to 1, such as 0.7 + 0.2 + 0.1, may fall this short
 MAX_SCORE = 1e30  # in size. Beyond it, sums and squares of a group's rewards may overflow
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from rljob_api import InputError, Spec
 from rljob_api.errors import JobError
 from rljob_api.rewards import PythonFunction, ScoringModel
+from rljob_trainer.rendering.thinking import Form
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore, Values
 from rljob_trainer.rewards.errors import Outage, RewardTimeout
 from rljob_trainer.rewards.extraction import final_answer
@@ -16,6 +17,7 @@ from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS, Worker,
 from rljob_trainer.rewards.text_match import exact_match
 from rljob_trainer.rewards.user_code import digest_of
 from rljob_trainer.rewards.user_function import UserFunction
+from rljob_trainer.rewards.variables import Access
 from rljob_trainer.rewards.worker import LearnedReward, MathCheck, Search
 
 REGEX_SECONDS = 5
@@ -67,6 +69,7 @@ class RegexReward(RewardFn):
 
     def __init__(self, pattern: str) -> None:
         self._pool = search_pool(pattern, "regex.pattern")
+        self._form = Form.for_reader(pattern)
 
     async def start(self) -> Loaded:
         await self._pool.start()
@@ -74,7 +77,8 @@ class RegexReward(RewardFn):
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         async def check(text: str) -> float:
-            texts = {text, group.opening + text}
+            graded = self._form.text_of(group.opening + text)
+            texts = set() if graded is None else {graded} if self._form is Form.SPLIT else {graded, text}
             return await self._pool.call(lambda host, it: host.call(it, Search.is_in_any, texts), REGEX_SECONDS)
 
         return await score_each(group.texts, check, timeout_scores=0.0)
@@ -88,14 +92,16 @@ class PythonReward(RewardFn):
 
     compares = True
 
-    def __init__(self, config: PythonFunction, config_maps: Path, data_files: Collection[Path]) -> None:
+    def __init__(self, config: PythonFunction, config_maps: Path, data_files: Collection[Path], access: Access) -> None:
         """`data_files` are no part of the code, even in its ConfigMap."""
         folder = config_maps / config.config_map if config.config_map else None
         data_keys = {path.name for path in data_files if path.parent.name == config.config_map}
         self._config = config
         self._code = folder and digest_of(path for path in folder.iterdir() if path.name not in data_keys)
-        load = partial(UserFunction, config.function, str(folder) if folder else None, config.kwargs or {})
-        self._new_worker = partial(Worker, load, START_SECONDS)
+        load = partial(
+            UserFunction, config.function, str(folder) if folder else None, config.kwargs or {}, access.allowed
+        )
+        self._new_worker = partial(Worker, load, START_SECONDS, access)
         self._first: Worker[UserFunction] = self._new_worker()
         self._pool = WorkerPool([self._first])
         self._apart: WorkerPool[UserFunction] = WorkerPool([self._new_worker() for _ in range(DEFAULT_PROCESSES)])

@@ -11,12 +11,10 @@ from rljob_api.environment import ENVIRONMENT
 from rljob_api.errors import JobError
 from rljob_api.rewards import named
 from rljob_trainer.rewards.base import Loaded, RewardInput, TermScore
-from rljob_trainer.rewards.errors import Outage, RewardBug, RewardError, Unscored
+from rljob_trainer.rewards.errors import ROUNDING, Outage, RewardBug, RewardError, Unscored
 from rljob_trainer.rewards.term import Term, make_function
 from rljob_trainer.runtime.hosts import ProcessEnded
 from rljob_trainer.types import Score
-
-ROUNDING = 1e-9  # parts that should add up to 1, such as 0.7 + 0.2 + 0.1, may fall this short
 
 
 class RewardScorer:
@@ -52,7 +50,9 @@ class RewardScorer:
         scored = await asyncio.gather(*(self._terms[name].score(group, retries) for name in names))
         by_term = dict(zip(names, scored, strict=True))
         if group.outcomes and self._has_environment_term:
-            by_term = {ENVIRONMENT: [TermScore(outcome.reward) for outcome in group.outcomes]} | by_term
+            by_term = {
+                ENVIRONMENT: [TermScore(outcome.reward, solved=outcome.solved) for outcome in group.outcomes]
+            } | by_term
         return [{name: scores[at] for name, scores in by_term.items()} for at in range(len(group.texts))]
 
     def combine(self, terms: Mapping[str, TermScore], group: RewardInput) -> Score:
@@ -112,5 +112,7 @@ def _is_correct(deciding: list[TermScore]) -> bool | None:
     """A term that returns None has no say. If none has one, the sample is not correct: leaving it out would flatter."""
     if not deciding or any(score.error for score in deciding):
         return None
-    values = [score.value for score in deciding if score.value is not None]
-    return bool(values) and all(map(is_full_marks, values))
+    scored = [score for score in deciding if score.value is not None]
+    return bool(scored) and all(
+        is_full_marks(score.value) if score.solved is None else score.solved for score in scored
+    )

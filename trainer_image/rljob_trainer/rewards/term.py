@@ -9,10 +9,10 @@ from pathlib import Path
 from rljob_api import Spec
 from rljob_api.errors import JobError
 from rljob_api.rewards import Reward
-from rljob_trainer.rendering.thinking import END_THINK
+from rljob_trainer.rendering.thinking import Form
 from rljob_trainer.rewards.base import Loaded, RewardFn, RewardInput, TermScore
 from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, Outage, RewardCrash, RewardTimeout, WrongCount
-from rljob_trainer.rewards.extraction import after_thinking, in_answer_tag
+from rljob_trainer.rewards.extraction import in_answer_tag
 from rljob_trainer.rewards.functions import (
     REGEX_SECONDS,
     ExactMatchReward,
@@ -22,6 +22,7 @@ from rljob_trainer.rewards.functions import (
     RegexReward,
     search_pool,
 )
+from rljob_trainer.rewards.variables import Access, named_secrets
 from rljob_trainer.rewards.worker import Search
 
 FIRST_RETRY_SECONDS = 0.5  # it doubles with each retry
@@ -35,6 +36,7 @@ class Term:
         self.config = config
         self._function = function
         self._extractor = search_pool(config.extract, "extract") if config.extract else None
+        self._form = _form_for(config)
 
     async def start(self) -> Loaded:
         return await self._function.start()
@@ -89,19 +91,17 @@ class Term:
 
     async def _once(self, group: RewardInput, *, apart: bool = False) -> list[TermScore]:
         parts: Sequence[str | TermScore] = group.texts
-        if not group.is_extracted and (self._extractor or self.config.needs_answer):
-            parts = await asyncio.gather(*(self._graded_part(text, group.opening) for text in group.texts))
-            group = replace(group, opening="")
+        if not group.is_extracted and self._form:
+            replies = (self._form.text_of(group.opening + text) for text in group.texts)
+            parts = await asyncio.gather(*map(self._graded_part, replies))
+            group = replace(group, opening="", parsed=())
         texts = {at: part for at, part in enumerate(parts) if isinstance(part, str)}
         scores = iter(await self._grade(replace(group.only(list(texts)), texts=list(texts.values())), apart))
         return [next(scores) if isinstance(part, str) else part for part in parts]
 
-    async def _graded_part(self, completion: str, opening: str) -> str | TermScore:
+    async def _graded_part(self, text: str | None) -> str | TermScore:
         """Its score instead, if it has nothing to grade. To a reward model 0 may be praise, so that grades no text."""
         config = self.config
-        text: str | None = opening + completion
-        if config.needs_answer and END_THINK not in (config.extract or ""):
-            text = after_thinking(completion, opening)
         if self._extractor and text is not None:
             whole = text
             try:
@@ -124,6 +124,18 @@ class Term:
             return [TermScore(error=error, is_joint=True)] * len(group.texts)
 
 
+def _form_for(config: Reward) -> Form | None:
+    """A term grades what the model said, unless its pattern or its prompt spells the tags of the model's thinking.
+
+    None is for a term that takes the completion as it was sampled, and sees to that itself.
+    """
+    if config.extract:
+        return Form.for_reader(config.extract)
+    if config.python or config.http or config.regex:
+        return None
+    return Form.for_reader(config.judge.prompt) if config.judge else Form.SPLIT
+
+
 async def pause_before(retry: int) -> None:
     """The first retry is number 0."""
     await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
@@ -136,7 +148,8 @@ def make_function(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:
         return RegexReward(reward.regex.pattern)
     if reward.python:
         sources = [*spec.data.training.values(), *spec.data.held_out]
-        return PythonReward(reward.python, config_maps, {Path(source.uri) for source in sources if source.uri})
+        access = Access(reward.python.env or (), named_secrets(spec))
+        return PythonReward(reward.python, config_maps, {Path(source.uri) for source in sources if source.uri}, access)
     if reward.model:
         return ModelReward(reward.model, spec)
     if reward.exact_match:

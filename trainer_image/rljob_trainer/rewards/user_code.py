@@ -2,17 +2,21 @@
 
 import hashlib
 import importlib
+import inspect
 import re
 import socket
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rljob_api.errors import InputError, causes_of
+from rljob_trainer.rendering.thinking import Form
 from rljob_trainer.rewards.errors import CompletionBug, ConnectionFailed, RewardBug, RewardError, brief
+from rljob_trainer.rewards.variables import advice_on, masked, require
 
 _BUGS = (ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, TypeError, ValueError)
 _OF_PARSING = (ArithmeticError, AssertionError, IndexError, ValueError)
@@ -23,8 +27,9 @@ _OURS = str(Path(__file__).parents[1])
 class UserCode:
     """The modules of a reward or of an environment."""
 
-    def __init__(self, folder: str | None) -> None:
-        """Modules are looked for in `folder` first."""
+    def __init__(self, folder: str | None, secrets: Collection[str]) -> None:
+        """Modules are looked for in `folder` first. `secrets` has the variables that the code's `env` lists."""
+        self._secrets = secrets
         if folder:
             sys.path.insert(0, folder)
         self._files: list[str] = []
@@ -32,6 +37,7 @@ class UserCode:
     def load(self, target: str) -> Any:
         """`target` is module:name or module.name. Whatever importing it raises becomes an InputError."""
         module, name = re.split(r"[.:](?=\w+$)", target)
+        require(self._secrets)
         before = set(sys.modules)
         try:
             found = getattr(importlib.import_module(module), name)
@@ -43,6 +49,17 @@ class UserCode:
     def digest(self) -> str:
         """Of the modules that were loaded, and of those beside them that came with them."""
         return digest_of(map(Path, set(self._files)))
+
+    def form_for(self, function: object) -> Form:
+        """How a loaded function wants replies, by the tags that its module spells, or the user's modules beside it."""
+        sources = [
+            Path(file).read_text(errors="replace")
+            for file in self._files
+            if file.endswith(".py") and not file.startswith(_LIBRARIES)
+        ]
+        with suppress(OSError, TypeError):
+            sources.append(inspect.getsource(inspect.getmodule(function)))  # type: ignore[arg-type]
+        return Form.for_reader("\n".join(sources))
 
     def as_failure(self, error: BaseException) -> RewardError:
         if isinstance(error, RewardError):
@@ -62,7 +79,8 @@ class UserCode:
             if frame.filename in self._files or not frame.filename.startswith((*_LIBRARIES, "<", _OURS))
         ]
         place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        return f"{type(error).__name__}: {brief(str(error))}{place}"
+        text = brief(masked(str(error), self._secrets))
+        return f"{type(error).__name__}: {text}{place}{advice_on(text)}"
 
 
 def digest_of(files: Iterable[Path]) -> str:

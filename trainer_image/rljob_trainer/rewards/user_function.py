@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -26,10 +26,11 @@ class Description:
 class UserFunction:
     """With TRL's signature, or either of verl's. Whatever it raises or returns becomes scores or a RewardError."""
 
-    def __init__(self, target: str, folder: str | None, kwargs: Json) -> None:
-        self._code = UserCode(folder)
+    def __init__(self, target: str, folder: str | None, kwargs: Json, secrets: Collection[str]) -> None:
+        self._code = UserCode(folder, secrets)
         self._function = self._code.load(target)
         self._kwargs = kwargs
+        self._form = self._code.form_for(self._function)
         try:
             self._parameters = inspect.signature(self._function).parameters
         except (TypeError, ValueError) as error:
@@ -56,11 +57,11 @@ class UserFunction:
     def _calls(self, group: RewardInput) -> list[Json]:
         """The keywords of each call. verl's usual signature takes one completion at a time."""
         if "solution_str" in self._parameters:
-            return [_verl_keywords(group, text) for text in group.texts]
+            return [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
         if "solution_strs" in self._parameters:
-            singly = [_verl_keywords(group, text) for text in group.texts]
+            singly = [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
             return [{f"{name}s": [keywords[name] for keywords in singly] for name in singly[0]}]
-        keywords = group.trl_keywords()
+        keywords = group.trl_keywords(self._form)
         keywords["trainer_state"] = SimpleNamespace(**keywords["trainer_state"])
         if group.outcomes:
             keywords["environments"] = [SimpleNamespace(**attributes) for attributes in keywords["environments"]]

@@ -18,7 +18,7 @@ from rljob_cli.local import as_in_manifest, before_training, located, with_trial
 from rljob_trainer.algorithms.base import encoders_of
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
-from rljob_trainer.environments.workers import LocalWorkers
+from rljob_trainer.environments.pods import workers_for
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.trial import NON_ANSWER, Trial
@@ -87,7 +87,7 @@ async def _preflight(
     job: RLJob, spec: Spec, sets: Datasets, renderer: Renderer, code: Path, without: list[str]
 ) -> Preflight:
     scorer = RewardScorer(spec, code, without)
-    workers = LocalWorkers(spec.environment, code) if spec.environment else None
+    workers = workers_for(spec, code, {})
     try:
         return await preflight(scorer, job, spec, sets, renderer, workers, tries=True)
     finally:

@@ -61,3 +61,9 @@ def test_an_error_of_the_server_or_none_at_all_is_no_reward(stage, server):
     assert "cannot be used" in str(episode.score.error)
     assert "hidden" not in str(episode.score.error)
     assert episode.score.reward is None
+
+
+def test_a_session_survives_a_turn_that_takes_longer_than_the_server_waits_for_a_pong(stage, server):
+    stage.engine_seconds = 5
+    (episode,) = stage.play("", {"openEnv": f"{server}/text"}, ["7"], SEVEN)
+    assert episode.score.correct

@@ -198,7 +198,7 @@ HI = [{"word": "hi"}]
 def test_a_gyms_rewards_are_summed_and_it_is_closed(stage, game):
     (episode,) = stage.play(GAMES, {"gym": f"mine:{game}"}, ["hi", "no", "hi", "bye"], HI)
     assert said(episode, "user") == ["Say hi.", "You said hi.", "You said no.", "You said hi.", "You said bye."]
-    assert (episode.score.reward, episode.score.correct, episode.truncated) == (1, True, False)
+    assert (episode.score.reward, episode.score.correct, episode.truncated) == (1, False, False)
     assert stage.module.closed == ["hi"]
 
 

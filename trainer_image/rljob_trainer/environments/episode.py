@@ -8,6 +8,7 @@ from functools import cached_property
 
 from rljob_api import InputError, Spec
 from rljob_api.environment import Environment
+from rljob_api.redact import redact
 from rljob_trainer.environments.base import Sampling
 from rljob_trainer.environments.protocol import (
     Ask,
@@ -23,9 +24,12 @@ from rljob_trainer.environments.protocol import (
 from rljob_trainer.generation.engine import Engine, Request
 from rljob_trainer.rendering.history import History, NextPrompt
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rendering.tool_calls import Parsed, ToolCallParser
+from rljob_trainer.rendering.tool_calls import Parsed, ToolCallParser, plain_message, reply_text
+from rljob_trainer.rewards.base import Outcome
 from rljob_trainer.rewards.errors import RewardBug, RewardError, brief
 from rljob_trainer.types import Messages, Prompt, Transcript
+
+CHARACTERS_A_TOKEN = 4  # of ordinary text
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class Episode:
         self._turns_begun = 0
         self._messages: Messages = []
         self._opening = 0
+        self._last_reply = ""
+        self.open_thinking = ""  # the opening tag with which the prompt of the last reply ended, if it did
         self._tool_calls = 0
 
     async def play(self, channel: Channel, start: Start) -> End:
@@ -104,15 +110,26 @@ class Episode:
             raise RewardBug(f"its first prompt leaves no room in environment.maxTokens ({self._rules.max_tokens})")
         raise RewardBug("it ended without asking the model for a reply")
 
+    def outcome(self, end: End) -> Outcome:
+        """For the rewards, with every message whole."""
+        prompt, following = self._messages[: self._opening], self._messages[self._opening :] + end.messages
+        return Outcome(prompt, following, end.reward, end.attributes, end.solved, end.results)
+
     def transcript(self, end: End | None) -> Transcript:
-        turns = self.history.turns
+        """A message that the model never read is cut to about what it could have read."""
+        end = end or End()
+        room = CHARACTERS_A_TOKEN * self._rules.max_tokens
+        unread = [each | {"content": _cut(each["content"], room // len(end.messages))} for each in end.messages]
         return Transcript(
-            messages=self._messages + (end.messages if end else []),
+            messages=self._messages + unread,
             opening=self._opening,
-            last_reply=self._rules.renderer.decode(turns[-1].completion.ids) if turns else "",
+            last_reply=self._last_reply,
             tool_calls=self._tool_calls,
-            tool_errors=min(end.tool_errors, self._tool_calls) if end else 0,
-            tool_error_texts=list(map(brief, end.tool_error_texts)) if end else (),
+            tool_errors=min(end.tool_errors, self._tool_calls),
+            tool_error_texts=list(map(brief, end.tool_error_texts)),
+            tools_that_worked=end.tools_that_worked,
+            tools_that_raised=end.tools_that_raised,
+            omissions=sorted(self.history.omissions),
         )
 
     async def _serve(self, channel: Channel, answering: set[asyncio.Task[None]]) -> End:
@@ -188,6 +205,8 @@ class Episode:
         (completion,) = response.completions
         parsed = self._parse(admitted, completion.ids)
         turn = self.history.add(prompt, completion, parsed.message, response.version, response.worker)
+        self._last_reply = reply_text(self._rules.renderer, prompt.ids, completion.ids)
+        self.open_thinking = self._rules.renderer.opening(prompt.ids)
         self._opening = self._opening or len(ask.messages)
         self._messages += [*ask.messages, parsed.message]
         self._tool_calls += 1 if parsed.malformed else len(parsed.message.get("tool_calls", ()))
@@ -207,4 +226,9 @@ class Episode:
         prompt_ids = admitted.prompt.ids
         if admitted.parser:
             return admitted.parser.parse(prompt_ids, ids, admitted.ask.tools or [], self._tool_calls)
-        return Parsed({"role": "assistant", "content": renderer.opening(prompt_ids) + renderer.decode(ids)})
+        return Parsed(plain_message(renderer, prompt_ids, ids))
+
+
+def _cut(text: str, length: int) -> str:
+    """It is redacted first, since half of a secret would not be found later."""
+    return text if len(text) <= length else f"{redact(text[: 2 * length + 4096])[:length]}… ({len(text):,} characters)"

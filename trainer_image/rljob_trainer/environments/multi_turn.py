@@ -13,7 +13,7 @@ from rljob_trainer.environments.replay import Recorded, Replay
 from rljob_trainer.environments.workers import Workers
 from rljob_trainer.generation.engine import Engine
 from rljob_trainer.rendering.renderer import Renderer
-from rljob_trainer.rewards.base import Outcome, RewardInput
+from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.errors import ConnectionFailed, Outage, RewardError
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.rewards.term import pause_before
@@ -108,8 +108,8 @@ class MultiTurnEnvironment:
             step=step,
             max_steps=self._rules.spec.max_steps,
             dataset=prompt.dataset,
-            opening=self._rules.renderer.opening(prompt.ids),
-            outcomes=[_outcome(each.transcript, each.end) for each in ended if each.end],
+            opening=ended[0].episode.open_thinking,
+            outcomes=[each.episode.outcome(each.end) for each in ended if each.end],
         )
 
 
@@ -119,8 +119,3 @@ def _may_start_over(failed: _Played, sampling: Sampling) -> bool:
     That would be a second chance for a reply that the environment has refused, so a validation never allows it.
     """
     return not sampling.is_measured and isinstance(failed.error, _NOT_OF_THE_REPLY)
-
-
-def _outcome(transcript: Transcript, end: End) -> Outcome:
-    opening = transcript.opening
-    return Outcome(transcript.messages[:opening], transcript.messages[opening:], end.reward, end.attributes)

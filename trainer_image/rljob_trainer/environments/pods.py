@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
-from rljob_api import pod
+from rljob_api import Spec, pod
 from rljob_api.environment import Environment
 from rljob_trainer.environments.protocol import ROUTE, Channel, Disconnected, EpisodeTimeout, TimedOut, connect
 from rljob_trainer.environments.workers import LocalWorkers, Workers
 from rljob_trainer.rewards.errors import Outage
 from rljob_trainer.rewards.pool import START_SECONDS
+from rljob_trainer.rewards.variables import named_secrets
 from rljob_trainer.runtime.discovery import urls_of
 
 log = logging.getLogger(__name__)
@@ -24,13 +25,13 @@ HEARTBEAT_SECONDS = 30  # a pod on a lost node closes no connection
 WARN_SECONDS = 60
 
 
-def workers_for(settings: Environment | None, config_maps: Path, variables: Mapping[str, str]) -> Workers | None:
+def workers_for(spec: Spec, config_maps: Path, variables: Mapping[str, str]) -> Workers | None:
     """Outside a cluster the code runs on this machine, whatever its `replicas`."""
-    if not settings:
+    if not (settings := spec.environment):
         return None
     if pod.ENVIRONMENT in variables:
         return PodWorkers(settings, variables[pod.ENVIRONMENT].split(","), variables[pod.JOB_ID])
-    return LocalWorkers(settings, config_maps)
+    return LocalWorkers(settings, config_maps, named_secrets(spec))
 
 
 class PodWorkers:

@@ -6,9 +6,9 @@ sends only new messages, and never sees a token. All is JSON, and is checked, si
 
 import hmac
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import aiohttp
 from aiohttp import web
@@ -25,6 +25,7 @@ from rljob_trainer.rewards.errors import (
     RewardError,
     brief,
 )
+from rljob_trainer.rewards.variables import masked
 
 ROUTE = "/episode"
 MAX_MIB = 32  # of one message
@@ -130,7 +131,11 @@ class End(BaseModel):
     messages: ChatMessages = []  # that came after the last reply
     tool_errors: int = Field(0, ge=0)
     tool_error_texts: list[str] = Field([], max_length=MAX_ERROR_TEXTS)
+    tools_that_worked: list[str] = []
+    tools_that_raised: dict[str, list[str]] = {}  # with what each call raised
     attributes: Json = {}
+    results: dict[str, list[Any]] = {}  # of the calls that returned a list, by the call's id
+    solved: bool | None = None  # where the sum of its rewards does not say
     gave_up: bool = False  # an agent raised once it was at a limit
 
 
@@ -164,10 +169,12 @@ class Channel:
 
     def __init__(self, socket: web.WebSocketResponse | aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket
+        self.secrets: Collection[str] = ()  # the variables whose values are masked in all that is sent
 
     async def send(self, message: Message) -> None:
         """What JSON has no form for goes as text."""
-        data = json.dumps(vars(message), ensure_ascii=False, default=str).encode(errors="replace")
+        fields = masked(vars(message), self.secrets) if self.secrets else vars(message)
+        data = json.dumps(fields, ensure_ascii=False, default=str).encode(errors="replace")
         if len(data) > MAX_MIB << 20:
             raise RewardError(f"a message has {len(data) >> 20} MiB, and may have at most {MAX_MIB}")
         try:

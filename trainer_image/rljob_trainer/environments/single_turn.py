@@ -1,10 +1,13 @@
 """The environment of a job that has only rewards: one completion, and its score."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from rljob_api import InputError
 from rljob_trainer.environments.base import Sampling
 from rljob_trainer.generation.engine import Engine, Request
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rendering.tool_calls import ToolCallParser, reply_text
 from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.scorer import RewardScorer
 from rljob_trainer.types import Prompt, Trajectory, Turn
@@ -25,12 +28,21 @@ class SingleTurnEnvironment:
         )
         response = await self.engine.generate(request)
         ids = [completion.ids for completion in response.completions]
-        texts = list(map(self.renderer.decode, ids))
-        group = RewardInput(
-            prompt.row, texts, ids, step, self.max_steps, prompt.dataset, self.renderer.opening(prompt.ids)
-        )
+        texts = [reply_text(self.renderer, prompt.ids, each) for each in ids]
+        parser = self._parser if prompt.row.tools else None
+        parsed = [parser.parse(prompt.ids, each, prompt.row.tools or [], 0).message for each in ids if parser]
+        opening = self.renderer.opening(prompt.ids)
+        group = RewardInput(prompt.row, texts, ids, step, self.max_steps, prompt.dataset, opening, parsed=parsed)
         scores = await self.scorer.score(group)
         return [
             Trajectory([Turn(prompt.ids, completion, response.version, response.worker)], score)
             for completion, score in zip(response.completions, scores, strict=True)
         ]
+
+    @cached_property
+    def _parser(self) -> ToolCallParser | None:
+        """Calls in an unknown format reach the rewards as text."""
+        try:
+            return ToolCallParser(self.renderer)
+        except InputError:
+            return None

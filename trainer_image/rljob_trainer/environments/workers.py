@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Protocol
@@ -12,9 +12,11 @@ from rljob_api.environment import Environment
 from rljob_trainer.environments.players.worker import Worker
 from rljob_trainer.environments.protocol import ROUTE, Channel, Disconnected, EpisodeTimeout, WorkerEnded, connect
 from rljob_trainer.rewards.pool import DEFAULT_PROCESSES, START_SECONDS
-from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost
+from rljob_trainer.rewards.variables import Access
+from rljob_trainer.runtime.hosts import ProcessEnded, ProcessHost, Ref
 
 EPISODES_BEFORE_ANOTHER = 32  # in each process, before one more is started
+EPISODES_BETWEEN_CHECKS = 32
 
 
 class Workers(Protocol):
@@ -32,22 +34,39 @@ class Workers(Protocol):
 class _Process:
     """A Worker in its process, which starts at once."""
 
-    def __init__(self, settings: Environment, folder: Path | None, key: str) -> None:
+    def __init__(self, settings: Environment, folder: Path | None, key: str, access: Access) -> None:
         self.episodes = 0
+        self._played = 0
         self.retired = False  # it takes no more episodes, and is ended after its last
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"]))
-        self.host = ProcessHost("its process", variables={"no_proxy": no_proxy})  # an agent's API is on loopback
+        variables = access.changes() | {"no_proxy": no_proxy}  # an agent's API is on loopback
+        self.host = ProcessHost("its process", variables=variables)
         self.port = asyncio.ensure_future(self._start(settings, folder, key))
 
     @property
     def in_service(self) -> bool:
         return not self.retired and not self.host.ended
 
+    def release(self) -> None:
+        """An episode has ended. Now and then the worker is asked whether it has leaked too much."""
+        self.episodes -= 1
+        self._played += 1
+        if self.in_service and self.port.done() and not self._played % EPISODES_BETWEEN_CHECKS:
+            answer = asyncio.wrap_future(self.host.call(self._worker, Worker.is_worn, self.episodes))
+            answer.add_done_callback(lambda _: self._end_if_idle(retires=bool(answer.exception() or answer.result())))
+        self._end_if_idle()
+
+    def _end_if_idle(self, *, retires: bool = False) -> None:
+        self.retired |= retires
+        if self.retired and not self.episodes:
+            self.host.kill()
+
     async def _start(self, settings: Environment, folder: Path | None, key: str) -> int:
         try:
             async with asyncio.timeout(START_SECONDS):
-                worker = await asyncio.wrap_future(self.host.create(Worker, settings, folder and str(folder), key))
-                return await asyncio.wrap_future(self.host.call(worker, Worker.listen))
+                created = self.host.create(Worker, settings, folder and str(folder), key)
+                self._worker: Ref[Worker] = await asyncio.wrap_future(created)
+                return await asyncio.wrap_future(self.host.call(self._worker, Worker.listen))
         except ProcessEnded as error:
             raise WorkerEnded(f"{error} while it loaded") from None
         except TimeoutError:
@@ -57,7 +76,8 @@ class _Process:
 class LocalWorkers:
     """Many episodes share a process. A thread that hangs cannot be ended, so its process is replaced."""
 
-    def __init__(self, settings: Environment, config_maps: Path) -> None:
+    def __init__(self, settings: Environment, config_maps: Path, secrets_of_job: Collection[str] = ()) -> None:
+        self._access = Access(settings.env or (), secrets_of_job)
         self._settings = settings
         self._folder = config_maps / settings.config_map if settings.config_map else None
         self._key = secrets.token_urlsafe(32)
@@ -72,7 +92,7 @@ class LocalWorkers:
                 await exits.enter_async_context(self._places_alone)
             process = self._least_busy(self._single, 1) if alone else self._least_busy(self._shared)
             process.episodes += 1
-            exits.callback(self._release, process)
+            exits.callback(process.release)
             try:
                 url = f"http://127.0.0.1:{await asyncio.shield(process.port)}{ROUTE}"
                 yield await self._open(url, exits)
@@ -97,11 +117,6 @@ class LocalWorkers:
         in_service = [process for process in processes if process.in_service]
         best = min(in_service, key=lambda process: process.episodes, default=None)
         if not best or (best.episodes >= room and len(in_service) < DEFAULT_PROCESSES):
-            best = _Process(self._settings, self._folder, self._key)
+            best = _Process(self._settings, self._folder, self._key, self._access)
             processes.append(best)
         return best
-
-    def _release(self, process: _Process) -> None:
-        process.episodes -= 1
-        if process.retired and not process.episodes:
-            process.host.kill()

@@ -17,6 +17,7 @@ from rljob_trainer.rollout.agreement import STEPS_BETWEEN_PROBES, AgreementMonit
 from rljob_trainer.rollout.buffer import BufferState
 from rljob_trainer.rollout.dispatcher import Dispatcher, Selection
 from rljob_trainer.rollout.distillation import taught
+from rljob_trainer.rollout.episode_faults import EpisodeFaults
 from rljob_trainer.rollout.error_policy import ErrorMonitor, Tally
 from rljob_trainer.rollout.error_rates import RateMonitor
 from rljob_trainer.rollout.groups import (
@@ -93,6 +94,7 @@ class RolloutSource:
         self._dispatcher = Dispatcher(grpo, self._roll_out, state.buffer)
         self._errors = ErrorMonitor(spec.error_policy.max_rate)
         self._rates = RateMonitor()
+        self._faults = EpisodeFaults(self._grpo.prompts_per_step * self._grpo.generations_per_prompt)
         self._selection = Selection([], 0, 0)
         self._packing: _Packing | None = None
         self._looking_ahead: asyncio.Task[None] | None = None
@@ -152,7 +154,7 @@ class RolloutSource:
         self._state = RolloutState(self._dispatcher.state(), signal, agreement)
         place = RolloutState(self._state.buffer.without_groups(), signal, agreement)
         warnings = self._warnings(on_equal_weights + rollout, error_limit)
-        warnings += self._rates.after_step(rollout.summary(), selection.groups)
+        warnings += self._rates.after_step(rollout.summary(), selection.groups) + self._faults.warnings()
         seconds = self._dispatcher.generating_seconds()
         return StepReport(rollout, self._samples(), warnings, place, seconds, is_suspect and is_probe_due)
 
@@ -167,7 +169,9 @@ class RolloutSource:
         sampling = sampling_of(
             self._spec, grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature, str(prompt_index)
         )
-        trajectories = await self._environment.run_group(self._prompt(prompt_index), sampling, version)
+        prompt = self._prompt(prompt_index)
+        trajectories = await self._environment.run_group(prompt, sampling, version)
+        self._faults.add(trajectories, version, prompt.row.where)
         return await self._taught(make_group(prompt_index, trajectories, grpo, version, self._spec.error_policy.reward))
 
     async def _taught(self, group: Group) -> Group:

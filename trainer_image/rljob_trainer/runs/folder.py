@@ -15,6 +15,7 @@ from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.redact import redact
 from rljob_api.rewards import Reward
+from rljob_trainer.data.cache import READING
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.data.listing import TRAINING_DATA
 from rljob_trainer.runs.disk import out_of_space, read_json, write_json
@@ -23,7 +24,7 @@ from rljob_trainer.runs.disk import out_of_space, read_json, write_json
 _ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
 IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "optimizer", "validation", "seed")
 # And so may these, inside those fields. Data may move, since its checksums are compared, and so may a server.
-_NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct", "test")
+_NOT_IDENTITY = ("uri", "configMap", "url", "apiKeyEnv", "concurrency", "timeoutSeconds", "correct", "test", "env")
 _PLACEMENT = ("openEnv", "replicas", "template", "gpus", "args")  # of an environment or a teacher
 _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")  # whose keys are the user's own
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
@@ -34,6 +35,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.warnings: list[str] = []
         self._marker = path / pod.JOB_RECORD
         try:
             path.mkdir(parents=True, exist_ok=True)
@@ -63,8 +65,9 @@ class RunFolder:
         if earlier := self._earlier_job():
             self._refuse(other_data(earlier, data))
             known |= checksums_in(earlier)
-        checksums = data.checksums("train") | data.checksums("validation") | known
-        job = {"name": name, "spec": _without_secrets(spec).to_json()}
+            self.warnings += read_otherwise(earlier, data)
+        checksums = data.checksums("validation") | known | data.checksums("train")
+        job = {"name": name, "spec": _without_secrets(spec).to_json(), "reading": READING}
         write_json(self._marker, job | {"checksum": checksums.get(TRAINING_DATA), "checksums": checksums, "pins": pins})
         return checksums
 
@@ -98,7 +101,20 @@ def checksums_in(job: Json) -> dict[str, int]:
 
 
 def other_data(job: Json, data: DataSummary) -> list[str]:
-    """In words, the training data whose checksums differ from those in a folder's job.json."""
+    """In words, the training data that is known to differ from that of a folder's job.json."""
+    return _other_checksums(job, data) if job.get("reading") == READING else []
+
+
+def read_otherwise(job: Json, data: DataSummary) -> list[str]:
+    """Warnings for a run of an earlier release. Its checksums are of tokens, and files may now give other ones."""
+    return [
+        f"This run was started by an earlier release, which got other tokens from {what}. Either the files have"
+        " changed, or this release reads them better, as CHANGELOG.md describes. The run goes on with the new tokens."
+        for what in _other_checksums(job, data)
+    ]
+
+
+def _other_checksums(job: Json, data: DataSummary) -> list[str]:
     known = checksums_in(job)
     return [what for what, checksum in data.checksums("train").items() if known.get(what, checksum) != checksum]
 

@@ -8,7 +8,7 @@ from rljob_api import InputError, Spec
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.runs import answers
 from rljob_trainer.runs.disk import checkpoint_name, link_or_copy, read_json, saved_steps, sync
-from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings
+from rljob_trainer.runs.folder import IDENTITY, checksums_in, other_data, other_settings, read_otherwise
 from rljob_trainer.runs.look_log import LOOKS
 from rljob_trainer.runs.retention import best_first
 from rljob_trainer.runs.saved_state import SavedState
@@ -30,6 +30,7 @@ class Origin:
         self._run = run_of(path)
         names_step = self._run != path
         self._spec = spec
+        self.warnings: list[str] = []
         if not path.is_dir():
             raise InputError(f"resumeFrom: there is no folder {path}.")
         if not (self._run / "job.json").exists():
@@ -45,6 +46,7 @@ class Origin:
     def check_data(self, data: DataSummary) -> dict[str, int]:
         """Raises if it was trained on other data. It returns its checksums."""
         self._refuse(other_data(self._job, data))
+        self.warnings += read_otherwise(self._job, data)
         return checksums_in(self._job)
 
     def copy_into(self, run: Path) -> None:

@@ -135,13 +135,14 @@ def _check_and_claim(context: Context, job: RLJob, events: EventLog) -> Checked:
         opened.append((folder, _origin(context, job)))
         return not saved_steps(output)
 
-    def claim(summary: DataSummary) -> dict[str, int]:
+    def claim(summary: DataSummary) -> tuple[dict[str, int], list[str]]:
+        """The checksums of job.json, and any warnings."""
         ((folder, origin),) = opened
         inherited = origin.check_data(summary) if origin else {}
         checksums = folder.claim(job.metadata.name, job.spec, summary, inherited, context.pins)
         if origin:
             origin.copy_into(output)
-        return checksums
+        return checksums, folder.warnings + (origin.warnings if origin else [])
 
     context.begin_stage("reading the data")
     is_new = context.world.on_leader(open_folder)
@@ -151,7 +152,7 @@ def _check_and_claim(context: Context, job: RLJob, events: EventLog) -> Checked:
     context.begin_stage("loading the rewards" + (" and the environment" if spec.environment else ""))
     code = context.exits.enter_context(context.pod_context.copy_of_code(spec.code_maps))
     scorer = orchestrator.create(RewardScorer, spec, code)
-    workers = orchestrator.create(workers_for, spec.environment, code, dict(context.pod_context.variables))
+    workers = orchestrator.create(workers_for, spec, code, dict(context.pod_context.variables))
     inputs = job, spec, sets, renderer, workers, is_new
     checks = orchestrator.submit(scorer, preflight, *inputs)  # type: ignore[arg-type]
     found = orchestrator.result(checks)
@@ -160,9 +161,9 @@ def _check_and_claim(context: Context, job: RLJob, events: EventLog) -> Checked:
             raise InputError(finding.text)
 
     context.begin_stage("preparing the run folder")
-    checksums = context.world.on_leader(lambda: claim(found.data))
+    checksums, warnings = context.world.on_leader(lambda: claim(found.data))
     orchestrator.call(sets, Datasets.remove_other_files)
-    warnings = [finding.text for finding in found.findings]
+    warnings += [finding.text for finding in found.findings]
     yardstick = yardstick_of(spec, found.data, found.code, found.environment.code)
     return Checked(Data(sets, renderer, scorer, workers, found.data), yardstick, checksums, warnings)
 

@@ -14,6 +14,7 @@ from rljob_trainer.environments.players.base import Policy
 from rljob_trainer.environments.players.calling import Caller, as_reward
 from rljob_trainer.environments.players.openai_format import MODEL, ChatRequest, as_chunks, as_completion, error_body
 from rljob_trainer.environments.protocol import MAX_ERROR_TEXTS, Ask, AtLimit, End, Reply, Start, check_key
+from rljob_trainer.rendering.thinking import Form, with_thinking_apart
 from rljob_trainer.rewards.errors import RewardError
 
 BASE = "/agents/{episode}/v1"
@@ -22,7 +23,8 @@ BASE = "/agents/{episode}/v1"
 class AgentSession:
     """An agent sends its whole conversation each time. This finds the turn that it continues, if there is one."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, form: Form = Form.SPLIT) -> None:
+        self._form = form
         self.key = secrets.token_urlsafe(24)
         self.at_limit = False
         self.tool_errors: list[str] = []  # as far as they can be seen from here
@@ -52,6 +54,8 @@ class AgentSession:
         if isinstance(answer, AtLimit):
             self.at_limit = True
             return answer
+        if self._form is Form.SPLIT:
+            answer.message = with_thinking_apart(answer.message)
         answer.message["content"] = request.until_stop(answer.message["content"])
         self._turn_at[self._node_after(node, _meaning(answer.message))] = answer.turn
         called = [call["function"]["name"] for call in answer.message.get("tool_calls", ())]
@@ -68,11 +72,12 @@ class AgentPlayer:
 
     gives_reward = True
 
-    def __init__(self, run: Callable[..., Any], address: str) -> None:
+    def __init__(self, run: Callable[..., Any], address: str, form: Form) -> None:
         if not callable(run):
             raise InputError("the agent is no function")
         self._run = run
         self._address = address
+        self._form = form
         self._sessions: dict[str, AgentSession] = {}
 
     def routes(self) -> list[web.RouteDef]:
@@ -85,7 +90,7 @@ class AgentPlayer:
     async def play(self, start: Start, policy: Policy) -> End:
         """An agent that raises once it is at a limit has given up its task. That is an ending, and is not retried."""
         name = secrets.token_hex(8)
-        session = self._sessions[name] = AgentSession(policy)
+        session = self._sessions[name] = AgentSession(policy, self._form)
         base_url = self._address + BASE.format(episode=name)
         gave_up = False
         try:

@@ -10,6 +10,7 @@ from rljob_trainer.environments.protocol import MAX_ERROR_TEXTS, Ask, AtLimit, C
 from rljob_trainer.rewards.errors import brief
 
 MAX_CHARACTERS = 4_000_000  # of a message. More than any context holds, so the rest could not be read anyway
+_ENDED = "This episode has ended."
 
 
 class Policy:
@@ -18,10 +19,13 @@ class Policy:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._numbers = count()
+        self._is_closed = False
         self._waiting: dict[int, asyncio.Future[Reply | AtLimit]] = {}
 
     async def ask(self, ask: Ask) -> Reply | AtLimit:
         number = next(self._numbers)
+        if self._is_closed:
+            return AtLimit(number=number, why=_ENDED)
         self._waiting[number] = answer = asyncio.Future[Reply | AtLimit]()
         await self._channel.send(ask.model_copy(update={"number": number}))
         return await answer
@@ -34,6 +38,13 @@ class Policy:
         while isinstance(answer := await self._channel.receive(), Reply | AtLimit):
             if not (waiting := self._waiting.pop(answer.number)).done():
                 waiting.set_result(answer)
+
+    def close(self) -> None:
+        """Answers the open requests. An agent's thread that waits for one could not be ended otherwise."""
+        self._is_closed = True
+        for number, waiting in self._waiting.items():
+            if not waiting.done():
+                waiting.set_result(AtLimit(number=number, why=_ENDED))
 
 
 class Player(Protocol):
@@ -54,6 +65,7 @@ class Conversation:
         self._last_turn: int | None = None
         self._unsent = [dict(message) for message in start.prompt]
         self._tool_errors: list[str] = []
+        self.is_at_limit = False
 
     def add_to_prompt(self, content: object, separator: str = "") -> None:
         """None adds nothing."""
@@ -76,6 +88,7 @@ class Conversation:
         ask = Ask(follows=self._last_turn, messages=self._unsent, tools=self._tools, finds_calls=self._finds_calls)
         answer = await self._policy.ask(ask)
         if isinstance(answer, AtLimit):
+            self.is_at_limit = True
             return None
         self._last_turn = answer.turn
         self._unsent = []
@@ -87,7 +100,7 @@ class Conversation:
             self.tell_result(None, reply.malformed, failed=True)
         return list(reply.message.get("tool_calls", ())) if reply else []
 
-    def end(self, reward: float | None, attributes: Json | None = None) -> End:
+    def end(self, reward: float | None, attributes: Json | None = None, solved: bool | None = None) -> End:
         unread = [message for message in self._unsent if message["content"]]
         return End(
             reward=reward,
@@ -95,12 +108,13 @@ class Conversation:
             tool_errors=len(self._tool_errors),
             tool_error_texts=self._tool_errors[:MAX_ERROR_TEXTS],
             attributes=attributes or {},
+            solved=solved,
         )
 
 
 def as_text(content: object) -> str:
     """A list of content blocks gives its text, and anything else is written out."""
-    if content and isinstance(content, list) and all(map(_is_text_block, content)):
+    if isinstance(content, list) and content and all(map(_is_text_block, content)):
         content = "".join(block["text"] for block in content)
     return str(content)[:MAX_CHARACTERS]
 

@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.base import Json
+from rljob_trainer.environments.players.wear import OWN_THREAD
 from rljob_trainer.environments.protocol import Start
 from rljob_trainer.rewards.errors import MAX_SCORE, CompletionBug, RewardBug
 
@@ -20,7 +21,7 @@ class Caller:
     """Plain functions run in order on a thread of its own, so they hold up no other episode and may keep SQLite."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # it starts with the first call, and ends with this object
+        self._thread = ThreadPoolExecutor(1, OWN_THREAD)  # it starts with the first call, and ends with this object
 
     async def call(self, function: Callable[..., Any], /, *arguments: object, **keywords: object) -> Any:
         def on_the_thread() -> object:
@@ -59,6 +60,15 @@ def as_reward(value: Any, source: str) -> float | None:
     if not abs(float(value)) <= MAX_SCORE:
         raise CompletionBug(f"{source} gave {value} as its reward, which must be a number within ±{MAX_SCORE:g}")
     return float(value)
+
+
+def as_observation(value: object, source: str) -> object:
+    """Numbers, lists and the like are written out. What would reach the model as Python's gibberish is refused."""
+    has_no_words = type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__
+    dimensions = getattr(value, "ndim", 0)
+    if has_no_words or dimensions or isinstance(value, bytes | bytearray | Iterator | AsyncIterator):
+        raise RewardBug(f"{source} gave a value of type {type(value).__name__}. An observation must be text")
+    return value
 
 
 def attributes_of(instance: object) -> Json:

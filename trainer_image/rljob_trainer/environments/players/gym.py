@@ -7,7 +7,8 @@ from typing import Any
 
 from rljob_api import InputError
 from rljob_trainer.environments.players.base import Conversation, Policy
-from rljob_trainer.environments.players.calling import Caller, as_reward, attributes_of
+from rljob_trainer.environments.players.calling import Caller, as_observation, as_reward, attributes_of
+from rljob_trainer.environments.players.success import is_solved
 from rljob_trainer.environments.protocol import End, Start
 from rljob_trainer.rewards.errors import RewardBug
 
@@ -41,22 +42,26 @@ class GymPlayer:
 async def _play(game: Any, caller: Caller, start: Start, policy: Policy) -> End:
     conversation = Conversation(policy, start, start.tools)
     first = await caller.call_with_row(game.reset, start)
-    conversation.add_to_prompt(first[0] if isinstance(first, tuple) else first)  # Gymnasium's comes with an info
-    total = 0.0
-    done = False
-    while not done and (reply := await conversation.reply()):
-        observation, reward, done = _unpacked(await caller.call(game.step, reply.message["content"]))
-        conversation.tell(observation)
-        total += as_reward(reward, "step()") or 0
-    return conversation.end(total, await caller.call(attributes_of, game) if start.wants_attributes else None)
+    observation = first[0] if isinstance(first, tuple) else first  # Gymnasium's comes with an info
+    conversation.add_to_prompt(as_observation(observation, "reset()"))
+    rewards: list[float] = []
+    done = is_cut = False
+    info = None
+    while not done and not is_cut and (reply := await conversation.reply()):
+        observation, reward, done, is_cut, info = _unpacked(await caller.call(game.step, reply.message["content"]))
+        conversation.tell(as_observation(observation, "step()"))
+        rewards.append(as_reward(reward, "step()") or 0)
+    attributes = await caller.call(attributes_of, game) if start.wants_attributes else None
+    return conversation.end(sum(rewards, 0.0), attributes, is_solved(rewards, info, is_at_limit=not done))
 
 
-def _unpacked(result: object) -> tuple[object, object, bool]:
+def _unpacked(result: object) -> tuple[object, object, bool, bool, object]:
+    """As Gymnasium's five values."""
     match result:
         case (_, bool(), done) if type(done) in (int, float):
             raise RewardBug(f"step() returned {result!r:.100}, in which the reward and done seem to be swapped")
         case (observation, reward, done):
-            return observation, reward, bool(done)
-        case (observation, reward, terminated, truncated, _):
-            return observation, reward, bool(terminated or truncated)
+            return observation, reward, bool(done), False, None
+        case (observation, reward, terminated, truncated, info):
+            return observation, reward, bool(terminated), bool(truncated), info
     raise RewardBug(f"step() returned {result!r:.100}. Return (observation, reward, done), or Gymnasium's five values")

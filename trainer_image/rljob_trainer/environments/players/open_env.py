@@ -13,8 +13,9 @@ from rljob_api.base import Json
 from rljob_api.redact import redact
 from rljob_trainer.environments.players.base import Conversation, Policy
 from rljob_trainer.environments.players.calling import as_reward
+from rljob_trainer.environments.players.success import is_solved
 from rljob_trainer.environments.protocol import MAX_MIB, End, Start
-from rljob_trainer.rendering.thinking import END_THINK
+from rljob_trainer.rendering.thinking import after_thinking
 from rljob_trainer.rewards.errors import ConnectionFailed, Outage, RewardError, brief
 
 POLL_SECONDS = 0.05  # for a place at a server that is full. It doubles, up to a second
@@ -30,18 +31,21 @@ class _Invalid(RewardError):
 
 
 class _Session:
-    """It adds up the rewards."""
+    """It keeps the rewards. It always receives, since only then are the server's pings answered."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
-        self.reward = 0.0
+        self.rewards: list[float] = []
+        self.metadata: object = None  # of the last observation
         self.done = False
         self._socket = socket
+        self._frames: asyncio.Queue[aiohttp.WSMessage] = asyncio.Queue(1)
+        self._receiving = asyncio.create_task(self._receive())
 
     async def send(self, kind: str, data: Json) -> Json:
         """A reset or a step. It returns the observation."""
         with suppress(ConnectionError):  # a server that is full has said so, and hung up
             await self._socket.send_json({"type": kind, "data": data})
-        frame = await self._socket.receive()
+        frame = await self._frames.get()
         if frame.type is not aiohttp.WSMsgType.TEXT:
             raise ConnectionFailed("the OpenEnv server hung up")
         answer = frame.json()
@@ -51,12 +55,20 @@ class _Session:
             error = {"CAPACITY_REACHED": _Full, "VALIDATION_ERROR": _Invalid}.get(result.get("code"), RewardError)
             raise error(brief("; ".join(details) or f"the OpenEnv server says: {result.get('message')}"))
         if kind == "step" and data.get("type") != "list_tools":
-            self.reward += as_reward(result.get("reward"), "the OpenEnv server") or 0
+            if (reward := as_reward(result.get("reward"), "the OpenEnv server")) is not None:
+                self.rewards.append(reward)
+            self.metadata = result["observation"].get("metadata") or result.get("metadata")
             self.done = bool(result.get("done"))
         return dict(result["observation"])
 
     async def aclose(self) -> None:
+        self._receiving.cancel()
+        await asyncio.wait([self._receiving])
         await self._socket.close()
+
+    async def _receive(self) -> None:
+        while True:
+            await self._frames.put(await self._socket.receive())
 
 
 class OpenEnvPlayer:
@@ -84,7 +96,8 @@ class OpenEnvPlayer:
                         conversation = await _with_tools(session, first, start, policy)
                     else:
                         conversation = await _with_actions(session, first, action, start, policy)
-                return conversation.end(session.reward)
+                solved = is_solved(session.rewards, session.metadata, is_at_limit=conversation.is_at_limit)
+                return conversation.end(sum(session.rewards, 0.0), solved=solved)
         except aiohttp.ClientError as error:
             raise Outage(redact(f"{self._socket_url} cannot be used: {type(error).__name__}: {error}")) from None
 
@@ -147,7 +160,7 @@ async def _with_actions(session: _Session, first: Json, schema: Json, start: Sta
     if not text_field:
         conversation.add_to_prompt(f"Reply with one JSON object of this schema: {json.dumps(schema)}", "\n\n")
     while not session.done and (reply := await conversation.reply()):
-        said = reply.message["content"].rpartition(END_THINK)[2].strip()
+        said = (after_thinking(reply.message["content"]) or "").strip()
         try:
             action = {text_field: said} if text_field else _object_in(said)
             conversation.tell(_in_words(await session.send("step", action)))

@@ -125,9 +125,9 @@ def _message(reply: Reply) -> Json:
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in reply.message.get("tool_calls", ())
     ]
-    return {"role": "assistant"} | (
-        {"content": content or None, "tool_calls": calls} if calls else {"content": content}
-    )
+    thinking = {key: reply.message[key] for key in reply.message.keys() & {"reasoning_content"}}
+    said = {"content": content or None, "tool_calls": calls} if calls else {"content": content}
+    return {"role": "assistant"} | thinking | said
 
 
 def _finish_reason(reply: Reply) -> str:

@@ -1,49 +1,18 @@
 """`tools` and `factory`: functions that the model calls, as TRL has them."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rljob_api import InputError
-from rljob_api.base import Json
-from rljob_trainer.environments.players.base import Conversation, Policy
-from rljob_trainer.environments.players.calling import Caller, as_reward, attributes_of
+from rljob_trainer.environments.players.base import Policy
+from rljob_trainer.environments.players.calling import Caller, as_observation, as_reward, attributes_of
+from rljob_trainer.environments.players.toolbox import Toolbox
 from rljob_trainer.environments.protocol import End, Start
 from rljob_trainer.rewards.errors import RewardBug
 
 ROUTING_COLUMN = "environment"  # where the factory is a dict
-
-
-class Toolbox:
-    """Functions by name, with their schemas. An InputError says that one cannot be described."""
-
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
-        self.schemas = list(map(_schema_of, functions))
-        self._functions = {
-            schema["function"]["name"]: function for schema, function in zip(self.schemas, functions, strict=True)
-        }
-        if len(self._functions) < len(functions):
-            raise InputError("two tools have the same name")
-
-    def conversation(self, policy: Policy, start: Start) -> Conversation:
-        return Conversation(policy, start, self.schemas or None, finds_calls=bool(self.schemas))
-
-    async def use(self, conversation: Conversation, caller: Caller) -> None:
-        """Until the model calls none. Of one reply, async calls run together and plain ones in order."""
-        while calls := await conversation.next_calls():
-            results = await asyncio.gather(*(self._call(call["function"], caller) for call in calls))
-            for call, (result, failed) in zip(calls, results, strict=True):
-                conversation.tell_result(call, result, failed=failed)
-
-    async def _call(self, call: Json, caller: Caller) -> tuple[object, bool]:
-        if call["name"] not in self._functions:
-            return f"There is no tool {call['name']:.100}. The tools are: {', '.join(self._functions)}.", True
-        try:
-            return await caller.call(self._functions[call["name"]], **call["arguments"]), False
-        except Exception as error:
-            return str(error) or type(error).__name__, True
 
 
 class ToolsPlayer:
@@ -56,8 +25,8 @@ class ToolsPlayer:
 
     async def play(self, start: Start, policy: Policy) -> End:
         conversation = self._toolbox.conversation(policy, start)
-        await self._toolbox.use(conversation, Caller())
-        return conversation.end(None)
+        used = await self._toolbox.use(conversation, Caller())
+        return used.added_to(conversation.end(None))
 
 
 @dataclass(frozen=True)
@@ -92,12 +61,12 @@ class FactoryPlayer:
         caller = instance.caller
 
         conversation = instance.toolbox.conversation(policy, start)
-        conversation.add_to_prompt(await caller.call_with_row(environment.reset, start))
-        await instance.toolbox.use(conversation, caller)
+        conversation.add_to_prompt(as_observation(await caller.call_with_row(environment.reset, start), "reset()"))
+        used = await instance.toolbox.use(conversation, caller)
         reward = await caller.call(environment.get_reward) if hasattr(environment, "get_reward") else None
         attributes = await caller.call(attributes_of, environment) if start.wants_attributes else None
         self._idle[name].append(instance)
-        return conversation.end(as_reward(reward, "get_reward()"), attributes)
+        return used.added_to(conversation.end(as_reward(reward, "get_reward()"), attributes))
 
     async def _make(self, name: object) -> _Instance:
         caller = Caller()
@@ -111,13 +80,3 @@ class FactoryPlayer:
 def _check_reset(kind: type) -> None:
     if not callable(getattr(kind, "reset", None)):
         raise InputError(f"{kind.__name__} has no method reset")
-
-
-def _schema_of(function: Callable[..., Any]) -> Json:
-    from transformers.utils import get_json_schema  # it takes seconds, which other kinds of environment need not wait
-
-    try:
-        return dict(get_json_schema(function))
-    except Exception as error:
-        name = getattr(function, "__name__", repr(function))
-        raise InputError(f"the tool {name} needs type hints and a Google-style docstring: {error}") from None

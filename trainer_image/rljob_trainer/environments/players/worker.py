@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from rljob_trainer.environments.players.base import Player, Policy
 from rljob_trainer.environments.players.gym import GymPlayer
 from rljob_trainer.environments.players.open_env import OpenEnvPlayer
 from rljob_trainer.environments.players.tools import FactoryPlayer, ToolsPlayer
+from rljob_trainer.environments.players.wear import OWN_THREAD, Wear
 from rljob_trainer.environments.protocol import (
     MAX_MIB,
     ROUTE,
@@ -27,13 +29,17 @@ from rljob_trainer.environments.protocol import (
 from rljob_trainer.rewards.errors import RewardBug
 from rljob_trainer.rewards.user_code import UserCode
 
+THREADS_AN_EPISODE = 8  # for asyncio.to_thread, in which an agent may wait for the model
+
 
 class Worker:
     """If the code cannot be loaded, every episode is told why."""
 
     def __init__(self, settings: Environment, folder: str | None, key: str) -> None:
         self._key = key
-        self._code = UserCode(folder)
+        self._code = UserCode(folder, settings.env or ())
+        self._settings = settings
+        self._wear = Wear()
         self._socket = socket.create_server(("127.0.0.1", 0))
         self._port: int = self._socket.getsockname()[1]
         self._app = web.Application(client_max_size=MAX_MIB << 20)
@@ -46,10 +52,16 @@ class Worker:
 
     async def listen(self) -> int:
         """It returns the port."""
+        threads = THREADS_AN_EPISODE * self._settings.concurrency  # they start only as they are needed
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads, OWN_THREAD))
         runner = web.AppRunner(self._app, access_log=None)
         await runner.setup()
         await web.SockSite(runner, self._socket, backlog=4096).start()
         return self._port
+
+    async def is_worn(self, episodes: int) -> bool:
+        """Whether the code has leaked so much that the process is better replaced. `episodes` are under way."""
+        return self._wear.is_too_great(episodes)
 
     def _load(self, settings: Environment) -> Player:
         load = self._code.load
@@ -60,7 +72,8 @@ class Worker:
         if settings.gym:
             return GymPlayer(load(settings.gym))
         if settings.agent:
-            agent = AgentPlayer(load(settings.agent), f"http://127.0.0.1:{self._port}")
+            run = load(settings.agent)
+            agent = AgentPlayer(run, f"http://127.0.0.1:{self._port}", self._code.form_for(run))
             self._app.add_routes(agent.routes())
             return agent
         assert settings.open_env
@@ -70,6 +83,7 @@ class Worker:
         """The orchestrator hangs up first, so that a lost connection always means a lost worker."""
         check_key(request, self._key)
         response, channel = await accept(request)
+        channel.secrets = self._settings.env or ()
         with suppress(Disconnected):
             first = await channel.receive()
             if isinstance(self._player, InputError):
@@ -96,5 +110,6 @@ class Worker:
         try:
             await policy.listen()
         finally:
+            policy.close()
             playing.cancel()
             await playing

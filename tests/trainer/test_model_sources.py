@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rljob_api.manifest import parse_job
 from rljob_trainer.generation.server import as_vllm_loads_it
@@ -71,6 +71,42 @@ def test_an_adapter_that_does_not_fit_is_refused(runner, adapter, change, words)
     run = runner(policy_job(folder, **UNTRAINED))
     assert run.status == 2
     assert words in run.err
+
+
+def test_a_model_whose_files_lack_weights_is_refused(runner, model):
+    folder = shutil.copytree(model, runner.folder / "compiled")
+    file = folder / "model.safetensors"
+    save_file(
+        {name.replace("model.layers", "_orig_mod.model.layers"): each for name, each in load_file(file).items()}, file
+    )
+    run = runner(policy_job(folder, **UNTRAINED))
+    assert run.status == 2
+    assert "would start out random: model.layers.0." in run.err
+    assert "such as _orig_mod.model.layers.0." in run.err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("target", "is_tied"), [("lm_head", False), ("embed_tokens", False), ("v_proj", True)])
+def test_an_adapter_on_one_of_two_tied_weights_changes_only_that_one(runner, model, target, is_tied):
+    from peft import LoraConfig, get_peft_model
+
+    base = shutil.copytree(model, runner.folder / "tied")
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model, tie_word_embeddings=True)).save_pretrained(base)
+    config = LoraConfig(target_modules=[target], init_lora_weights=False, task_type="CAUSAL_LM")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    adapted.save_pretrained(runner.folder / "adapter")
+    run = runner(policy_job(runner.folder / "adapter", **UNTRAINED))
+    saved = AutoModelForCausalLM.from_pretrained(run.folder / run.result["checkpoint"] / "model")
+    ids = torch.tensor([[4, 5, 6]])
+    torch.testing.assert_close(saved(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)
+    assert saved.config.tie_word_embeddings == is_tied
+
+
+def test_a_saved_model_has_the_files_of_its_processor(runner, model):
+    folder = shutil.copytree(model, runner.folder / "with-processor")
+    (folder / "preprocessor_config.json").write_text('{"size": 224}')
+    run = runner(policy_job(folder, **UNTRAINED))
+    assert (run.folder / run.result["checkpoint"] / "model/preprocessor_config.json").read_text() == '{"size": 224}'
 
 
 @pytest.mark.slow

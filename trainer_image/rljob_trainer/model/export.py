@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from rljob_api.errors import JobError
 from rljob_trainer.model.weights import Weights
+from rljob_trainer.rendering.pretrained import copy_processor_files
 from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.runs.disk import out_of_space, sync
 from rljob_trainer.runtime.world import World
@@ -116,3 +117,4 @@ def _describe(weights: Weights, renderer: Renderer, folder: Path) -> None:
         custom_object_save(model, folder, config)
     config.save_pretrained(folder)
     renderer.tokenizer.save_pretrained(folder)
+    copy_processor_files(renderer.files, folder)

@@ -19,6 +19,7 @@ from rljob_trainer.model.hardware import compute_dtype
 from rljob_trainer.model.head import Distribution
 from rljob_trainer.model.master_weight import MasterWeight
 from rljob_trainer.model.merging import with_weights
+from rljob_trainer.model.missing_weights import load_whole
 from rljob_trainer.model.network import Network
 from rljob_trainer.model.parallelize import Layout, parallelize
 from rljob_trainer.model.rounding import in_precision
@@ -49,8 +50,9 @@ def load_network(
     world.on_leader(lambda: with_weights(source))  # once, for all ranks that share its cache
     experts = _experts_by_shard(layout.shards) if layout.shards else nullcontext()
     with loading(with_weights(source), weights=True) as files, experts:
-        model = _auto_class(reward_model).from_pretrained(
-            files.model, **files.options, **({"num_labels": 1} if reward_model else {})
+        options = files.options | ({"num_labels": 1} if reward_model else {})
+        model = load_whole(
+            _auto_class(reward_model), files.model, source.name, has_new_head=reward_model and trained, **options
         )
     _prepare(model, source, reward_model=reward_model, trained=trained)
     distribution = sampling and distribution_of(model, sampling)

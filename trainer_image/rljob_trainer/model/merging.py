@@ -5,14 +5,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
+from rljob_trainer.model.missing_weights import load_whole
 from rljob_trainer.model.rounding import in_precision
 from rljob_trainer.rendering import store
-from rljob_trainer.rendering.pretrained import Files, load_config, loading
+from rljob_trainer.rendering.pretrained import Files, copy_processor_files, load_config, loading
 from rljob_trainer.runs.disk import out_of_space, sync
+
+MERGING = 2  # goes up whenever the same files may give another model than before, so that no cached one is used
 
 
 def with_weights(model: Pretrained) -> Pretrained:
@@ -24,7 +29,7 @@ def with_weights(model: Pretrained) -> Pretrained:
         commit = getattr(load_config(model), "_commit_hash", None)
         local = (path for folder in (Path(files.model), *files.adapters) for path in sorted(folder.glob("*")))
         versions = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in local]
-        with store.entry((files, commit, versions, dtype)) as folder:
+        with store.entry((MERGING, files, commit, versions, dtype)) as folder:
             if not folder.exists():
                 _merge(files, dtype, folder)
     return model.replace(name=str(folder), revision=None)
@@ -34,12 +39,10 @@ def _merge(files: Files, dtype: str, folder: Path) -> None:
     """In host memory. The folder appears when it is whole."""
     from peft import PeftConfig, PeftModel
 
-    if PeftConfig.from_pretrained(str(files.adapters[-1])).task_type == "SEQ_CLS":
-        model = AutoModelForSequenceClassification.from_pretrained(
-            files.model, dtype=dtype, num_labels=1, **files.options
-        )
-    else:
-        model = AutoModelForCausalLM.from_pretrained(files.model, dtype=dtype, **files.options)
+    scores = PeftConfig.from_pretrained(str(files.adapters[-1])).task_type == "SEQ_CLS"
+    auto_class = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+    options = files.options | {"dtype": dtype} | ({"num_labels": 1} if scores else {})
+    model = load_whole(auto_class, files.model, files.model, has_new_head=scores, **options)
     for adapter in files.adapters:
         try:
             with warnings.catch_warnings():
@@ -53,6 +56,7 @@ def _merge(files: Files, dtype: str, folder: Path) -> None:
     try:
         model.save_pretrained(draft)
         AutoTokenizer.from_pretrained(files.tokenizer, **files.options).save_pretrained(draft)
+        copy_processor_files(files, draft)
     except Exception as error:
         raise out_of_space(error, draft, store.MORE_ROOM) or error from None
     for path in draft.iterdir():
@@ -69,10 +73,23 @@ def _without_adapter(adapted: Any) -> Any:
         if isinstance(layer, BaseTunerLayer):
             base = layer.get_base_layer()
             stored_as = {key: weight.dtype for key, weight in base.named_parameters()}
+            for key, weight in list(base.named_parameters(recurse=False)):  # or one that is tied to it would change too
+                setattr(base, key, nn.Parameter(weight.detach().clone()))
             base.float()
             layer.merge()
             for key, weight in base.named_parameters():
                 weight.data = in_precision(f"{name}.{key}", weight.data, stored_as[key])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
-        return adapted.merge_and_unload()
+        model = adapted.merge_and_unload()
+    _untie_if_changed(model)
+    return model
+
+
+def _untie_if_changed(model: Any) -> None:
+    """An adapter on the output head, or on the embeddings, changes only that one."""
+    head = model.get_output_embeddings()
+    if head is not None and not torch.equal(head.weight, model.get_input_embeddings().weight):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    elif head is not None:
+        model.tie_weights()

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -56,7 +57,7 @@ def wandb(folder: Path, name: str, config: Wandb) -> Tracker:
     def write(steps: Steps) -> None:
         import wandb
 
-        identity = hashlib.sha256(str(folder).encode()).hexdigest()[:16]  # so that every attempt is the same run
+        identity = _wandb_id(folder)
         settings = wandb.Settings(console="off", silent=True)
         with wandb.init(
             config.entity, config.project, folder, identity, name, resume="allow", settings=settings
@@ -66,3 +67,13 @@ def wandb(folder: Path, name: str, config: Wandb) -> Tracker:
                 run.log({"step": step, **values})
 
     return Tracker("Weights & Biases", write)
+
+
+def _wandb_id(folder: Path) -> str:
+    """Every attempt is the same run there, and a new run in the same place is another."""
+    kept = folder / "wandb" / "run-id"
+    if not kept.exists():
+        of_format_2 = kept.parent.exists() and hashlib.sha256(str(folder).encode()).hexdigest()[:16]
+        kept.parent.mkdir(exist_ok=True)
+        kept.write_text(of_format_2 or secrets.token_hex(8))
+    return kept.read_text()

@@ -127,6 +127,15 @@ def test_a_folder_of_other_settings_or_data_is_refused_and_left_alone(runner, mo
     assert runner(job(model)).lines == lines
 
 
+def test_a_run_whose_rows_an_earlier_release_read_otherwise_goes_on_with_one_warning(runner, model):
+    record = runner(job(model, maxSteps=1)).folder / "job.json"
+    earlier = json.loads(record.read_text()) | {"checksums": {"the training data": 1}}
+    del earlier["reading"]
+    record.write_text(json.dumps(earlier))
+    assert "got other tokens from the training data" in runner(job(model, maxSteps=2)).result["warnings"][0]
+    assert not any("other tokens" in warning for warning in runner(job(model, maxSteps=3)).result["warnings"])
+
+
 def test_other_training_columns_for_a_python_reward_are_refused(runner, model):
     code = code_map("def f(completions, answer):\n    return [c == a for c, a in zip(completions, answer)]\n")
     document = job(model, rewards=[python_reward("f")], maxSteps=1)

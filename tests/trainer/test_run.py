@@ -300,3 +300,8 @@ def test_weights_and_biases_is_sent_the_metrics(runner, model, monkeypatch, wand
     run = runner(policy_job(model, logging={"wandb": {"project": "trial"}}))
     wandb.teardown()
     assert b"rollout/reward_mean" in next(run.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    identity = (run.folder / "wandb/run-id").read_text()
+    assert list(run.folder.glob(f"wandb/offline-run-*-{identity}"))
+    shutil.rmtree(run.folder)
+    runner(policy_job(model, logging={"wandb": {"project": "trial"}}, maxSteps=1))
+    assert (run.folder / "wandb/run-id").read_text() != identity

@@ -98,7 +98,8 @@ async def _preflight(
 
 def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
     for title, dataset in sets.by_title.items():
-        is_cut = not whole and len(dataset) + sum(dataset.summary.notes.values()) >= ROWS
+        skipped = sum(count for note, count in dataset.summary.notes.items() if "were skipped" in note)
+        is_cut = not whole and len(dataset) + skipped >= ROWS
         rest = f" Only the first {ROWS:,} were read: --all reads the rest." if is_cut else ""
         yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens.{rest}"
 

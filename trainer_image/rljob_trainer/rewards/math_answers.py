@@ -10,7 +10,7 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[ ()\[\]]|\\quad|and|or|\\text\{[ and
 _SAYS_ANSWER = re.compile(
     r"\b(?:answers?|(?:correct|right|best|final|my) (?:option|choice))(?: is\b| are\b|[*]*:)[\s*:]*", re.IGNORECASE
 )
-_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 _LATEX_SPACE = re.compile(r"\\[ ,;]|~")
 
 # LaTeX between delimiters. As in Pandoc, the dollar signs of two prices are no delimiters.
@@ -32,26 +32,32 @@ _NEXT_ITEM = r"(?:[,;] ?(?:and |or )?|and |or )(?=[-+$(\\\d]|[a-z] ?=)"
 _ONE_FORMULA, _FORMULAS = re.compile(f"(?:{_FORMULA})+"), re.compile(f"(?:{_NEXT_ITEM}|{_FORMULA})+")
 _DANGLING_START = re.compile(r"(?:[ */=,)\]]|[-+] |[aAI] (?![-+*/=^]))*")
 _DANGLING_END = re.compile(r"(?:[ */=,(\[+-]|[aAI] )*")  # it is matched against the formula in reverse
-_FOLLOWING_WORDS = re.compile(r"(?:[ /-]?[^\W\d_]{1,20}(?:\^[23]|[²³])?){0,5}")
+_DENIED = re.compile(r"(?:\bnot|n't)(?: be| equal(?: to)?)? \$?-?\d[\d,./]*(?<=\d)\$?")
+_BOUND = re.compile(r"(?:(?:less|fewer|smaller|more|greater|larger) than|[<>≠]) ")
+_FOLLOWING_WORDS = re.compile(r"(?:[ /-]?[^\W\d_]{1,20}(?:\^[23]|\^\{[23]\})?){0,5}")
 
 _EXPONENT = re.compile(r"(?<![\w.])(\d{1,30}(?:\.\d{1,30})?)[eE]([-+]?\d{1,3})(?!\w|\.\d)")
 _MIXED = re.compile(r"(?<![\w./^])(\d{1,9})(?: and)? (\d{1,9})/(\d{1,9})(?![\w/^]|\.\d)")
 _VULGAR = re.compile(r" ?([¼-¾⅐-⅞])")
 _SUPERSCRIPTS = re.compile("⁻?[⁰¹²³⁴-⁹]+")
 _ROOT = r"(?:√|\bsquare root of|(?<=\d )root|(?<![\\A-Za-z])sqrt)"
+_RADICAND = r" ?(?:\(([^()]{1,99})\)|\{([^{}]{1,99})\}|([\d.]*\d|[a-z]))"
 _SPELLINGS = {
     r"<<[^<>\n]{0,99}>>": "",  # GSM8K's notes for a calculator
     r"(?<!\d)\*\*|\*\*(?!\d)": "",
-    "\u2212": "-",
+    r"\u2212|(?<![^\W\d]{2})[\u2010-\u2013\uff0d]": "-",
     r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[ \u00a0\u2009\u202f])(?=\d{3}(?![\d/]))": ",",
     r"[\u00a0\u2009\u202f]": " ",
     r"(?<=\d) ?(?:x|times) ?(?=10\^)|(?<=\d) (?:x|times) (?=\d)": r" \\times ",
-    rf"{_ROOT} ?(?:\(([^()]{{1,99}})\)|\{{([^{{}}]{{1,99}})\}}|([\d.]*\d|[a-z]))": r"\\sqrt{\1\2\3}",
+    rf"(?:∛|\bcube root of){_RADICAND}": r"\\sqrt[3]{\1\2\3}",
+    rf"(?:∜|\bfourth root of){_RADICAND}": r"\\sqrt[4]{\1\2\3}",
+    rf"{_ROOT}{_RADICAND}": r"\\sqrt{\1\2\3}",
     r"(?<![\\A-Za-z])pi\b|π": r"\\pi ",
     r"(?<=\d) and a half\b": " 1/2",
     r"(?<=\d) (?:over|divided by) (?=\d)": "/",
     r"(?<=\d) plus (?=\d)": " + ",
     r"\b(?:minus|negative) (?=\d)": "-",
+    r"(?<=\d) (?:raised )?to the (?:power of (-?\d+)|(\d+)(?:st|nd|rd|th) power)": r"^{\1\2}",
     r"(?<=\d) squared\b": "^2",
     r"(?<=\d) cubed\b": "^3",
 }
@@ -90,8 +96,10 @@ def said(text: str) -> str:
 
 def unmarked(text: str, *, as_list: bool = False) -> str | None:
     """The formula that follows "the answer is", or else the last one, with the words that may be its unit."""
-    text = spelled_out(text)
+    text = _DENIED.sub("not", spelled_out(text))
     stated = said(text)
+    if stated != text and _BOUND.match(stated):
+        return None
     first = stated.partition("\n\n")[0]
     if stated != text and (formulas := _formulas(first, _FORMULAS)):
         return next(filter(_has_digit, formulas), formulas[0])
@@ -150,7 +158,7 @@ def _formulas(text: str, pattern: re.Pattern[str]) -> list[str]:
     """Those that have a number or LaTeX in them, each without the brackets and dashes of the prose around it."""
     formulas = []
     for found in pattern.finditer(text):
-        if not re.search(r"[\d\\]|\$.+\$", found[0]):
+        if found[0].startswith("^") or not re.search(r"[\d\\]|\$.+\$", found[0]):  # the power of a unit is none
             continue
         formula = found[0][_length(_DANGLING_START, found[0]) :]
         formula = formula[: len(formula) - _length(_DANGLING_END, formula[::-1])]

@@ -7,6 +7,7 @@ words, and what math-verify misreads: lists, chains of equations and very small 
 import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -78,7 +79,10 @@ def _pairs(right: str, given: str) -> list[tuple[str, str]]:
         return [(gold.amount, spelled_out(given)), (right.replace("e", " e "), spelled_out(given))]
     if plain(right).replace(" ", "") == plain(given).replace(" ", "") and not re.search(r"\d \d", right + "," + given):
         return [(gold.amount, gold.amount)]
-    return amounts_to_compare(gold, Quantity.of(spelled_out(given)))
+    found = Quantity.of(spelled_out(given))
+    if gold.unit or re.fullmatch(_NUMBER, gold.amount):
+        found = found.with_letter_as_unit()
+    return amounts_to_compare(gold.with_letter_as_unit() if found.unit else gold, found)
 
 
 def _same_time(gold: re.Match[str], text: str) -> bool:
@@ -120,7 +124,9 @@ def _readings(amount: str) -> list[Any]:
         numbers = (number.replace(",", "") for number in re.findall(_NUMBER, text))
         texts = [", ".join(numbers), *([text.replace(",", ".")] if re.fullmatch(r"-?\d+,\d+", text) else [])]
     # Only the box is read: a search for numbers would take the 2 from a formula that begins with it.
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
+    # Units are gone by now. math-verify would also take the ab of 2ab for one, and any text at the end of a formula.
+    keeping_all = replace(LatexExtractionConfig().normalization_config, units=False)
+    config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=keeping_all)]
     boxes = (f"\\boxed{{{each}}}" for each in texts)
     return [it for box in boxes for it in parse(box, config, extraction_mode="first_match", parsing_timeout=None)]
 

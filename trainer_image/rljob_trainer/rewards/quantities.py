@@ -28,8 +28,13 @@ _WORDS = re.compile(
 )
 _ONLY_WORDS = re.compile(r"(?:[^\W\d_]|[ ./°'-]|\\?%|\^\{?[23]\}?)+")
 _UNIT = re.compile(r"(?:square |sq |cubic )?[^\W\d]+(?:\^[23])?(?:(?:/| per )[^\W\d]+(?:\^[23])?)?(?: squared| cubed)?")
+_COMPOUND = re.compile(r" per |\^|square|cub|sq ")  # stays as it is spelled: pint cannot print a power of fractions
 _NO_UNIT = re.compile(r"(?:a|am|are|as|at|has|us|degrees?)\b|in \w")  # pint takes these words for units
 _NEXT_PART = re.compile(r"(?<=[a-z])(?:,|,? and)? (?=\d)")
+_TYPESET_UNIT = re.compile(  # words that LaTeX sets apart at the end of a formula, unless they offer another answer
+    r"(?<![_^])\\(?:text(?:normal|rm)?|mathrm|mbox) ?\{(?![ei]\}|[^{}]*\b(?:or|and|not)\b)"
+    r"[^{}\d]{1,40}\}(?:\^\{?[23]\}?)?\Z"
+)
 _IN_BASE = re.compile(r"(\d[\dA-F.]*)_\{?(\d+)\}?")
 
 
@@ -49,12 +54,17 @@ class Quantity:
             return whole
         parts = [_split(part) for part in _NEXT_PART.split(text)]
         if not all(parts):
-            return cls(answer)
+            return _with_typeset_unit(answer)
         *larger, last = filter(None, parts)
         amounts = [part.amount_in(last.unit) if part.unit else f"({part.amount})" for part in larger]
         if None in amounts or not all(part.unit or "\\cdot" in part.amount for part in larger):
-            return cls(answer)
+            return _with_typeset_unit(answer)
         return cls(" + ".join([*filter(None, amounts), last.amount]), last.unit)
+
+    def with_letter_as_unit(self) -> "Quantity":
+        """5m may be a product. It is five meters where the other answer makes that likely."""
+        found = re.fullmatch(r"(-?[\d,.]+)([mgshL](?:\^\{?[23]\}?)?)", self.amount)
+        return Quantity.of(f"{found[1]} {found[2]}") if found and not self.unit else self
 
     def amount_in(self, unit: str) -> str | None:
         """None if the two units measure different things."""
@@ -89,11 +99,20 @@ def _split(text: str) -> Quantity | None:
     if not (_ONLY_WORDS.fullmatch(rest[0]) if rest else len(signs) == 1):
         return None
     amount = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", amount) if re.fullmatch(r"-?[\d,.]+", amount) else amount
-    words = "".join(rest).split()
+    quantity = _with_words(amount, "".join(rest).split())
+    return Quantity(quantity.amount, _CURRENCIES[signs[0]]) if signs else quantity
+
+
+def _with_typeset_unit(answer: str) -> Quantity:
+    found = _TYPESET_UNIT.search(answer, 1)
+    return _with_words(answer[: found.start()], plain(found[0]).split()) if found else Quantity(answer)
+
+
+def _with_words(amount: str, words: list[str]) -> Quantity:
     while words and (factor := _FACTORS.get(words[0].lower().removesuffix("s"))):
         amount = rf"({amount}) \cdot {_latex(factor)}"
         words.pop(0)
-    return Quantity(amount, _CURRENCIES[signs[0]] if signs else _unit(" ".join(words)))
+    return Quantity(amount, _unit(" ".join(words)))
 
 
 def _unit(words: str) -> str:
@@ -105,7 +124,7 @@ def _unit(words: str) -> str:
         for name in (found[0], found[0].lower(), found[0].partition(" per ")[0]):
             with suppress(PintError, ValueError, TypeError):
                 unit = _registry().parse_units(name.replace(" per ", "/").replace("square ", "sq "))
-                return name if " per " in name else str(unit)
+                return name if _COMPOUND.search(name) else str(unit)
     return ""
 
 

@@ -20,13 +20,18 @@ _FENCE = re.compile(r"```|~~~|\"\"\"|'''")
 
 _NUMBER = r"(?P<score>-?(?:\d{1,16}(?:\.\d+)?|\.\d+))(?![\d%]|[.,]\d|[-–]\d| (?:to|or) \d)"
 _SCALE = r"(?: ?(?:/|out of) ?(?P<scale>\d+(?:\.\d+)?))?"
-_WORD = r"(?P<word>yes|no|true|false|correct|incorrect|pass|fail)\b(?! ?(?:/|or\b))"
+_WORD = r"(?P<word>yes|no|true|false|correct|incorrect|pass|fail)\b(?! ?(?:[/?]|or\b))"
 _VERDICT = rf"(?:{_NUMBER}{_SCALE}|{_WORD})"
 _LABEL = r"(?:(?:final|overall|total)[ _])?(?:score|rating|grade|verdict|correct)"
 _SENTENCE_START = r"(?:^[ \t#*_-]{0,8}|[.!?] {1,2}[*_]{0,2})"
 _STATED = re.compile(
     rf"{_SENTENCE_START}(?:{_LABEL}[*_]{{0,2}} ?[:=]|<{_LABEL}>|\[RESULT\]|\[\[)[\s*_\"'\[]{{0,8}}{_VERDICT}",
     re.IGNORECASE | re.MULTILINE,
+)
+_REVISED = re.compile(
+    r"\b(?:(?:revised|corrected|updated|adjusted|new|my|actually,?) (?:score|rating|grade|verdict)\** ?(?::|is)"
+    rf"|the (?:score|rating|grade|verdict) should be)[ *]{{0,8}}{_VERDICT}",
+    re.IGNORECASE,
 )
 _CLOSING = re.compile(rf"(?:<{_LABEL}>|\[RESULT\]|\[\[) ?{_VERDICT} ?(?:</\w+>|\]\])?\.?\Z", re.IGNORECASE)
 _ALONE = re.compile(rf"[\W_]{{0,8}}?(?:boxed\{{)?{_VERDICT}[\W_]{{0,8}}", re.IGNORECASE)
@@ -99,8 +104,15 @@ def _verdicts(text: str) -> list[re.Match[str]]:
     fields, prose = _json_and_prose(text)
     lines = prose.strip().splitlines() or [""]
     found = [_ALONE.fullmatch(str(value)) for name, value in fields if re.fullmatch(_LABEL, name, re.IGNORECASE)]
-    found += [*_STATED.finditer(prose), _CLOSING.search(lines[-1]), *map(_ALONE.fullmatch, (lines[0], lines[-1]))]
-    return list(filter(None, found)) or list(filter(None, [_OPENING_WORD.match(prose)]))
+    found += [each for each in _STATED.finditer(prose) if not _gives_the_solution(each)]
+    found += [_CLOSING.search(lines[-1]), *map(_ALONE.fullmatch, (lines[0], lines[-1]))]
+    verdicts = list(filter(None, found)) or list(filter(None, [_OPENING_WORD.match(prose)]))
+    return verdicts and [*verdicts, *_REVISED.finditer(prose)]  # a second thought can only contradict a verdict
+
+
+def _gives_the_solution(stated: re.Match[str]) -> bool:
+    """Before the last line, "Correct: 1" may say what the correct answer is."""
+    return bool(stated["score"]) and "correct" in stated[0].lower() and "\n" in stated.string[stated.end() :].rstrip()
 
 
 def _json_and_prose(text: str) -> tuple[list[tuple[str, object]], str]:

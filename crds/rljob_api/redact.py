@@ -4,8 +4,8 @@ import logging
 import os
 import re
 
-_SECRET_NAME = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
-_SURELY_SECRET = re.compile(r"(?:TOKEN|SECRET|PASSWORD|_KEY)\Z")  # however short its value is
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW(?:OR)?D|CREDENTIAL|(?:_|API)KEY|_(?:PASS|PAT)\Z")
+_SURELY_SECRET = re.compile(r"(?:TOKEN|SECRET|PASSW(?:OR)?D|(?:_|API)KEY|_PASS)\Z")  # however short its value is
 MIN_SECRET_LENGTH = 8  # a shorter value would be found in harmless text
 _AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 _HOST = re.compile(r"(\[[^\]]*\]|[^:@?#]*)(:\d*)?([?#].*)?")  # with a port or a query, and no user

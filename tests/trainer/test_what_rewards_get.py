@@ -42,6 +42,9 @@ VARIABLES = {
     "DUMMY_API_KEY": "dummy-secret",
     "DB_PASSWORD": "short",
     "DB": "pg://me:pw@db/a",
+    "DUMMY_APIKEY": "dummy",
+    "DB_PASS": "dummy",
+    "GH_PAT": "dummy-secret-2",
     "MAX_TOKENS": "512",
     "PAT": "a",
 }

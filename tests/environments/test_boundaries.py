@@ -66,6 +66,7 @@ def test_a_transcript_keeps_about_what_the_model_could_have_read(stage):
         (["0.4, False", "0.4, False", "0.4, True"], False),
         (["1, False", "0, True"], False),
         (["1, True, False, {'success': False}"], False),
+        (["1, True, False, {'success': 'False'}"], False),
         (["0.5, False", "0.5, False, True, {}"], False),
         (["-0.1, False", "1, True"], True),
         (["0.5, False", "0.5, True"], True),

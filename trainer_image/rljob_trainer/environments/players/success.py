@@ -14,7 +14,7 @@ def is_solved(rewards: Sequence[float], info: object, *, is_at_limit: bool) -> b
     The exception is a task that hands out one point in parts, and ends when it has given the last.
     """
     if isinstance(info, Mapping) and (said := [info[key] for key in SUCCESS_KEYS if info.get(key) is not None]):
-        return bool(said[0])
+        return bool(said[0]) and str(said[0]).casefold() not in ("false", "no", "0")
     if not rewards or (is_at_limit and len(rewards) > 1):
         return False
     return rewards[-1] >= 1 - ROUNDING or (rewards[-1] > 0 and abs(math.fsum(rewards) - 1) <= ROUNDING)

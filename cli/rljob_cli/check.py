@@ -108,7 +108,9 @@ def _first_row(dataset: Dataset, renderer: Renderer) -> str:
     """Its first sequence, and what is learned from that, if it is marked."""
     ids = dataset.sequences(0)[0]
     spans = [span for marked in dataset.marked(0)[:1] for span in marked.spans]
-    return renderer.spell(ids) + "".join(f"\nLearned: {renderer.spell(ids[start:end])!r}" for start, end in spans)
+    learned = "".join(f"\nLearned: {renderer.spell(ids[start:end])!r}" for start, end in spans)
+    count = sum(bool(marked.spans) for marked in dataset.marked(0))
+    return renderer.spell(ids) + learned + (f"\nThis is the first of the row's {count} sequences." if count > 1 else "")
 
 
 def _show_prompts(firsts: dict[str, str], sets: Datasets, say: Callable[[str], None]) -> None:

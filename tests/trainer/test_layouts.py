@@ -2,7 +2,7 @@
 
 import csv
 import json
-from datetime import datetime
+from datetime import datetime, time, timedelta
 
 import openpyxl
 import pyarrow
@@ -149,13 +149,13 @@ def test_a_folder_of_save_to_disk_is_read_without_its_caches(tmp_path):
         read(tmp_path)
 
 
-def workbook(path, **sheets):
+def workbook(path, number_format="0.0%", **sheets):
     book = openpyxl.Workbook()
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
         for row in rows:
             sheet.append(row)
-    sheet.cell(sheet.max_row, 2).number_format = "0.0%"
+    sheet.cell(sheet.max_row, 2).number_format = number_format
     book.save(path)
     return path
 
@@ -173,3 +173,48 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
     rows = [["question", "answer"], ["a", "b"]]
     with pytest.raises(InputError, match='the sheets "train" and "test" could both be the data'):
         read(workbook(tmp_path / "a.xlsx", train=rows, test=rows))
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (12.5, '0.0"%"', "12.5"),
+        (12.5, r"0.0\%", "12.5"),
+        (time(16, 20), "h:mm", "16:20"),
+        (time(16, 20), "h:mm:ss", "16:20:00"),
+        (timedelta(hours=36), "[h]:mm", "36:00"),
+    ],
+)
+def test_a_number_format_never_changes_a_cells_value(tmp_path, value, number_format, text):
+    path = workbook(tmp_path / "a.xlsx", number_format, data=[["question", "answer"], ["Which?", value]])
+    assert [row["answer"] for row in read(path)] == [text]
+
+
+def test_a_cell_with_an_error_is_no_answer(tmp_path):
+    with pytest.raises(InputError, match='cell B2 of the sheet "data" has the error #N/A'):
+        read(workbook(tmp_path / "a.xlsx", data=[["question", "answer"], ["Which?", "#N/A"]]))
+
+
+def test_a_float32_reads_as_it_was_typed(tmp_path):
+    table = pyarrow.table({"question": ["Which?"], "answer": pyarrow.array([0.1], pyarrow.float32())})
+    save(table, tmp_path / "a.parquet")
+    assert to_row(read(tmp_path / "a.parquet")[0], None, needs_answer=True).answer == "0.1"
+
+
+def test_a_prompt_template_reaches_pairs_of_whole_conversations():
+    row = cells(chosen=chat("1?", "1", "2?", "2"), rejected=chat("1?", "1", "2?", "3"))
+    (pair,) = to_preferences(row, Data(prompt_template="Say: {prompt}"))
+    assert pair.prompt == chat("1?", "1", "Say: 2?")
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"completion": "5", "label": 0}, 'although their "label" is 0'),
+        ({"completion": "5", "kto_tag": 0}, "marks a bad reply"),
+        ({"completion": "Write </think> after it."}, "is read as thinking"),
+    ],
+)
+def test_a_reply_that_may_not_mean_what_is_learned_is_noted(row, words):
+    _, notes = encode(ConversationEncoder(Data(), 999, None), standing_in("qwen3"), {"prompt": "2+2?"} | row)
+    assert any(words in note for note in notes.counts)

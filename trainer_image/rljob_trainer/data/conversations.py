@@ -45,7 +45,7 @@ def to_conversation(cells: Cells, data: Data | None) -> Conversation:
     messages = with_system(given + reply, cells, data)
     trained = trained_turns(messages, len(messages) - len(reply) if reply else 0, cells)
     kto_column = None if is_answer else _kto_column(cells)
-    is_good = not kto_column or str(cells.take(kto_column)).casefold() == "true"
+    is_good = not kto_column or str(cells.take(kto_column)).casefold() in ("true", "1")
     return Conversation(messages, trained if is_good else [], tools_of(cells), conversational, kto_column, is_good)
 
 
@@ -79,4 +79,9 @@ def _completion(cells: Cells, given: Messages) -> tuple[Messages, bool]:
 def _kto_column(cells: Cells) -> str | None:
     """A label that `columns` names as the answer says nothing about the reply."""
     found = (column for column in matching(tuple(cells.values), KTO_COLUMNS) if column != cells.given("answer"))
-    return next((column for column in found if str(cells[column]).casefold() in ("true", "false")), None)
+    return next((column for column in found if str(cells[column]).casefold() in _kto_marks(column)), None)
+
+
+def _kto_marks(column: str) -> tuple[str, ...]:
+    """A `label` of 0 or 1 may be a class instead."""
+    return ("true", "false") if column.casefold() == "label" else ("true", "false", "1", "0")

@@ -15,6 +15,8 @@ from rljob_trainer.data.writer import Writer
 from rljob_trainer.rendering.masks import MarkedTurns, encode_turns
 from rljob_trainer.types import BETWEEN_SIDES, Marked, Messages
 
+_LABEL_OF_ZERO = 'rows are learned although their "label" is 0. If that marks a bad reply, write false and true'
+
 
 class _Lesson(NamedTuple):
     """A conversation, with the places of the turns that are learned."""
@@ -47,6 +49,8 @@ class ConversationEncoder:
                     f'rows were skipped, since their "{each.kto_column}" is false, which marks a bad reply', cells.where
                 )
                 continue
+            if str(cells["label"]) == "0" and not cells.names("answer") and each.messages[-1]["content"] != "0":
+                notes.add(_LABEL_OF_ZERO, cells.where)
             if not marked:
                 why = f"having no assistant's token within {limit}" if each.trained else "since they mark no turn"
                 notes.count(f"rows were skipped, {why}")

@@ -94,15 +94,19 @@ def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
     if isinstance(cells["completions"], list) and not cells.find("chosen"):
         return _ranked(cells, data)
     chosen, rejected = (reply_of(cells, cells.require(role)) for role in ("chosen", "rejected"))
-    prompt: Messages = []
-    if chosen[0]["role"] == rejected[0]["role"] == "assistant":
-        prompt = prompt_of(cells, data)[0]
-    elif chosen[0] != rejected[0]:
+    are_replies = chosen[0]["role"] == rejected[0]["role"] == "assistant"
+    prompt = prompt_of(cells, data)[0] if are_replies else []
+    if not are_replies and chosen[0] != rejected[0]:
         raise cells.error("chosen and rejected are conversations that do not start with the same message.")
     while min(len(chosen), len(rejected)) > 1 and chosen[0] == rejected[0]:
         prompt = [*prompt, chosen[0]]
         chosen = chosen[1:]
         rejected = rejected[1:]
+    if not are_replies and data and data.prompt_template:
+        if not prompt or prompt[-1]["role"] != "user":
+            raise cells.error("data.promptTemplate makes a user's message, and the two sides do not part after one.")
+        asked = cells.fill(data.prompt_template, {"prompt": prompt[-1]["content"]}, "data.promptTemplate")
+        prompt[-1] = prompt[-1] | {"content": asked}
     return [Preference(cells.where, with_system(prompt, cells, data), chosen, rejected, tools_of(cells))]
 
 

@@ -1,17 +1,21 @@
 """The rows of files whose cells have types: Parquet, Arrow and Excel's workbooks."""
 
 import json
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
+
+import numpy
 
 from rljob_api import InputError
 from rljob_api.base import Json
 
 MAX_WORKBOOK_BYTES = 2**31  # unzipped
 BATCH_ROWS = 1024
+_LITERAL = re.compile(r'"[^"]*"|\\.')  # in a number format, text that is shown as it is
 Decoder = Callable[[Any], Any]
 
 
@@ -38,7 +42,8 @@ def _decoded(schema: Any, batches: Iterable[Any]) -> Iterator[tuple[Json, bool]]
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     of_json = {field.name: decoder for field in schema if (decoder := _json_decoder(field.type))}
     of_labels = {column: _label_decoder(names) for column, each in features.items() if (names := _label_names(each))}
-    decoders = {column: decoder for column, decoder in (of_json | of_labels).items() if column in schema.names}
+    of_floats = {field.name: _shortest_float32 for field in schema if str(field.type) == "float"}
+    decoders = {name: decoder for name, decoder in (of_floats | of_json | of_labels).items() if name in schema.names}
     for batch in batches:
         for row in batch.to_pylist():
             yield row | {column: decode(row[column]) for column, decode in decoders.items()}, not of_json
@@ -62,6 +67,11 @@ def _json_decoder(kind: Any) -> Decoder | None:
     return lambda value: None if value is None else decode(value)
 
 
+def _shortest_float32(value: float | None) -> float | None:
+    """0.1, and not the 0.10000000149011612 that it widens to."""
+    return None if value is None else float(str(numpy.float32(value)))
+
+
 def _label_names(feature: object) -> list[str] | None:
     return feature.get("names") if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None
 
@@ -83,16 +93,23 @@ def sheets_of(path: Path, name: str) -> Iterator[tuple[str, Iterator[list[str]]]
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # some programs record a wrong size
                 if sheet.sheet_state == "visible":
-                    yield sheet.title, ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+                    yield sheet.title, ([_shown(cell, name) for cell in row] for row in sheet.iter_rows())
     except (zipfile.BadZipFile, LookupError, ValueError, OSError, SyntaxError) as error:
         raise InputError(
             f"{name} is a zip archive, and no .xlsx workbook: {error}. Unzip it, or save it as CSV."
         ) from None
 
 
-def _shown(cell: Any) -> str:
+def _shown(cell: Any, name: str) -> str:
     from openpyxl.utils.escape import unescape
 
+    if cell.data_type == "e":
+        raise InputError(
+            f'{name}: cell {cell.coordinate} of the sheet "{cell.parent.title}" has the error {cell.value}.'
+            " Correct its formula, or empty it."
+        )
+    number_format = cell.number_format or ""
+    has_seconds = "s" in number_format.lower()
     match value := cell.value:
         case None:
             return ""
@@ -100,7 +117,12 @@ def _shown(cell: Any) -> str:
             return str(value).lower()
         case datetime() if value.time() == time():
             return value.date().isoformat()
-        case int() | float() if "%" in cell.number_format:
+        case time() if not has_seconds:
+            return value.isoformat("minutes")
+        case timedelta():
+            minutes, seconds = divmod(round(value.total_seconds()), 60)
+            return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if has_seconds else "")
+        case int() | float() if "%" in _LITERAL.sub("", number_format):
             return f"{100 * value:.15g}%"
         case float():
             return f"{value:.15g}"  # all the digits that Excel shows

@@ -1,5 +1,6 @@
 """The one way from a row's messages to text, for every algorithm. It checks that the text shows all of them."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from rljob_trainer.data.messages import KNOWN_KEYS, ROLES
 from rljob_trainer.data.notes import Notes
 from rljob_trainer.rendering.omissions import TOOLS_PLACE, Kind, Part, missing, shape_of, stand_in_for
 from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rendering.thinking import END_THINK, THINK
 from rljob_trainer.rendering.turns import WrittenTurn, write_turn
 from rljob_trainer.types import Messages
 
@@ -21,6 +23,8 @@ _TEMPLATED_TWICE = (
     " Remove them, or set model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
 )
 _LEFT_OUT = "the chat template leaves out. Set model.chatTemplate to one that shows it all"
+_STRAY_TAG = re.compile(rf"(?!\s*{THINK})(?s:.*)[^\n]{END_THINK}")
+_READ_AS_THINKING = f"rows have a reply with {END_THINK} inside a line, and all before it is read as thinking"
 _ODD_ROLE = f"rows have a turn that is not learned, since its role is none of {', '.join(ROLES)}"
 
 
@@ -122,6 +126,8 @@ class Writer:
             self.notes.add(
                 "rows have a reply that spells a chat template's marker, which is read as plain text", where, within
             )
+        if message["role"] == "assistant" and self.renderer.thinking_tags and _STRAY_TAG.match(message["content"]):
+            self.notes.add(_READ_AS_THINKING, where, within)
         for key in sorted(message.keys() - KNOWN_KEYS):
             if not self.renderer.reads(key):
                 self.notes.add(f'rows have a message with the key "{key:.40}", which nothing reads', where, within)

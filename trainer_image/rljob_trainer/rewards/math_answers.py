@@ -4,6 +4,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
+PROSE = re.compile(r"[^\W\d_]+[ ,:]+[^\W\d_]{2,} |[^\W\d_]{3,}:? |.*\n.*[A-Za-z]{3} ")  # starts a sentence
 _HASHES = re.compile(r"####+[ \t]*([^\s#][^\n]*)")  # GSM8K's mark, or a heading of Markdown
 _HEADING = re.compile(r"[^\w\\]*(?:[A-Za-z]{3}|(?:\d+[.):]|\d+(?:st|nd|rd|th)|[A-Za-z]{1,2}[.):$]?)[\s*]+[A-Za-z]{3})")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[ ()\[\]]|\\quad|and|or|\\text\{[ andor,]*\}|[a-z](?:_\d)? ?=)*")

@@ -12,7 +12,16 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
-from rljob_trainer.rewards.math_answers import chosen, marked, plain, said, spelled_out, unmarked, without_delimiters
+from rljob_trainer.rewards.math_answers import (
+    PROSE,
+    chosen,
+    marked,
+    plain,
+    said,
+    spelled_out,
+    unmarked,
+    without_delimiters,
+)
 from rljob_trainer.rewards.quantities import Quantity, amounts_to_compare
 from rljob_trainer.rewards.text_match import exact_match
 
@@ -31,7 +40,6 @@ _DATE = re.compile(
 )
 _CHOICE = re.compile(r"\(?([A-J])\)?\.?")
 _WORDS = re.compile(r"(?i)yes|no|(?=.*[^\W\d_]{4})(?:[^\W\d_]|[ '.-])+")
-_PROSE = re.compile(r"[^\W\d_]+[ ,:]+[^\W\d_]{2,} |[^\W\d_]{3,}:? |.*\n.*[A-Za-z]{3} ")
 
 
 def math_match(completion: str, answer: str) -> bool:
@@ -54,7 +62,7 @@ def math_match(completion: str, answer: str) -> bool:
     given = unmarked(completion, as_list=is_list) if box is None else _formula(box, is_list)
     if given is None:  # it has no number, but it may be a short formula of letters
         given = said(completion).strip().rstrip(".")
-        if _PROSE.match(given) or len(given) > MAX_LETTERS:
+        if PROSE.match(given) or len(given) > MAX_LETTERS:
             return False
     if "=" not in right and not re.search(r"[,;<>]|!=|\\[lg]e|\b(?:and|or)\b", re.sub(_NUMBER, "", given)):
         given = re.split(r"=(?![^{]*\})", given)[-1]  # the end of a chain such as x = 2 + 2 = 4
@@ -68,7 +76,7 @@ def math_match(completion: str, answer: str) -> bool:
 
 def _formula(answer: str, as_list: bool) -> str:
     """An answer that is marked as one may still be a sentence."""
-    is_sentence = _PROSE.match(plain(answer)) and "=" not in answer
+    is_sentence = PROSE.match(plain(answer)) and "=" not in answer
     return (is_sentence and unmarked(answer, as_list=as_list)) or without_delimiters(answer)
 
 

@@ -11,6 +11,7 @@ from rljob_trainer.rendering.renderer import Renderer
 from rljob_trainer.rewards.base import RewardInput
 from rljob_trainer.rewards.errors import CompletionBug, RewardBug, RewardError
 from rljob_trainer.rewards.extraction import final_answer
+from rljob_trainer.rewards.math_answers import PROSE
 from rljob_trainer.rewards.scorer import RewardScorer, is_full_marks
 from rljob_trainer.types import Prompt, Score
 
@@ -54,7 +55,8 @@ async def try_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, renderer
         row = prompt.row
         answer = _answer_text(row.answer or row.gold)
         right = [] if answer is None else [answer]
-        if answer is not None and any(term.math for term in spec.terms_for(prompt.dataset).values()):
+        is_formula = answer is not None and not PROSE.match(answer)  # in a box, any text would equal itself
+        if is_formula and any(term.math for term in spec.terms_for(prompt.dataset).values()):
             right.append(f"\\boxed{{{answer}}}")
         texts = [*right, NON_ANSWER]
         group = RewardInput(row, texts, renderer.encode(texts), 0, spec.max_steps, prompt.dataset, is_extracted=True)

@@ -70,8 +70,8 @@ def test_tools_that_the_template_leaves_out_are_warned_of_and_else_shown(runner,
     row = json.dumps({"prompt": "say", "answer": "one", "tools": [{"name": "green"}]})
     job = on_file(runner, model, row, "rows.jsonl")
     job["spec"]["data"]["train"]["columns"] = {"tools": "tools"}
-    assert "which this chat template leaves out" in check(runner, job).out
-    template = "{% for t in tools or [] %}{{ t.name }} {% endfor %}{{ colour }} {{ messages[-1].content }}"
+    assert "rows have tools, which the chat template leaves out" in check(runner, job).out
+    template = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}{{ colour }} {{ messages[-1].content }}"
     job["spec"]["model"] |= {"chatTemplate": template, "chatTemplateKwargs": {"colour": "grey"}}
     assert "\ngreen grey say\n" in check(runner, job).out
     job["spec"]["data"]["train"]["columns"] = {"tools": "tool"}

@@ -178,7 +178,7 @@ def test_dpo_sums_over_all_sequences_of_a_side_whose_earlier_turns_the_template_
     expected = [
         plain.update(-logsigmoid(0.1 * (log_ratio("one", "two") - log_ratio("a", "b", "two")))) for _ in range(3)
     ]
-    assert losses(runner(job)) == pytest.approx(expected, abs=1e-4)
+    assert [line["train"]["loss"] for line in runner(job).lines] == pytest.approx(expected, abs=1e-4)
 
 
 def test_dpo_saves_and_starts_again_when_an_edit_reaches_rows_that_the_reference_has_not_seen(

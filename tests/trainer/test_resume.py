@@ -133,7 +133,8 @@ def test_a_run_whose_rows_an_earlier_release_read_otherwise_goes_on_with_one_war
     del earlier["reading"]
     record.write_text(json.dumps(earlier))
     assert "got other tokens from the training data" in runner(job(model, maxSteps=2)).result["warnings"][0]
-    assert not any("other tokens" in warning for warning in runner(job(model, maxSteps=3)).result["warnings"])
+    later = runner(job(model, maxSteps=3))
+    assert (later.status, later.result.get("warnings", [])) == (0, [])
 
 
 def test_other_training_columns_for_a_python_reward_are_refused(runner, model):

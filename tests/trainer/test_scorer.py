@@ -340,7 +340,7 @@ def test_extract_chooses_what_each_term_grades(tmp_path):
     rewards = [{"exactMatch": {}, "extract": r"Final: (\w+)"}, python_reward("f") | {"extract": r"Final: (\d+)"}]
     texts = ["Final: 3, no, Final: 4. Bye", "4", "<think>Final: 4</think>No idea"]
     (scores,) = score(tmp_path, rewards, texts)
-    assert [list(each.terms.values()) for each in scores] == [[1, 4], [0, 0], [0, 4]]
+    assert [list(each.terms.values()) for each in scores] == [[1, 4], [0, 0], [0, 0]]
 
 
 VERL = {

@@ -55,6 +55,7 @@ class Cells:
         self.is_padded = is_padded  # its file gives every object the keys of all others, as nulls
         self.values = values
         self._columns = columns
+        self._assumed: tuple[str, ...] = ()
         self._present = tuple(values)
         self.used: set[str] = set()
 
@@ -84,12 +85,12 @@ class Cells:
 
     def given(self, role: str) -> str | None:
         """The column that `columns` names for a role which has no usual names. This row may lack it."""
-        name = getattr(self._columns, role)
+        name = getattr(self._columns, role) or (role in self._assumed and role)
         return self.named(name) if name else None
 
     def assume(self, *roles: str) -> None:
         """From now on, each of these has the column of its own name, unless `columns` names another."""
-        self._columns = self._columns.replace(**{role: getattr(self._columns, role) or role for role in roles})
+        self._assumed += roles
 
     def names(self, role: str) -> bool:
         return getattr(self._columns, role) is not None
@@ -106,6 +107,8 @@ class Cells:
     def __getitem__(self, column: str) -> Any:
         if column in self.values:
             return self.values[column]
+        if "." not in column:
+            return None
         value: Any = self.values
         for part in column.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None

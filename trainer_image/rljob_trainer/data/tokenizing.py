@@ -1,5 +1,6 @@
 """Encoding a set's records in order, on several processes once it turns out to be large."""
 
+import gc
 import hashlib
 import json
 from collections import deque
@@ -57,7 +58,9 @@ class ChunkEncoder:
 
     @classmethod
     def in_worker(cls, encoder: Encoder, model: Pretrained) -> "ChunkEncoder":
-        return cls(encoder, Renderer(model))
+        chunk_encoder = cls(encoder, Renderer(model))
+        gc.freeze()  # or the collector would walk all of transformers again and again
+        return chunk_encoder
 
     def encode(self, records: list[Cells]) -> Chunk:
         notes = Notes()

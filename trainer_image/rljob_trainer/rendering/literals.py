@@ -6,6 +6,7 @@ of the mark by itself, and so never finds the token.
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 MARK = "\ufdd0"  # a code point that Unicode keeps for a program's own use
@@ -30,6 +31,9 @@ class Literals:
         if isinstance(value, str):
             return self._start.sub(_with_mark, value)
         if isinstance(value, dict):
+            with suppress(TypeError):  # most objects are messages of plain texts, and spell no token
+                if not self._start.search(" ".join([*value, *value.values()])):
+                    return value
             return {self.marked(key): self.marked(item) for key, item in value.items()}
         return list(map(self.marked, value)) if isinstance(value, list) else value
 
@@ -38,7 +42,7 @@ class Literals:
         return self._mark.split(text) if MARK in text or _ESCAPED_MARK in text else [text]
 
     def unmarked(self, text: str) -> str:
-        return "".join(self.split(text))
+        return self._mark.sub("", text) if MARK in text or _ESCAPED_MARK in text else text
 
 
 def _with_mark(found: re.Match[str]) -> str:

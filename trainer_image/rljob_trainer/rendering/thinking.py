@@ -71,6 +71,7 @@ _FORMATS = (
         framing=r"<\|(?:START|END)_RESPONSE\|>",
     ),
 )
+_ANY_SIGN = re.compile("|".join(each.sign for each in _FORMATS))
 _OWN_TAG = re.compile(r"THINK\\?\]|channel\\?\|?>|<\\?\|channel|seed:think|content_thinking|START_THINKING")
 
 
@@ -97,14 +98,14 @@ class Form(Enum):
 
 
 def has_known_format(reply: str) -> bool:
-    return THINK in reply or END_THINK in reply or any(re.search(each.sign, reply) for each in _FORMATS)
+    return THINK in reply or END_THINK in reply or bool(_ANY_SIGN.search(reply))
 
 
 def with_think_tags(reply: str) -> str:
     """A reply of any known family, with its thinking in <think> tags and without the marks around the rest."""
-    known = next((each for each in _FORMATS if re.search(each.sign, reply)), None)
-    if not known:
+    if not _ANY_SIGN.search(reply):
         return reply
+    known = next(each for each in _FORMATS if re.search(each.sign, reply))
     from transformers.utils.chat_parsing import parse_response  # it takes seconds, and most replies never need it
 
     read = parse_response(reply, _response_template(known), prefix="")

@@ -107,9 +107,10 @@ def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
 def _first_row(dataset: Dataset, renderer: Renderer) -> str:
     """Its first sequence, and what is learned from that, if it is marked."""
     ids = dataset.sequences(0)[0]
-    spans = [span for marked in dataset.marked(0)[:1] for span in marked.spans]
+    sequences = dataset.marked(0)
+    spans = [span for marked in sequences[:1] for span in marked.spans]
     learned = "".join(f"\nLearned: {renderer.spell(ids[start:end])!r}" for start, end in spans)
-    count = sum(bool(marked.spans) for marked in dataset.marked(0))
+    count = sum(bool(marked.spans) for marked in sequences)
     return renderer.spell(ids) + learned + (f"\nThis is the first of the row's {count} sequences." if count > 1 else "")
 
 

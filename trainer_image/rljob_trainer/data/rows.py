@@ -105,8 +105,7 @@ def to_preferences(cells: Cells, data: Data | None) -> list[Preference]:
     if not are_replies and data and data.prompt_template:
         if not prompt or prompt[-1]["role"] != "user":
             raise cells.error("data.promptTemplate makes a user's message, and the two sides do not part after one.")
-        asked = cells.fill(data.prompt_template, {"prompt": prompt[-1]["content"]}, "data.promptTemplate")
-        prompt[-1] = prompt[-1] | {"content": asked}
+        prompt = _with_template(prompt, data.prompt_template, cells)
     return [Preference(cells.where, with_system(prompt, cells, data), chosen, rejected, tools_of(cells))]
 
 
@@ -137,9 +136,13 @@ def prompt_of(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
     if text:
         messages = [*_history(cells), {"role": "user", "content": text}]
     assert messages
-    if template:
-        messages[-1]["content"] = cells.fill(template, {"prompt": messages[-1]["content"]}, "data.promptTemplate")
-    return messages, not text
+    return _with_template(messages, template, cells) if template else messages, not text
+
+
+def _with_template(prompt: Messages, template: str, cells: Cells) -> Messages:
+    """The text of the last message becomes the template's {prompt}."""
+    *earlier, last = prompt
+    return [*earlier, last | {"content": cells.fill(template, {"prompt": last["content"]}, "data.promptTemplate")}]
 
 
 def reply_of(cells: Cells, column: str) -> Messages:

@@ -78,7 +78,8 @@ def _label_names(feature: object) -> list[str] | None:
 
 def _label_decoder(names: list[str]) -> Decoder:
     """A row without a label has -1. A column that was cast to another type keeps its values."""
-    return lambda value: dict(enumerate(names)).get(value) if isinstance(value, int) else value
+    by_number = dict(enumerate(names))
+    return lambda value: by_number.get(value) if isinstance(value, int) else value
 
 
 def sheets_of(path: Path, name: str) -> Iterator[tuple[str, Iterator[list[str]]]]:

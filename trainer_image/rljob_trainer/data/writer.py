@@ -14,7 +14,7 @@ from rljob_trainer.rendering.thinking import END_THINK, THINK
 from rljob_trainer.rendering.turns import WrittenTurn, write_turn
 from rljob_trainer.types import Messages
 
-CHARACTERS_A_TOKEN = 32  # at most, on the mean. A turn whose prompt is longer than that allows cannot be in the limit
+MAX_CHARACTERS_PER_TOKEN = 32  # No text averages more, so a longer prompt is over the limit without being tokenized.
 Tools = list[Json] | None
 Shown = Callable[[int], str]  # the text in which the message at a place must appear
 
@@ -58,7 +58,7 @@ class Writer:
             if 2 * place > limit:  # a message has at least two tokens
                 break
             turn = write_turn(self.renderer, messages[: place + 1], tools, where)
-            if len(turn.prompt) > CHARACTERS_A_TOKEN * limit:
+            if len(turn.prompt) > MAX_CHARACTERS_PER_TOKEN * limit:
                 break
             turns[place] = turn
         if not turns:

@@ -23,13 +23,11 @@ from rljob_trainer.environments.protocol import (
 )
 from rljob_trainer.generation.engine import Engine, Request
 from rljob_trainer.rendering.history import History, NextPrompt
-from rljob_trainer.rendering.renderer import Renderer
+from rljob_trainer.rendering.renderer import CHARACTERS_PER_TOKEN, Renderer
 from rljob_trainer.rendering.tool_calls import Parsed, ToolCallParser, plain_message, reply_text
 from rljob_trainer.rewards.base import Outcome
 from rljob_trainer.rewards.errors import RewardBug, RewardError, brief
 from rljob_trainer.types import Messages, Prompt, Transcript
-
-CHARACTERS_A_TOKEN = 4  # of ordinary text
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class Episode:
     def transcript(self, end: End | None) -> Transcript:
         """A message that the model never read is cut to about what it could have read."""
         end = end or End()
-        room = CHARACTERS_A_TOKEN * self._rules.max_tokens
+        room = CHARACTERS_PER_TOKEN * self._rules.max_tokens
         unread = [each | {"content": _cut(each["content"], room // len(end.messages))} for each in end.messages]
         return Transcript(
             messages=self._messages + unread,

@@ -42,7 +42,7 @@ class Literals:
         return self._mark.split(text) if MARK in text or _ESCAPED_MARK in text else [text]
 
     def unmarked(self, text: str) -> str:
-        return self._mark.sub("", text) if MARK in text or _ESCAPED_MARK in text else text
+        return "".join(self.split(text))
 
 
 def _with_mark(found: re.Match[str]) -> str:

@@ -24,7 +24,7 @@ from rljob_trainer.types import Messages
 _EXCHANGE = [ASKED, ANSWERED]
 _SYSTEM: Json = {"role": "system", "content": "Listen"}
 _BOUNDARY_TOKENS = 64  # at the end of a prefix, which may differ from the whole text's
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4  # in ordinary text
 _MARKER = re.compile(r"<[|｜][^\s<>]{1,40}[|｜]>|\[/?INST\]|<start_of_turn>")  # of any well-known template
 _OPEN_THINKING = re.compile(rf"(?:{'|'.join(re.escape(tags.opening.strip()) for tags in TAGS)})\s*\Z")
 _WITHIN_A_TURN = re.compile(r"think|^<\|?channel>|^<channel|^</?(?:tool|arg_|answer)", re.IGNORECASE)  # of tags
@@ -113,7 +113,7 @@ class Renderer:
         Tokenizing takes hundreds of bytes a character, so a long text is tried by prefixes that double.
         """
         enough = 2 * limit + _BOUNDARY_TOKENS
-        length = _CHARACTERS_PER_TOKEN * enough
+        length = CHARACTERS_PER_TOKEN * enough
         encode = self.encode_continuing if continuing else self.encode
         encoded = encode([text[:length] for text in texts])
         for place, text in enumerate(texts):

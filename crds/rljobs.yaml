@@ -210,7 +210,7 @@ spec:
                             maxLength: 2048
                             minLength: 1
                             type: string
-                            description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                            description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                           completion:
                             maxLength: 2048
                             minLength: 1
@@ -311,7 +311,7 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                              description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                             completion:
                               maxLength: 2048
                               minLength: 1
@@ -429,7 +429,7 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                              description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                             completion:
                               maxLength: 2048
                               minLength: 1
@@ -540,7 +540,7 @@ spec:
                               maxLength: 2048
                               minLength: 1
                               type: string
-                              description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                              description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                             completion:
                               maxLength: 2048
                               minLength: 1

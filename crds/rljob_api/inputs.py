@@ -91,7 +91,7 @@ class Columns(Model):
     system: Line | None = None
     """The column of each row's own system prompt. Only SFT reads it without being told."""
     tools: Line | None = None
-    """The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools."""
+    """The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools."""
     completion: Line | None = None
     """The column of replies that SFT learns, as text or messages."""
     chosen: Line | None = None

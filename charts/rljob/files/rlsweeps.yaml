@@ -207,7 +207,7 @@ spec:
                                 maxLength: 2048
                                 minLength: 1
                                 type: string
-                                description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                                description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                               completion:
                                 maxLength: 2048
                                 minLength: 1
@@ -308,7 +308,7 @@ spec:
                                   maxLength: 2048
                                   minLength: 1
                                   type: string
-                                  description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                                  description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                                 completion:
                                   maxLength: 2048
                                   minLength: 1
@@ -426,7 +426,7 @@ spec:
                                   maxLength: 2048
                                   minLength: 1
                                   type: string
-                                  description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                                  description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                                 completion:
                                   maxLength: 2048
                                   minLength: 1
@@ -537,7 +537,7 @@ spec:
                                   maxLength: 2048
                                   minLength: 1
                                   type: string
-                                  description: The column of tool schemas, for the chat template. Only GRPO needs to be told of one named tools.
+                                  description: The column of tool schemas, for the chat template. Unset, every algorithm but GRPO reads a column named tools.
                                 completion:
                                   maxLength: 2048
                                   minLength: 1

@@ -64,7 +64,7 @@ def _given(cells: Cells, data: Data | None) -> tuple[Messages, bool]:
 
 
 def _completion(cells: Cells, given: Messages) -> tuple[Messages, bool]:
-    """Empty if the given messages hold what is to be learned. It also says whether the answer column gave it."""
+    """The reply to learn, unless the given messages hold it, and whether that reply is the text of a KTO column."""
     is_whole = given[-1]["role"] != "user" or any(message["role"] == "assistant" for message in given)
     column = cells.find("completion") if cells.names("completion") or given[-1]["role"] != "assistant" else None
     if column:
@@ -83,5 +83,5 @@ def _kto_column(cells: Cells) -> str | None:
 
 
 def _kto_marks(column: str) -> tuple[str, ...]:
-    """A `label` of 0 or 1 may be a class instead."""
+    """The values that mark a reply as good or bad. A `label` of 0 or 1 may name a class, so it is no such mark."""
     return ("true", "false") if column.casefold() == "label" else ("true", "false", "1", "0")

@@ -1,4 +1,4 @@
-"""From messages as files hold them to rljob's own: a role, text as the content, and calls with objects as arguments."""
+"""Reads the messages in a file into one form: each has a role and a text, and each call has an object of arguments."""
 
 import ast
 import json

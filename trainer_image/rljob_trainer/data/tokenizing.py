@@ -59,7 +59,7 @@ class ChunkEncoder:
     @classmethod
     def in_worker(cls, encoder: Encoder, model: Pretrained) -> "ChunkEncoder":
         chunk_encoder = cls(encoder, Renderer(model))
-        gc.freeze()  # or the collector would walk all of transformers again and again
+        gc.freeze()  # The garbage collector would otherwise scan all of transformers' objects again and again.
         return chunk_encoder
 
     def encode(self, records: list[Cells]) -> Chunk:

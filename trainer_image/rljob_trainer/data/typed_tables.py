@@ -68,7 +68,7 @@ def _json_decoder(kind: Any) -> Decoder | None:
 
 
 def _shortest_float32(value: float | None) -> float | None:
-    """0.1, and not the 0.10000000149011612 that it widens to."""
+    """A float32 of 0.1 reads as 0.1, although Python widens it to 0.10000000149011612."""
     return None if value is None else float(str(numpy.float32(value)))
 
 

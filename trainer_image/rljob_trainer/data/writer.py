@@ -29,7 +29,7 @@ _ODD_ROLE = f"rows have a turn that is not learned, since its role is none of {'
 
 
 class Writer:
-    """What a template leaves out becomes a note. It is an error where a turn would teach something else without it."""
+    """A part that the template leaves out becomes a note, or an error if it is a learned turn's call or answer."""
 
     def __init__(self, renderer: Renderer, notes: Notes) -> None:
         self.renderer = renderer
@@ -100,14 +100,14 @@ class Writer:
         shown: Shown,
         in_stand_in: Callable[[Messages, Tools], Shown],
     ) -> list[Part]:
-        """It notes all that is lost, and returns the parts that every conversation of this shape loses."""
+        """Notes every part that the template leaves out. Returns those that it leaves out of any row of this shape."""
         read = list(map(self.renderer.as_read, messages))
         key = purpose, shape_of(read, tools)
         if key not in self._lost_by_shape:
             stand_in = stand_in_for(read, tools)
             try:
                 self._lost_by_shape[key] = missing(*stand_in, in_stand_in(*stand_in))
-            except InputError:  # the template cares about the words themselves, and took the real ones
+            except InputError:  # The template accepted the real messages, but refuses the made-up ones.
                 self._lost_by_shape[key] = []
         for part in self._lost_by_shape[key] + missing(read, tools, shown):
             if part.place == TOOLS_PLACE:

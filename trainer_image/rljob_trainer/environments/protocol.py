@@ -135,7 +135,7 @@ class End(BaseModel):
     tools_that_raised: dict[str, list[str]] = {}  # with what each call raised
     attributes: Json = {}
     results: dict[str, list[Any]] = {}  # of the calls that returned a list, by the call's id
-    solved: bool | None = None  # where the sum of its rewards does not say
+    solved: bool | None = None  # If it is set, it decides whether the episode is correct, in place of the reward.
     gave_up: bool = False  # an agent raised once it was at a limit
 
 

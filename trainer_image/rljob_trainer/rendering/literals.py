@@ -14,7 +14,7 @@ _ESCAPED_MARK = "\\ufdd0"  # as a template that quotes text writes it
 
 
 class Literals:
-    """For the tokens of one chat template."""
+    """Marks and finds the places where a text spells one of a chat template's tokens."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         self.tokens = sorted(token for token in tokens if len(token) > 1)

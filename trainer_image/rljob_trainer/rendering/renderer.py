@@ -82,7 +82,7 @@ class Renderer:
         return self._attempt(list(map(self._dialect.translate, messages)), for_reply, tools)
 
     def as_read(self, message: Json) -> Json:
-        """An assistant's text may end with an end token, which the template writes again, and may have own tags."""
+        """Drops a final end token from an assistant's text, and puts the model's own thinking in <think> tags."""
         if message["role"] != "assistant":
             return message
         content = message["content"]
@@ -145,7 +145,7 @@ class Renderer:
 
     @cached_property
     def thinking_tags(self) -> Tags | None:
-        """Those that the template mentions."""
+        """The tags for thinking that the template's source mentions, if it mentions any."""
         source = str(self.tokenizer.chat_template)
         return next((tags for tags in TAGS if tags.closing.strip() in source or tags.opening.strip() in source), None)
 
@@ -233,7 +233,7 @@ class Renderer:
 
     @cached_property
     def _line_break(self) -> list[int]:
-        """Its ids, if the tokenizer puts a space before a text. A text that follows a line break gets none."""
+        """The ids of a line break, if the tokenizer adds a space before a text but none after a line break."""
         alone, word, both = self._tokenize(["\n", "x", "\nx"])
         return alone if both[: len(alone)] == alone and both != alone + word else []
 

@@ -42,7 +42,7 @@ class Parsed:
 
 
 def reply_text(renderer: Renderer, prompt_ids: list[int], ids: list[int]) -> str:
-    """As it was sampled. Only thinking that none but the tokenizer's response template can find gets <think> tags."""
+    """The reply as it was sampled. Thinking in a format that only the tokenizer knows is put in <think> tags."""
     text = renderer.decode(ids)
     if getattr(renderer.tokenizer, "response_template", None) and not has_known_format(
         renderer.opening(prompt_ids) + text

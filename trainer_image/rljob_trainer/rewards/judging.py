@@ -37,7 +37,7 @@ _CLOSING = re.compile(rf"(?:<{_LABEL}>|\[RESULT\]|\[\[) ?{_VERDICT} ?(?:</\w+>|\
 _ALONE = re.compile(rf"[\W_]{{0,8}}?(?:boxed\{{)?{_VERDICT}[\W_]{{0,8}}", re.IGNORECASE)
 _OPENING_WORD = re.compile(rf"\W{{0,4}}{_WORD}\**[.,!]", re.IGNORECASE)
 _AFFIRMATIVE = ("yes", "true", "correct", "pass")
-MAX_OBJECTS = 100  # of JSON, that are looked for in one reply
+MAX_OBJECTS = 100  # At most this many JSON objects are looked for in one reply.
 
 # The reason comes first, so that the judge works it out before it gives the score.
 RESPONSE_FORMAT: Json = {

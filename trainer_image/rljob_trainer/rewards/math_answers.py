@@ -4,7 +4,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
-PROSE = re.compile(r"[^\W\d_]+[ ,:]+[^\W\d_]{2,} |[^\W\d_]{3,}:? |.*\n.*[A-Za-z]{3} ")  # starts a sentence
+PROSE = re.compile(r"[^\W\d_]+[ ,:]+[^\W\d_]{2,} |[^\W\d_]{3,}:? |.*\n.*[A-Za-z]{3} ")  # how a sentence starts
 _HASHES = re.compile(r"####+[ \t]*([^\s#][^\n]*)")  # GSM8K's mark, or a heading of Markdown
 _HEADING = re.compile(r"[^\w\\]*(?:[A-Za-z]{3}|(?:\d+[.):]|\d+(?:st|nd|rd|th)|[A-Za-z]{1,2}[.):$]?)[\s*]+[A-Za-z]{3})")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[ ()\[\]]|\\quad|and|or|\\text\{[ andor,]*\}|[a-z](?:_\d)? ?=)*")
@@ -156,10 +156,10 @@ def _box(text: str, start: int, end: int) -> slice | None:
 
 
 def _formulas(text: str, pattern: re.Pattern[str]) -> list[str]:
-    """Those that have a number or LaTeX in them, each without the brackets and dashes of the prose around it."""
+    """The formulas that have a number or LaTeX in them, without the brackets and dashes of the prose around them."""
     formulas = []
     for found in pattern.finditer(text):
-        if found[0].startswith("^") or not re.search(r"[\d\\]|\$.+\$", found[0]):  # the power of a unit is none
+        if found[0].startswith("^") or not re.search(r"[\d\\]|\$.+\$", found[0]):  # the ^2 of cm^2 is no formula
             continue
         formula = found[0][_length(_DANGLING_START, found[0]) :]
         formula = formula[: len(formula) - _length(_DANGLING_END, formula[::-1])]

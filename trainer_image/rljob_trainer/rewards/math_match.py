@@ -132,7 +132,7 @@ def _readings(amount: str) -> list[Any]:
         numbers = (number.replace(",", "") for number in re.findall(_NUMBER, text))
         texts = [", ".join(numbers), *([text.replace(",", ".")] if re.fullmatch(r"-?\d+,\d+", text) else [])]
     # Only the box is read: a search for numbers would take the 2 from a formula that begins with it.
-    # Units are gone by now. math-verify would also take the ab of 2ab for one, and any text at the end of a formula.
+    # Quantity has split off any unit. math-verify's own removal of units would also drop the ab of 2ab.
     keeping_all = replace(LatexExtractionConfig().normalization_config, units=False)
     config = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=keeping_all)]
     boxes = (f"\\boxed{{{each}}}" for each in texts)

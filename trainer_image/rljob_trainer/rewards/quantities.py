@@ -28,7 +28,7 @@ _WORDS = re.compile(
 )
 _ONLY_WORDS = re.compile(r"(?:[^\W\d_]|[ ./°'-]|\\?%|\^\{?[23]\}?)+")
 _UNIT = re.compile(r"(?:square |sq |cubic )?[^\W\d]+(?:\^[23])?(?:(?:/| per )[^\W\d]+(?:\^[23])?)?(?: squared| cubed)?")
-_COMPOUND = re.compile(r" per |\^|square|cub|sq ")  # stays as it is spelled: pint cannot print a power of fractions
+_COMPOUND = re.compile(r" per |\^|square|cub|sq ")  # Such a unit keeps its spelling: pint cannot print powers.
 _NO_UNIT = re.compile(r"(?:a|am|are|as|at|has|us|degrees?)\b|in \w")  # pint takes these words for units
 _NEXT_PART = re.compile(r"(?<=[a-z])(?:,|,? and)? (?=\d)")
 _TYPESET_UNIT = re.compile(  # words that LaTeX sets apart at the end of a formula, unless they offer another answer
@@ -62,7 +62,7 @@ class Quantity:
         return cls(" + ".join([*filter(None, amounts), last.amount]), last.unit)
 
     def with_letter_as_unit(self) -> "Quantity":
-        """5m may be a product. It is five meters where the other answer makes that likely."""
+        """Reads 5m as five meters, and not as the product of 5 and m."""
         found = re.fullmatch(r"(-?[\d,.]+)([mgshL](?:\^\{?[23]\}?)?)", self.amount)
         return Quantity.of(f"{found[1]} {found[2]}") if found and not self.unit else self
 

@@ -16,13 +16,13 @@ _WITHHELD = "RLJOB_WITHHELD"  # tells a worker the names of the variables that i
 
 @dataclass(frozen=True)
 class Access:
-    """For one reward function, or for the environment."""
+    """Says which secrets one reward function, or the environment, may read."""
 
     allowed: Collection[str] = ()  # its own `env`
     secrets: Collection[str] = ()  # that the manifest names anywhere, whether or not they look like secrets
 
     def changes(self) -> dict[str, str | None]:
-        """To this process's variables, for a worker. None removes a variable."""
+        """How a worker's variables differ from this process's. None removes a variable."""
         withheld = (secret_variables() | os.environ.keys() & self.secrets).difference(self.allowed)
         return {**dict.fromkeys(withheld), _WITHHELD: " ".join(sorted(withheld))}
 

@@ -63,7 +63,7 @@ def as_reward(value: Any, source: str) -> float | None:
 
 
 def as_observation(value: object, source: str) -> object:
-    """Numbers, lists and the like are written out. What would reach the model as Python's gibberish is refused."""
+    """Refuses a value that has no readable text, such as bytes or an array. Numbers and lists are accepted."""
     has_no_words = type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__
     dimensions = getattr(value, "ndim", 0)
     if has_no_words or dimensions or isinstance(value, bytes | bytearray | Iterator | AsyncIterator):

@@ -20,12 +20,12 @@ from rljob_trainer.rewards.errors import Outage, brief
 
 @dataclass
 class ToolUse:
-    """What the calls of one episode came to."""
+    """Which tools worked or raised an error in one episode, and the lists that they returned."""
 
     worked: set[str] = field(default_factory=set)
-    raised: dict[str, list[str]] = field(default_factory=dict)  # by tool, though the model called it rightly
+    raised: dict[str, list[str]] = field(default_factory=dict)  # each tool's errors on calls with valid parameters
     lists: dict[str, list[Any]] = field(default_factory=dict)  # the results that are lists, by the id of their call
-    _room: int = MAX_CHARACTERS  # for more of those, as JSON
+    _room: int = MAX_CHARACTERS  # the characters of JSON that further lists may take
 
     def add(self, name: str, call_id: str, result: object) -> None:
         self.worked.add(name)

@@ -24,7 +24,7 @@ class _Use(NamedTuple):
 
 
 class Wear:
-    """It compares with the first time that it is asked, by when the code has loaded what it keeps for good."""
+    """Compares the process's use with that at the first check, by when the code has loaded what it keeps for good."""
 
     def __init__(self) -> None:
         self._first: _Use | None = None

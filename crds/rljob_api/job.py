@@ -312,6 +312,10 @@ class Spec(Model):
             return self.generation.gpus
         return max(self.generation.gpus, 1) if self.trainer.gpus else 0
 
+    def sends_adapter(self, *, has_experts: bool) -> bool:
+        """Returns whether vLLM gets a LoRA adapter. Its CPU build cannot adapt experts, and so gets merged weights."""
+        return bool(self.model.lora) and bool(self.vllm_gpus or not has_experts)
+
     @property
     def gpus(self) -> int:
         """Returns the total number of GPUs of an attempt's pods, not counting GPUs that a pod template adds."""

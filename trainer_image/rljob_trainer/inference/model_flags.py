@@ -14,14 +14,9 @@ _AGAINST_ROUTES = re.compile(
 )
 
 
-def takes_adapter(spec: Spec, config: Any) -> bool:
-    """Returns whether vLLM gets a LoRA adapter. Its CPU build cannot adapt experts, and so gets the merged weights."""
-    return bool(spec.model.lora) and bool(spec.vllm_gpus or not has_experts(config))
-
-
 def of_policy(spec: Spec, config: Any) -> list[str]:
     flags = of_any_model(config)
-    if spec.model.lora and takes_adapter(spec, config):
+    if spec.model.lora and spec.sends_adapter(has_experts=has_experts(config)):
         rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
         flags += [
             "--enable-lora",

@@ -207,7 +207,7 @@ class Planner:
             shortage = self._short_of_training(peak, estimate, beside, max(tokens, self.longest))
         elif cache < least_cache:
             shortage = self._short_of_generating(spare, served, least_cache)
-        is_sent_whole = not self.size.adapter or (self.size.experts and not spec.vllm_gpus)
+        is_sent_whole = not spec.sends_adapter(has_experts=bool(self.size.experts))
         whole_transfer = weight_transfer_of(spec) if spec.uses_vllm and is_sent_whole else None
         mirrored = model_bytes if whole_transfer == "delta" else 0
         own_share = int(DELTA_COPIES * mirrored * self.hardware.ranks_per_pod / self.hardware.ranks)

@@ -7,7 +7,6 @@ from functools import partial
 from rljob_api import Spec, pod
 from rljob_api.errors import JobError
 from rljob_trainer.base.actors import Handle
-from rljob_trainer.inference.model_flags import takes_adapter
 from rljob_trainer.inference.server_process import ServerProcess
 from rljob_trainer.inference.vllm_engine import VllmEngine
 from rljob_trainer.learner.gpu import release_cached_memory
@@ -15,7 +14,7 @@ from rljob_trainer.learner.hardware import device_memory
 from rljob_trainer.learner.memory_plan.plan import TrainingPlan, weight_transfer_of
 from rljob_trainer.learner.model.weights import Weights
 from rljob_trainer.learner.world import Collective
-from rljob_trainer.model_files.pretrained import load_config
+from rljob_trainer.model_files.pretrained import has_experts, load_config
 from rljob_trainer.orchestrator.main import Transport
 from rljob_trainer.trainer.context import Context
 from rljob_trainer.trainer.drivers.base import Driver
@@ -29,7 +28,7 @@ from rljob_trainer.weight_sync.sender import WeightSender
 
 
 def transport_of(spec: Spec) -> Transport:
-    is_adapter = takes_adapter(spec, load_config(spec.model))
+    is_adapter = spec.sends_adapter(has_experts=has_experts(load_config(spec.model)))
     match weight_transfer_of(spec):
         case "volume":
             return "adapter" if is_adapter else "files"

@@ -1,6 +1,5 @@
 """Attaches low-rank adapters (LoRA) to a model, and reads them back. peft adapts the linear layers."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -15,6 +14,7 @@ from rljob_trainer.learner.model.architecture import decoder_of
 from rljob_trainer.learner.model.experts import adapter_of, add_adapters, experts_in, is_adapted, projections_of
 from rljob_trainer.learner.model.shards import rows_of, whole
 from rljob_trainer.learner.world import Collective
+from rljob_trainer.model_files.pretrained import has_towers
 
 if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
@@ -33,30 +33,30 @@ def attach(model: Any, config: Lora, base: Pretrained, *, reward_model: bool) ->
     for name in [name for name in linear if _is_named(name, ["router"]) and type(linear[name]) is not nn.Linear]:
         # Llama 4's router is a linear layer that returns a tuple, and an adapter can only add to a tensor.
         del linear[name]
-    stacks = experts_in(decoder_of(model))
+    stacks = {name: experts for name, experts in experts_in(model).items() if name in modules}
     targets, adapts_experts = _targets(config, list(linear), bool(stacks))
-    if stacks:
-        targets = _with_parents(targets, list(linear))
+    if stacks or has_towers(model.config):
+        # peft takes a bare up_proj to mean the stacks of experts and a vision tower's layers as well. With full names,
+        # peft also refuses to load the adapter onto the language model alone, where it would find none of its weights.
+        targets = [name for name in linear if _is_named(name, targets)]
     transposed = any(isinstance(layer, Conv1D) for layer in linear.values())
     adapter = LoraConfig(r=config.rank, lora_alpha=config.alpha, target_modules=targets, fan_in_fan_out=transposed)
-    # A vision tower has layers of the same names. Short names are kept where they can be, because vLLM checks them.
-    adapter.exclude_modules = [
-        name for name, _ in model.named_modules() if name not in modules and _is_named(name, targets)
-    ] or None
     adapter.base_model_name_or_path = base.name
     adapter.revision = base.revision
     if not reward_model:  # A reward model's adapter lacks the head, so it must not load as if it were whole.
         adapter.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     if targets:
         inject_adapter_in_model(adapter, model)
+        adapter.target_modules = set(targets)  # peft has shortened the names.
         if others := adapted_layers(model).keys() - linear.keys():
             raise InputError(f"model.lora.targets: peft has also adapted {min(others)}, which is no linear layer.")
     else:
         model.requires_grad_(False)
         model.peft_config = {ADAPTER: adapter}
-    for name, experts in stacks.items() if adapts_experts else ():
-        add_adapters(experts, config.rank, config.alpha / config.rank)
-        adapter.target_parameters = [f"{name.rpartition('.')[2]}.{each}" for each in projections_of(experts)]
+    if adapts_experts:
+        for experts in stacks.values():
+            add_adapters(experts, config.rank, config.alpha / config.rank)
+        adapter.target_parameters = [f"{name}.{each}" for name in stacks for each in projections_of(stacks[name])]
     # peft gave the adapters the precision of the model's file, but their initial values are meant for float32.
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -82,17 +82,6 @@ def _targets(config: Lora, linear: list[str], has_experts: bool) -> tuple[list[s
         choices = ", ".join([*known, *groups])
         raise InputError(f"model.lora.targets: no linear layer is named {unknown[0]}. There are {choices}.")
     return known if ALL_LINEAR in targets else named, EXPERTS in targets and has_experts
-
-
-def _with_parents(targets: list[str], linear: list[str]) -> list[str]:
-    """Puts the parent's name before each bare target, as in shared_expert.up_proj.
-
-    In a mixture of experts, peft takes a bare up_proj to mean the stacks of experts as well.
-    """
-    bare = [target for target in targets if "." not in target]
-    qualified = {".".join(name.split(".")[-2:]) for name in linear if _is_named(name, bare)}
-    # A layer whose parent is a decoder layer would otherwise get one target for each layer's number.
-    return sorted({re.sub(r"^\d+\.", "", target) for target in qualified} | set(targets).difference(bare))
 
 
 def _is_named(module: str, targets: list[str]) -> bool:

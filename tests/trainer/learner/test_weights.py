@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -32,8 +33,6 @@ from tests.trainer.learner.gradients import (
 
 @pytest.mark.parametrize("shape", ["llama", "gpt2"])
 def test_an_adapter_merges_into_a_plain_model_and_switches_off(model_of, shape, tmp_path):
-    from peft import PeftModel
-
     learner, sample = learner_for(model_of(shape), source={"lora": Lora(rank=4)}), answer([1, 6], [12, 13])
     before = logprobs_of(learner, sample)
     assert all("lora_" in name for name in learner.trained)
@@ -91,6 +90,27 @@ def test_a_saved_model_has_the_architecture_and_the_frozen_parts_of_the_loaded_o
             name.removeprefix("base_model.model.").rsplit(".", 2)[0] for name in stored if ".experts" not in name
         }
         assert adapted and {f"{name}.weight" for name in adapted} <= before.keys()
+        with_peft = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+        ours = logprobs_of(learner, answer([1, 6], [12, 13]))
+        torch.testing.assert_close(plain_logprobs(with_peft, [1, 6], [12, 13]), ours)
+
+
+@pytest.mark.parametrize("source", [{}, {"lora": Lora(rank=2)}], ids=["full", "lora"])
+def test_a_bfloat16_job_saves_a_float32_vision_tower_bit_for_bit(model_of, source, tmp_path):
+    write(learner_for(model_of("qwen3_5"), source=source | {"dtype": "bfloat16"}), model_of("qwen3_5"), tmp_path)
+    before, after = tensors_in(model_of("qwen3_5")), tensors_in(tmp_path / "model")
+    tower = {name: tensor for name, tensor in before.items() if "visual" in name}
+    assert {tensor.dtype for tensor in tower.values()} == {torch.float32}
+    torch.testing.assert_close({name: after[name] for name in tower}, tower, rtol=0, atol=0)
+    assert {after[name].dtype for name in after.keys() - tower.keys()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("shape", "targets"), [("qwen3_5", None), ("qwen3_5_moe", None), ("qwen3_5_moe", ["experts"])])
+def test_peft_refuses_to_put_an_adapter_on_the_language_model_alone(model_of, shape, targets, tmp_path):
+    """The language model's weights have other names there, so the adapter would silently change nothing."""
+    write(learner_for(model_of(shape), source={"lora": Lora(rank=2, targets=targets)}), model_of(shape), tmp_path)
+    with pytest.raises(ValueError, match="found"):
+        PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_of(shape)), tmp_path / "adapter")
 
 
 def test_an_adapter_as_the_starting_model_keeps_its_bases_vision_tower(model_of, tmp_path):

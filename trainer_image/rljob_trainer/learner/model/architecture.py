@@ -43,6 +43,20 @@ def decoder_of(model: Any) -> Any:
     return model.get_decoder() if has_towers(model.config) else model.base_model
 
 
+def language_parts(model: Any) -> list[nn.Module]:
+    """Returns a model's decoder and its head. All other parts belong to the encoders for images or sound."""
+    head = model.get_output_embeddings() or getattr(model, "score", None)
+    return [part for part in (decoder_of(model), head) if part is not None]
+
+
+def tower_weights(model: Any) -> dict[str, nn.Parameter]:
+    """Returns the weights of the model's encoders for images or sound, by name."""
+    if not has_towers(model.config):
+        return {}
+    language = {weight for part in language_parts(model) for weight in part.parameters()}
+    return {name: weight for name, weight in model.named_parameters() if weight not in language}
+
+
 def decoder_layers(model: Any) -> list[nn.Module]:
     """Returns the decoder's layers, which are taken to be its ModuleList that holds the most weights."""
     stacks = [module for module in decoder_of(model).modules() if isinstance(module, nn.ModuleList)]

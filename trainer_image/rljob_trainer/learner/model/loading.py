@@ -16,7 +16,7 @@ from rljob_trainer.learner.gpu import avoid_cudnn_attention
 from rljob_trainer.learner.hardware import compute_dtype
 from rljob_trainer.learner.mesh import Mesh
 from rljob_trainer.learner.model import lora
-from rljob_trainer.learner.model.architecture import auto_class_of, decoder_of, untrainable_kind
+from rljob_trainer.learner.model.architecture import auto_class_of, decoder_of, tower_weights, untrainable_kind
 from rljob_trainer.learner.model.head import Distribution
 from rljob_trainer.learner.model.master_weight import MasterWeight
 from rljob_trainer.learner.model.merging import with_weights
@@ -28,7 +28,7 @@ from rljob_trainer.learner.model.shards import corner_of, local, shard_of, shard
 from rljob_trainer.learner.model.shortcuts import choose_shortcuts, distribution_of
 from rljob_trainer.learner.model.unused_weights import unused_weights
 from rljob_trainer.learner.world import Collective, World
-from rljob_trainer.model_files.pretrained import folder_of, has_towers, load_config, loading
+from rljob_trainer.model_files.pretrained import folder_of, load_config, loading
 
 # A module of experts in transformers sets its count of experts before it makes its parameters. Nearly every model calls
 # that attribute num_experts, and LongCat-Flash has the other two names.
@@ -66,6 +66,8 @@ def load_network(
     network = Network(model, compute_dtype(source.dtype, world.device), world.device, distribution)
     network.unused_weights = unused
     stored = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    if trained:
+        network.original_weights = {name: stored[name] for name in tower_weights(model)}
     _empty_parameters(network)
     parallelize(network, mesh, compile=compile, recompute=recompute)
     _fill_parameters(network, stored)
@@ -120,9 +122,9 @@ def _replace_parameters(module: nn.Module, parameters: dict[str, nn.Parameter]) 
 def _prepare(model: Any, source: Pretrained, *, reward_model: bool, trained: bool) -> None:
     if reward_model and not isinstance(getattr(model, "score", None), nn.Linear):
         raise InputError(f"{source.name} is not a decoder with a linear head named score, as a reward model must be.")
-    model.requires_grad_(trained and not has_towers(model.config))
-    for part in filter(None, (decoder_of(model), model.score if reward_model else model.get_output_embeddings())):
-        part.requires_grad_(trained)
+    model.requires_grad_(trained)
+    for weight in tower_weights(model).values():
+        weight.requires_grad_(False)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         decoder_of(model).set_attn_implementation("eager")  # transformers' default kernel silently drops the cap.
     if trained and source.lora:

@@ -89,6 +89,8 @@ class Network(nn.Module):
         self.masters: dict[str, MasterWeight] = {}
         # `unused_weights` are in the model's files but not in the model. They are saved with it again.
         self.unused_weights: dict[str, Tensor] = {}
+        # `original_weights` are a frozen tower's weights as they were loaded. They are saved in their own precision.
+        self.original_weights: dict[str, Tensor] = {}
         self.execution = Execution()
         self.collectives = Collectives()
         self.context: Peers | None = None  # Under context parallelism, these ranks share each micro-batch.

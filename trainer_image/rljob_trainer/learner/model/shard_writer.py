@@ -129,7 +129,7 @@ class ShardWriter:
 
 def _stored(weights: Weights, group: list[str]) -> Collective[Iterable[tuple[str, Tensor]]]:
     for bucket in weights.buckets_of(group):
-        yield from weights.as_stored(weights.read(bucket)).items()
+        yield from weights.as_stored(weights.read_to_save(bucket)).items()
 
 
 def _describe(weights: Weights, renderer: Renderer, folder: Path) -> None:

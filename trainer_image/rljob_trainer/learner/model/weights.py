@@ -34,6 +34,7 @@ class Weights:
         self.model = network.model
         self.dtype = network.dtype
         self.unused = network.unused_weights
+        self._originals = network.original_weights
         self._adapted = {f"{name}.weight": layer for name, layer in lora.adapted_layers(self.model).items()}
         self._adapted_stacks = {
             f"{name}.{projection}": (experts, projection)
@@ -111,6 +112,11 @@ class Weights:
     def read(self, names: list[str]) -> Collective[dict[str, Tensor]]:
         """Returns the named weights. The names are those in transformers' plain model."""
         return {name: self._merged(name) for name in names}
+
+    def read_to_save(self, names: list[str]) -> Collective[dict[str, Tensor]]:
+        """Returns the named weights as `read` does, except that a frozen tower keeps the bits it was loaded with."""
+        computed = self.read([name for name in names if name not in self._originals])
+        return {name: computed[name] if name in computed else self._originals[name] for name in names}
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Converts tensors from `read` to the names and shapes of the model's own files, which vLLM knows."""

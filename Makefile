@@ -6,6 +6,7 @@ TAG ?= 0.1.0
 BUILDER ?= docker
 BASE ?=
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: help vllm programs demo test test-cuda test-long test-node check lint quick generate bench images
 
@@ -29,17 +30,17 @@ vllm:
 programs: .venv/ready
 	$(BIN)/python -m tools.programs cluster checks cuda
 
-test: ## Run every check, and every test but the long ones. It includes test-cuda
+test: ## Run every check, and every test but the long ones
 	$(MAKE) --jobs=3 --output-sync --no-print-directory vllm programs lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder --durations=15 -m 'not long'
+	$(PYTEST) --durations=15 -m 'not long'
 
 test-cuda: .venv/ready ## Run the CUDA path on a GPU that computes nothing; needs no driver
 	$(BIN)/python -m tools.programs cuda
 	$(BIN)/pytest --numprocesses=2 --durations=10 tests/cuda
 
-test-long: .venv/ready ## Run the few tests that take minutes each
-	$(BIN)/python -m tools.programs cluster checks vllm
-	$(BIN)/pytest --durations=0 -m long
+test-long: .venv/ready ## Run the tests that take a minute or more each
+	$(BIN)/python -m tools.programs cluster checks cuda vllm
+	$(PYTEST) --durations=0 -m long
 
 test-node: .venv/ready ## Build both images, and run them under a real kubelet in QEMU; needs root
 	$(BIN)/python -m tools.programs cluster node vllm

@@ -20,7 +20,7 @@ from tests.trainer.workers.rewards.test_scorer import rewards_of, score
 from tools.cluster.process import Process, wait_until
 from tools.programs import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 PRIVATE = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 

@@ -39,7 +39,10 @@ def resources_of(cubin):
     return json.loads(cubin.with_suffix(".json").read_text())["shared"], int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-@pytest.mark.parametrize("card", [pytest.param(card, marks=pytest.mark.null_gpu(card)) for card in WIDTHS])
+@pytest.mark.parametrize(
+    "card",
+    [pytest.param(card, marks=[pytest.mark.null_gpu(card), *[pytest.mark.long] * (card != "h100")]) for card in WIDTHS],
+)
 def test_both_kernels_fit_the_card_at_the_first_try(card, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))

@@ -20,6 +20,7 @@ def events_of(run, rank):
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
+@pytest.mark.long
 @pytest.mark.null_gpu(h100_with(gib=12), 2)
 def test_two_colocated_servers_take_turns_with_a_trainer_that_does_not_grow_and_that_resumes(
     runner, hollow, tmp_path, monkeypatch

@@ -40,6 +40,7 @@ def run_rank(model, leader, rank):
     return facts | {"shards": models.plan.dims.shards}
 
 
+@pytest.mark.long
 @pytest.mark.null_gpu(h100_with(gib=40), 2)
 def test_two_ranks_issue_the_same_collectives_also_when_one_runs_out_of_memory(hollow, tmp_path):
     command = [sys.executable, "-m", "tests.cuda.test_ranks", hollow("1.5b"), f"127.0.0.1:{free_port()}"]

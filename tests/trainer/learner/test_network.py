@@ -158,7 +158,7 @@ def test_micro_batches_are_halved_down_to_one_sample_and_then_recomputed_before_
     assert tried == [(249, False), (94, False), (32, False), (32, True)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("size", "shards", "gpus"),
     [(4, 2, 0), pytest.param(2, 2, 2, marks=pytest.mark.gpu(count=2))],

@@ -10,6 +10,7 @@ from rljob_trainer.base.types import StepRecord
 from rljob_trainer.learner.world import Collective
 from rljob_trainer.run.result import forget_result
 from rljob_trainer.run.retention import saves
+from rljob_trainer.run.state import RunState
 from rljob_trainer.run.stopping.looks import without_unused_skews
 from rljob_trainer.trainer.algorithms.base import Algorithm
 from rljob_trainer.trainer.budget import BudgetTimer
@@ -26,12 +27,14 @@ def train(
     """
     run_state = recorder.run_state
     first_step = record.step
+    lacks_best = context.world.on_leader(lambda: _has_inherited_no_best(run_state))
     while True:
         step = record.step
         with recorder.saving_on_failure(record):
             spec, is_spent = context.world.on_leader(partial(_orders, context, budget, record))
             run_state.spec = spec
-            if (validates(spec, step) or record.changed or is_spent) and spec.data.validation and not record.validation:
+            is_wanted = validates(spec, step) or record.changed or is_spent or (step == first_step and lacks_best)
+            if is_wanted and spec.data.validation and not record.validation:
                 context.begin_stage(f"the validation of step {step}")
                 with budget.timing("validation"):
                     measured = algorithm.measure(step, "validation")
@@ -50,6 +53,12 @@ def train(
                 context.world.on_leader(lambda: forget_result(context.pod_context.output))
             with budget.timing("step"):
                 record = algorithm.step(step + 1, spec.max_steps)
+
+
+def _has_inherited_no_best(run_state: RunState) -> bool:
+    """Returns whether resumeFrom has brought no validated checkpoint, so that any later step would be the best."""
+    spec = run_state.spec
+    return bool(spec.resume_from and spec.checkpoint.keep_best) and not run_state.report().best
 
 
 def _orders(context: Context, budget: BudgetTimer, record: StepRecord) -> tuple[Spec, bool]:

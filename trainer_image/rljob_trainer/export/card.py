@@ -12,7 +12,9 @@ from rljob_api.confidence import ROWS
 from rljob_api.job import Spec
 from rljob_api.manifest import to_yaml
 from rljob_api.stop_rule import THRESHOLD_REACHED, goal_of
+from rljob_api.training import Optimizer
 from rljob_trainer.export.shipment import ADAPTER, CARD, Files, ShippedFile
+from rljob_trainer.run.optimizer_history import EARLIER_OPTIMIZERS
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -32,7 +34,7 @@ def with_card(files: Files, stages: list[Json], dtype: str, trained_in: str) -> 
         if number < len(stages):
             paragraphs += _result(stage, spec)
         paragraphs.append(f"The model of this stage is from step {stage['step']} of {spec.algorithm.title}.")
-        paragraphs.append(_settings(spec))
+        paragraphs.append(_settings(spec, stage.get(EARLIER_OPTIMIZERS, [])))
     return files | {CARD: ShippedFile.of_text("\n\n".join(paragraphs) + "\n")}
 
 
@@ -105,9 +107,12 @@ def _usage(dtype: str, trained_in: str, has_adapter: bool) -> str:
     return " ".join(sentences)
 
 
-def _settings(spec: Spec) -> str:
+def _settings(spec: Spec, earlier_optimizers: list[Json]) -> str:
     """Lists a stage's numeric settings. Text is left out, because it may be a prompt, a path or an address."""
-    parts: dict[str, Any] = {"algorithm": getattr(spec, spec.algorithm.field), "optimizer": spec.optimizer}
+    parts: dict[str, Any] = {"algorithm": getattr(spec, spec.algorithm.field)}
+    for each in earlier_optimizers:
+        parts[f"optimizer, up to step {each['untilStep']}"] = Optimizer.model_validate(each["optimizer"])
+    parts["optimizer, after that" if earlier_optimizers else "optimizer"] = spec.optimizer
     parts["lora"] = spec.model.lora
     lines = []
     for title, part in parts.items():

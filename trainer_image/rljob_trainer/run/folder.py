@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic.alias_generators import to_camel
 
@@ -15,10 +16,11 @@ from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.redact import redact
 from rljob_api.rewards import Reward
-from rljob_trainer.base.disk import out_of_space, read_json, write_json
+from rljob_trainer.base.disk import out_of_space, read_json, saved_steps, write_json
 from rljob_trainer.data.cache import READING
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.run.migrations import changed_checksums, checksums_in, warnings_of_other_tokens
+from rljob_trainer.run.optimizer_history import EARLIER_OPTIMIZERS, earlier_optimizers
 
 # The IDENTITY fields must stay the same for a run to resume. Pods, logging, the stop rule and the like may change. So
 # may the optimizer's settings, because its saved moments depend on none of them.
@@ -47,6 +49,13 @@ _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
 
 
+class Inherited(NamedTuple):
+    """Holds what a run's job.json takes over from the run that resumeFrom names."""
+
+    checksums: Mapping[str, int] = {}
+    optimizers: Sequence[Json] = ()
+
+
 class RunFolder:
     """Holds a run folder, which stays locked until this object is closed. Only the leader opens the folder."""
 
@@ -72,21 +81,23 @@ class RunFolder:
         if earlier := self._earlier_job():
             self._refuse(other_settings(earlier, spec, IDENTITY))
 
-    def claim(
-        self, name: str, spec: Spec, data: DataSummary, inherited: Mapping[str, int], pins: Json
-    ) -> dict[str, int]:
+    def claim(self, name: str, spec: Spec, data: DataSummary, inherited: Inherited, pins: Json) -> dict[str, int]:
         """Records the job in job.json, and returns the data's checksums.
 
         Raises InputError if the folder holds work on other training data. A validation set keeps its earliest known
         checksum, which is the folder's own, or else is `inherited` from the run that resumeFrom names.
         """
-        known = dict(inherited)
+        known = dict(inherited.checksums)
+        optimizers = inherited.optimizers
         if earlier := self._earlier_job():
+            if steps := saved_steps(self.path):
+                optimizers = earlier_optimizers(earlier, steps[-1], spec.optimizer)
             self._refuse(other_data(earlier, data))
             known |= checksums_in(earlier)
             self.warnings += warnings_of_other_tokens(earlier, data.checksums("train"))
         checksums = data.checksums("validation") | known | data.checksums("train")
         job = {"name": name, "spec": _without_secrets(spec).to_json(), "reading": READING}
+        job |= {EARLIER_OPTIMIZERS: optimizers} if optimizers else {}
         write_json(self._marker, job | {"checksums": checksums, "pins": pins})
         return checksums
 

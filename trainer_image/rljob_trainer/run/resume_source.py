@@ -8,9 +8,10 @@ from rljob_api.stop_rule import goal_of
 from rljob_trainer.base.disk import checkpoint_name, link_or_copy, read_json, saved_steps, sync
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.run import answers
-from rljob_trainer.run.folder import IDENTITY, other_data, other_settings
+from rljob_trainer.run.folder import IDENTITY, Inherited, other_data, other_settings
 from rljob_trainer.run.look_log import LOOKS
 from rljob_trainer.run.migrations import checksums_in, warnings_of_other_tokens
+from rljob_trainer.run.optimizer_history import earlier_optimizers
 from rljob_trainer.run.retention import best_first
 from rljob_trainer.run.saved_state import SavedState
 from rljob_trainer.storage.store import Store
@@ -27,6 +28,7 @@ class ResumeSource:
         self._run = source.path
         names_step = self._run != path
         self._goal = goal_of(spec)
+        self._optimizer = spec.optimizer
         self.warnings: list[str] = []
         if not path.is_dir():
             raise InputError(f"resumeFrom: there is no folder {path}.")
@@ -40,11 +42,11 @@ class ResumeSource:
         if not self._steps:
             raise InputError(f"resumeFrom: {path} has no checkpoint.")
 
-    def check_data(self, data: DataSummary) -> dict[str, int]:
-        """Returns the source run's checksums, or raises InputError if that run was trained on other data."""
+    def check_data(self, data: DataSummary) -> Inherited:
+        """Returns what job.json takes over, or raises InputError if the source run was trained on other data."""
         self._refuse(other_data(self._job, data))
         self.warnings += warnings_of_other_tokens(self._job, data.checksums("train"))
-        return checksums_in(self._job)
+        return Inherited(checksums_in(self._job), earlier_optimizers(self._job, self._steps[-1], self._optimizer))
 
     def copy_into(self, store: Store) -> None:
         """Copies the .jsonl logs, looks.json, the answers, and the newest and the best checkpoint into `store`.

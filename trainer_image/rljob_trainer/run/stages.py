@@ -15,6 +15,7 @@ from rljob_api.errors import InputError
 from rljob_api.stop_rule import goal_of
 from rljob_trainer.base.disk import RESULT, copy_of, read_json, write_json
 from rljob_trainer.run.migrations import shipped_test_scores
+from rljob_trainer.run.optimizer_history import EARLIER_OPTIMIZERS, optimizers_up_to
 from rljob_trainer.run.result import model_of, read_result, shipped_step, verify_model
 from rljob_trainer.storage.files import save_all
 from rljob_trainer.storage.store import Store
@@ -41,7 +42,8 @@ def stages_of(run: Path) -> list[Json]:
             validation = next((line["validation"] for line in map(json.loads, journal) if line["step"] == step), {})
     before = job["spec"]["model"].get("fromJob")
     earlier = read_json(copy_of(before, run) / _STAGES)["stages"] if before else []
-    spec = job["spec"] | ({"stop": result["stop"]} if result.get("stop") else {})
+    *optimizers, last = optimizers_up_to(job, step)
+    spec = job["spec"] | {"optimizer": last["optimizer"]} | ({"stop": result["stop"]} if result.get("stop") else {})
     goal = goal_of(Spec.model_validate(spec))
     best = result.get("best", {})
     scores = {
@@ -52,6 +54,7 @@ def stages_of(run: Path) -> list[Json]:
         "startValue": best.get("startValue"),
         "bound": goal.bound(validation),
         "test": shipped_test_scores(result, step),
+        EARLIER_OPTIMIZERS: optimizers or None,
     }
     known = {key: value for key, value in scores.items() if value is not None}
     return [*earlier, {"name": job["name"], "spec": spec, "step": step, "validation": validation} | known]

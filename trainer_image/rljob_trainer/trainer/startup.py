@@ -18,6 +18,7 @@ from rljob_trainer.orchestrator.preflight.checks import describe_deciding
 from rljob_trainer.run.checkpoints import Checkpoints
 from rljob_trainer.run.disk_space import check_own_disk, check_room, has_room_for_any_saves
 from rljob_trainer.run.fingerprints import Fingerprints, fingerprints_of, without_outdated_scores
+from rljob_trainer.run.folder import Inherited
 from rljob_trainer.run.look_log import read_looks
 from rljob_trainer.run.resume_source import ResumeSource
 from rljob_trainer.run.saved_state import SavedState
@@ -161,7 +162,7 @@ def _check_and_claim(context: Context, job: RLJob, run: OpenRun | None) -> Colle
     def claim(summary: DataSummary) -> tuple[dict[str, int], list[str]]:
         """Claims the run folder, and returns the checksums in job.json and any warnings."""
         assert run
-        inherited = resume_source.check_data(summary) if resume_source else {}
+        inherited = resume_source.check_data(summary) if resume_source else Inherited()
         checksums = run.folder.claim(job.metadata.name, job.spec, summary, inherited, context.pins)
         store.push(pod.JOB_RECORD)
         if resume_source:

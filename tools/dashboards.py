@@ -273,6 +273,15 @@ def _job() -> str:
                 {"forked": _last("rljob_rollout_fork_rate")},
             ),
         ],
+        "Do the sandboxes keep up?": [
+            _lines(
+                "Sandboxes",
+                "none",
+                "These many sandboxes are in use, and these many episodes and programs wait for one. If some always"
+                " wait, raise sandbox.concurrency.",
+                {"in use": _last("rljob_sandboxes_in_use"), "awaited": _last("rljob_sandboxes_awaited")},
+            ),
+        ],
         "Is it healthy?": [
             _lines(
                 "Trainer and engine mismatch",

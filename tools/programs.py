@@ -27,6 +27,7 @@ CONDA = {
     "actionlint": "actionlint",
     "minio": "minio-server",
     "lua": "lua",
+    "bwrap": "bubblewrap",
 }
 DEBIAN = {
     "chromium": "chromium",
@@ -36,8 +37,17 @@ DEBIAN = {
     "mke2fs": "e2fsprogs",
 }
 GROUPS = {
-    "cluster": ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "helm", "prometheus"],
-    "checks": ["actionlint", "lua", "minio", "promtool", "chromium", "openenv-python"],
+    "cluster": [
+        "etcd",
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "kubectl",
+        "helm",
+        "prometheus",
+        "bwrap",
+    ],
+    "checks": ["actionlint", "lua", "minio", "promtool", "chromium", "openenv-python", "verifiers-python"],
     "node": ["kubelet", "kube-proxy", "coredns", "qemu-system-x86_64", "mmdebstrap", "buildah", "mke2fs"],
     "vllm": ["vllm"],
     "cuda": ["cuda-python"],
@@ -46,6 +56,7 @@ GROUPS = {
 TORCH = "torch==2.13.0"
 VLLM = "0.32.0"
 TRL = "trl==1.20.0"
+VERIFIERS = "verifiers==0.4.0"
 OPENENV = "openenv==0.10.0"
 # TRL collects the chat templates of real models in this folder.
 CHAT_TEMPLATES = TOOLS / "openenv" / "templates" / "trl" / "chat_templates"
@@ -125,6 +136,16 @@ def _openenv() -> None:
     _run(*install, "--no-deps", OPENENV)
     _run(*install, "--no-deps", "--upgrade", "--target", folder / "templates", TRL)
     _link_python("openenv-python", folder / "bin" / "python")
+
+
+def _verifiers() -> None:
+    """Installs verifiers beside this environment's packages, since it needs older versions of some of them."""
+    folder = TOOLS / "verifiers"
+    _run(sys.executable, "-m", "venv", "--without-pip", folder)
+    packages = next(folder.glob("lib/python*/site-packages"))
+    (packages / "project.pth").write_text(sysconfig.get_path("purelib"))
+    _run(sys.executable, "-m", "pip", "--python", folder, "install", "--quiet", "--no-compile", VERIFIERS)
+    _link_python("verifiers-python", folder / "bin" / "python")
 
 
 def _cuda() -> None:

@@ -59,8 +59,8 @@ def _check_one(job: RLJob, spec: Spec, arguments: Namespace, scratch: Path, say:
     renderer = orchestrator.renderer
     sets = orchestrator.datasets
     say("\n".join(_sizes(sets, whole=arguments.all)))
-    if not spec.environment:
-        _show_prompts({title: _first_row(each, renderer) for title, each in sets.by_title.items()}, sets, say)
+    unplayed = {title: each for title, each in sets.by_title.items() if not spec.environment_name(each.name)}
+    _show_prompts({title: _first_row(each, renderer) for title, each in unplayed.items()}, sets, say)
 
     reward_models = [term for term, reward in named(spec.rewards).items() if reward.model]
     found = asyncio.run(_preflight(orchestrator, reward_models))

@@ -63,7 +63,11 @@ def relative_to(spec: Spec, base: Path) -> Spec:
         teacher=spec.teacher and spec.teacher.replace(name=folder(spec.teacher.name))
     )
     export = spec.export and spec.export.replace(uri=path(spec.export.uri))
-    return spec.replace(model=model, grpo=grpo, data=data, rewards=rewards, resume_from=resume_from, export=export)
+    spec = spec.map_environments(lambda each: each.replace(harbor=path(each.harbor)))
+    packages = spec.packages and [path(each) if each.startswith((".", "~")) else each for each in spec.packages]
+    return spec.replace(
+        packages=packages, model=model, grpo=grpo, data=data, rewards=rewards, resume_from=resume_from, export=export
+    )
 
 
 def in_order(manifest: Manifest) -> list[RLJob]:

@@ -58,16 +58,16 @@ def describe(spec: Spec, gpu_gib: float | None, longest: int | None = None, gpus
         "deviceGiB": round(planner.hardware.memory_bytes / GIB, 2),
         "shards": fit.plan.dims.shards,
         "causes": list(fit.causes.values()),
-        "advice": [*remedies(fit), *_notes(fit, assumed=not longest and not spec.environment)],
+        "advice": [*remedies(fit), *_notes(fit, assumed=not longest and spec.has_single_turns)],
     }
 
 
 def _longest(spec: Spec) -> int:
-    if spec.environment:
-        return spec.episode_tokens(max_length_of(load_config(spec.model)))
+    positions = max_length_of(load_config(spec.model))
     shape = spec.step_shape
     tokens = (shape.max_tokens or spec.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS) + spec.most_new_tokens
-    return min(tokens, max_length_of(load_config(spec.model)))
+    of_episodes = spec.episode_tokens(positions) if spec.named_environments else 0
+    return max(min(tokens, positions) * spec.has_single_turns, of_episodes)
 
 
 def _hardware(spec: Spec, gpu_gib: float | None) -> Hardware:

@@ -272,7 +272,7 @@ def _report(given_folders: list[Path], arguments: Namespace) -> None:
     paths += [("validation", name, run.watched[2]) for run in runs for name in run.spec.validation_names]
     paths += [(*run.watched[:2], TERM_METRIC + term) for run in runs for term in run.terms if len(run.terms) > 1]
     wanted = {f"Validation {path[2]} on {path[1]}": path for path in paths} | CHARTS
-    if any(run.spec.environment for run in runs):
+    if any(run.spec.named_environments for run in runs):
         wanted |= EPISODE_CHARTS
     has_curves = any(len(run.lines) > 1 for run in runs)
     drawn = ((title, chart(title, path, runs)) for title, path in wanted.items() if has_curves)

@@ -13,9 +13,12 @@ Json = dict[str, Any]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=40)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
 Line = Annotated[str, Field(min_length=1, max_length=2048)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/ ]", max_length=2048)]
 Text = Annotated[str, Field(min_length=1, max_length=65536)]
 PythonName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=253)]
+# A requirement cannot start with a hyphen, which pip would read as an option.
+Requirement = Annotated[str, Field(pattern=r"^[A-Za-z0-9./~][^\n]*$", max_length=2048)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
 MAX_FREE_FORM_DEPTH = 32

@@ -4,17 +4,32 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rljob_api.base import Count, FreeForm, Model, ObjectName, PythonName, Rule, VariableName, exactly_one
+from rljob_api.base import (
+    Count,
+    FreeForm,
+    Label,
+    Line,
+    Model,
+    ObjectName,
+    PythonName,
+    Requirement,
+    Rule,
+    Url,
+    VariableName,
+    exactly_one,
+)
 
 ENVIRONMENT = "environment"  # The environment's reward term and the role of the environment's pods both have this name.
-KINDS = ("tools", "factory", "gym", "agent", "open_env")
+KINDS = ("tools", "factory", "gym", "agent", "open_env", "harbor", "mcp", "verifiers")
 TOKENS_TO_READ = 4096  # Without maxTokens, an episode has this many tokens for its prompt and observations.
 
 
 class Environment(Model):
     """The environment is the code that the model interacts with over several turns.
 
-    Set exactly one of tools, factory, gym, agent and openEnv. Python objects are named as module:name.
+    Set exactly one of tools, factory, gym, agent, openEnv, harbor, mcp and verifiers.
+
+    Python objects are named as module:name.
     """
 
     tools: list[PythonName] | None = Field(None, min_length=1, max_length=64)
@@ -31,10 +46,18 @@ class Environment(Model):
     agent: PythonName | None = None
     """This names a function that takes base_url, api_key and the row.
 
-    It calls the model through that OpenAI-compatible API, and returns a reward.
+    It calls the model through that API, which speaks OpenAI's and Anthropic's formats, and returns a reward.
     """
     open_env: Annotated[str, Field(pattern=r"^wss?://[^/ ]", max_length=2048)] | None = None
     """This is the ws:// address of an OpenEnv server."""
+    harbor: Line | None = None
+    """This is a folder of Harbor tasks, or its s3://, gs:// or hf:// address. The model gets a shell in a sandbox."""
+    mcp: list[Url] | None = Field(None, min_length=1, max_length=16)
+    """The model may call the tools of the MCP servers at these addresses."""
+    verifiers: Line | None = None
+    """This is the name of an installed environment of the verifiers package."""
+    kwargs: FreeForm | None = None
+    """These settings are passed to the taskset of the verifiers environment."""
     config_map: ObjectName | None = None
     """The keys of this ConfigMap are the environment's Python files. If it is unset, modules come from the image."""
     env: list[VariableName] | None = Field(None, max_length=64)
@@ -68,6 +91,16 @@ class Environment(Model):
             "!has(self.template) || self.replicas > 0",
             lambda self: self.template is None or self.replicas,
         ),
+        Rule(
+            "kwargs is only for verifiers",
+            "!has(self.kwargs) || has(self.verifiers)",
+            lambda self: self.kwargs is None or self.verifiers,
+        ),
+        Rule(
+            "harbor takes no replicas, because its code already runs in sandbox pods",
+            "!has(self.harbor) || self.replicas == 0",
+            lambda self: not (self.harbor and self.replicas),
+        ),
     )
 
     @property
@@ -77,4 +110,29 @@ class Environment(Model):
     @property
     def gives_reward(self) -> bool:
         """Returns whether the environment may give a reward. Plain tools never do."""
-        return not self.tools
+        return not self.tools and not self.mcp
+
+    def most_tokens(self, prompt_tokens: int, new_tokens: int) -> int:
+        """Returns the maximum number of tokens in a conversation, given the limits on a prompt and on a reply."""
+        return self.max_tokens or TOKENS_TO_READ + prompt_tokens + self.max_turns * new_tokens
+
+
+class NamedEnvironment(Environment):
+    """This is one of a job's several environments. Set exactly one of its kinds, as in environment."""
+
+    name: Label
+    """Messages refer to the environment by this name."""
+    datasets: list[Label] = Field(min_length=1, max_length=24)
+    """The rows of these training, validation and test sets are played in this environment."""
+
+
+def gives_reward_in_cel(environment: str) -> str:
+    return f"!has({environment}.tools) && !has({environment}.mcp)"
+
+
+class Hosted(Model):
+    """Holds all that the environment pods are told of their job."""
+
+    environments: dict[str, NamedEnvironment | Environment]
+    packages: list[Requirement] | None = None
+    has_sandbox: bool = False

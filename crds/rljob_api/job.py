@@ -1,16 +1,18 @@
 """This module defines the RLJob, and the rules that span several of its sections."""
 
 import re
-from typing import Final, Literal
+from collections.abc import Callable
+from typing import Any, Final, Literal
 
 from pydantic import ConfigDict, Field
 
 from rljob_api.algorithms import ALGORITHMS, AlgorithmRow, StepShape
-from rljob_api.base import Count, Model, Natural, Rule, exactly_one
-from rljob_api.environment import ENVIRONMENT, TOKENS_TO_READ, Environment
+from rljob_api.base import Count, Model, Natural, Requirement, Rule, exactly_one
+from rljob_api.environment import ENVIRONMENT, Environment, NamedEnvironment
 from rljob_api.inputs import Data, Pretrained
 from rljob_api.metric_rules import (
     NO_STOP,
+    environments_rules,
     names_a_term,
     reported_metrics,
     rewards_rules,
@@ -19,6 +21,7 @@ from rljob_api.metric_rules import (
 )
 from rljob_api.placement import Export, Generation, Storage, Trainer
 from rljob_api.rewards import Reward, Terms, answer_checks, deciding, named
+from rljob_api.sandbox import Sandbox
 from rljob_api.spending import Budget
 from rljob_api.status import Status
 from rljob_api.training import (
@@ -75,7 +78,7 @@ class Spec(Model):
     """
 
     model: Pretrained
-    data: Data
+    data: Data = Data()
     grpo: Grpo | None = None
     reward_model: RewardModel | None = None
     sft: Sft | None = None
@@ -83,6 +86,14 @@ class Spec(Model):
     rewards: list[Reward] = Field([], max_length=16)
     """A completion's reward is the weighted sum of these terms."""
     environment: Environment | None = None
+    environments: list[NamedEnvironment] | None = Field(None, min_length=1, max_length=8)
+    """Use this in place of environment to play each data set in an environment of its own.
+
+    A set that no environment lists gets a single reply.
+    """
+    sandbox: Sandbox | None = None
+    packages: list[Requirement] | None = Field(None, min_length=1, max_length=256)
+    """pip installs these requirements for the code of rewards and environments, apart from rljob's own packages."""
     error_policy: ErrorPolicy = ErrorPolicy()
     optimizer: Optimizer = Optimizer()
     validation: Validation = Validation()
@@ -122,11 +133,13 @@ class Spec(Model):
     rules = (
         exactly_one(*(row.field for row in ALGORITHMS)),
         *rewards_rules(),
+        *environments_rules(),
         *sets_and_terms(),
         Rule(
             "data needs train or mixture, unless maxSteps is 0",
-            "self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)",
-            lambda self: not self.max_steps or self.data.training,
+            "self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)"
+            " || (has(self.environment) && has(self.environment.harbor))",
+            lambda self: not self.max_steps or self.data.training or (self.environment and self.environment.harbor),
         ),
         Rule(
             "a job with maxSteps: 0 only validates, so it needs a set in data.validation",
@@ -242,16 +255,17 @@ class Spec(Model):
     @property
     def longest_sequence(self) -> int | None:
         """Returns the token limit for a prompt and all that follows it, or None if the spec sets no limit."""
-        if self.environment:
-            return self.environment.max_tokens
-        return self.data.max_prompt_tokens and self.data.max_prompt_tokens + self.most_new_tokens
+        limits = [each.max_tokens for each in self.named_environments.values()]
+        if self.has_single_turns:
+            limits.append(self.data.max_prompt_tokens and self.data.max_prompt_tokens + self.most_new_tokens)
+        return None if None in limits else max(filter(None, limits))
 
     def terms_for(self, dataset: str) -> Terms:
         return {name: term for name, term in named(self.rewards).items() if term.applies_to(dataset)}
 
     def term_names(self, dataset: str) -> list[str]:
         """Returns the names of the reward terms that apply to a data set, including the environment's own term."""
-        return [*[ENVIRONMENT] * self.has_environment_term, *self.terms_for(dataset)]
+        return [*[ENVIRONMENT] * self.has_environment_term(dataset), *self.terms_for(dataset)]
 
     def deciding(self, dataset: str) -> list[str]:
         """Returns the names of the reward terms that decide `accuracy` on a data set.
@@ -259,7 +273,7 @@ class Spec(Model):
         A data set without such terms has no accuracy.
         """
         terms = self.terms_for(dataset)
-        return (answer_checks(terms) or [ENVIRONMENT]) if self.has_environment_term else deciding(terms)
+        return (answer_checks(terms) or [ENVIRONMENT]) if self.has_environment_term(dataset) else deciding(terms)
 
     def deciding_instead(self, dataset: str) -> list[str]:
         """Returns the reward terms that decide `accuracy` in place of the environment, if an episode gets no reward."""
@@ -269,15 +283,54 @@ class Spec(Model):
         return deciding(terms) or [name for name, term in terms.items() if term.is_users_own and term.correct is None]
 
     @property
-    def has_environment_term(self) -> bool:
-        return self.environment is not None and self.environment.gives_reward
+    def named_environments(self) -> dict[str, Environment]:
+        """Returns the job's environments, by name. The one in `environment` is named after that field."""
+        if self.environment:
+            return {ENVIRONMENT: self.environment}
+        return {each.name: each for each in self.environments or []}
 
-    def episode_tokens(self, model_length: int) -> int:
-        """Returns the maximum number of tokens in a conversation with the environment."""
-        assert self.environment
-        to_read = TOKENS_TO_READ + (self.data.max_prompt_tokens or 0)
-        by_default = to_read + self.environment.max_turns * self.most_new_tokens
-        return min(self.environment.max_tokens or by_default, model_length)
+    def environment_name(self, dataset: str) -> str | None:
+        """Returns the name of the environment in which a data set is played, or None if its rows get a single reply."""
+        listing = (each.name for each in self.environments or [] if dataset in each.datasets)
+        return ENVIRONMENT if self.environment else next(listing, None)
+
+    def environment_for(self, dataset: str) -> Environment | None:
+        return self.named_environments.get(self.environment_name(dataset) or "")
+
+    def map_environments(self, change: Callable[[Any], Environment]) -> "Spec":
+        return self.replace(
+            environment=self.environment and change(self.environment),
+            environments=self.environments and list(map(change, self.environments)),
+        )
+
+    def has_environment_term(self, dataset: str) -> bool:
+        return bool((environment := self.environment_for(dataset)) and environment.gives_reward)
+
+    @property
+    def has_single_turns(self) -> bool:
+        """Returns whether the rows of some data set get a single reply, and are played in no environment."""
+        return not self.named_environments or not all(map(self.environment_name, self.data.set_names))
+
+    @property
+    def environments_in_pods(self) -> dict[str, Environment]:
+        """Returns the environments whose code runs in the environment pods, all of which serve all of them."""
+        return {name: each for name, each in self.named_environments.items() if each.replicas}
+
+    @property
+    def has_harbor(self) -> bool:
+        return any(each.harbor for each in self.named_environments.values())
+
+    @property
+    def sandboxes(self) -> Sandbox | None:
+        """Returns the settings of the job's sandboxes, or None if the job has no use for any."""
+        is_implied = self.has_harbor or any(reward.code for reward in self.rewards)
+        return self.sandbox or (Sandbox() if is_implied else None)
+
+    def episode_tokens(self, model_length: int, environment: Environment | None = None) -> int:
+        """Returns the maximum number of tokens in a conversation with one environment or, by default, with any."""
+        among = [environment] if environment else self.named_environments.values()
+        most = max(each.most_tokens(self.data.max_prompt_tokens or 0, self.most_new_tokens) for each in among)
+        return min(most, model_length)
 
     @property
     def generates(self) -> bool:
@@ -337,7 +390,7 @@ class Spec(Model):
     @property
     def code_maps(self) -> set[str]:
         """Returns the names of the ConfigMaps that Python code is imported from."""
-        users = filter(None, [self.environment, *(reward.python for reward in self.rewards)])
+        users = filter(None, [*self.named_environments.values(), *(reward.python for reward in self.rewards)])
         return {user.config_map for user in users if user.config_map}
 
     @property

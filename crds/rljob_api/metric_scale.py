@@ -67,7 +67,7 @@ def _of_length(spec: Spec) -> Json:
         "maxNewTokens": spec.validation_new_tokens,
         "grpo.stopStrings": spec.grpo and spec.grpo.stop_strings,
     }
-    if environment := spec.environment:
+    if environment := spec.environment_for(spec.watched_set):
         settings |= {"environment.maxTurns": environment.max_turns, "environment.maxTokens": environment.max_tokens}
     return settings
 
@@ -89,8 +89,8 @@ def _of_grading(spec: Spec, metric: str) -> Json:
         settings["the rewards' weights"] = [term.weight for term in terms]
     if not is_verdict:
         settings["errorPolicy.reward"] = spec.error_policy.to_json().get("reward")
-    if (environment := spec.environment) and spec.has_environment_term and ENVIRONMENT in names:
-        settings["the environment"] = [getattr(environment, field) for field in (*KINDS, "config_map")]
+    if (environment := spec.environment_for(dataset)) and environment.gives_reward and ENVIRONMENT in names:
+        settings["the environment"] = [getattr(environment, field) for field in (*KINDS, "kwargs", "config_map")]
         if not is_verdict:  # The rewards of an episode's turns add up, so the limit on turns affects the score.
             settings["environment.maxTurns"] = environment.max_turns
     return settings
@@ -98,5 +98,7 @@ def _of_grading(spec: Spec, metric: str) -> Json:
 
 def _grader(term: Reward) -> Json:
     """Returns the part of a reward term that decides its score for a completion."""
-    own = {name: value for name, value in term.to_json()[term.kind].items() if name not in _ONLY_FOR_CALLING}
+    own = {
+        name: value for name, value in term.to_json()[term.kind].items() if name not in _ONLY_FOR_CALLING or term.code
+    }
     return {term.kind: own, "extract": term.extract}

@@ -4,6 +4,9 @@ TRAINER_PORT = 9400  # Rank 0 serves /metrics and /progress on this port.
 RENDEZVOUS_PORT = 29500
 GENERATION_PORT = 8000
 ENVIRONMENT_PORT = 8100
+SANDBOX_PORT = 8200  # A sandbox pod's supervisor serves on this port.
+DEMAND_PORT = 9401  # On this port, the orchestrator tells the operator which sandbox pods it wants.
+DEMAND_ROUTE = "/sandboxes"
 GRACE_SECONDS = 300  # A trainer has this long to finish its update and save a checkpoint.
 
 # The constants in this block are the names of environment variables.
@@ -35,9 +38,12 @@ GENERATION = "RLJOB_GENERATION"
 TEACHER = "RLJOB_TEACHER"  # This variable lists the teacher's servers, in the same form as GENERATION.
 # This variable holds a host:port that resolves to the environment's pods. It is unset if the job has no such pods.
 ENVIRONMENT = "RLJOB_ENVIRONMENT"
-# This variable names a file with spec.environment, which is all that environment pods are told of the job.
+# This variable names a file with the environments and the packages, which is all that environment pods are told.
 ENVIRONMENT_FILE = "RLJOB_ENVIRONMENT_FILE"
 JOB_ID = "RLJOB_ID"  # Environment pods serve only a trainer that presents the ID in this variable.
+# If the operator makes sandbox pods for the job, this variable holds the attempt's number.
+SANDBOXES = "RLJOB_SANDBOXES"
+SANDBOX_KEY = "RLJOB_SANDBOX_KEY"  # A sandbox pod serves only callers that present the key in this variable.
 # This variable names a file that the trainer creates once the data and rewards have passed its checks. vLLM waits for
 # that file. A pod that shares no disk with the trainer gets the file's address in the bucket.
 CHECKED = "RLJOB_CHECKED"

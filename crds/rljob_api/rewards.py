@@ -6,10 +6,21 @@ from typing import Annotated
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
-from rljob_api.base import FreeForm, Label, Line, Model, ObjectName, PythonName, Rule, Text, VariableName, exactly_one
+from rljob_api.base import (
+    FreeForm,
+    Label,
+    Line,
+    Model,
+    ObjectName,
+    PythonName,
+    Rule,
+    Text,
+    Url,
+    VariableName,
+    exactly_one,
+)
 from rljob_api.inputs import FrozenModel
 
-Url = Annotated[str, Field(pattern=r"^https?://[^/ ]", max_length=2048)]
 TERM_METRIC = "reward_"  # This prefix and a term's name make the name of that term's validation metric.
 
 
@@ -31,6 +42,17 @@ class Regex(Model):
 
     pattern: Line
     """This is a Python regular expression, in which a dot also matches a line break."""
+
+
+class Code(Model):
+    """This reward is 1 if the completion's last Python block passes all of the row's tests. It runs in a sandbox."""
+
+    tests: Line = "tests"
+    """This column holds the tests: assertions, or pairs of an input and the expected output."""
+    timeout_seconds: float = Field(10, gt=0, le=3600)
+    """All tests of one completion may together take this long."""
+    partial: bool = False
+    """If true, the score is the share of the tests that pass."""
 
 
 class ScoringModel(FrozenModel):
@@ -109,7 +131,7 @@ class Http(Endpoint):
     """
 
 
-REWARD_KINDS = ("math", "exact_match", "regex", "model", "python", "judge", "http")
+REWARD_KINDS = ("math", "exact_match", "regex", "model", "python", "judge", "http", "code")
 
 
 class Reward(Model):
@@ -139,6 +161,7 @@ class Reward(Model):
     python: PythonFunction | None = None
     judge: Judge | None = None
     http: Http | None = None
+    code: Code | None = None
 
     rules = (exactly_one(*REWARD_KINDS),)
 
@@ -175,9 +198,9 @@ def named(rewards: Sequence[Reward]) -> Terms:
 
 
 def answer_checks(terms: Terms) -> list[str]:
-    """Returns the names of the terms with `correct: true` or, if there are none, of those that check a row's answer."""
+    """Returns the names of the terms with `correct: true` or, without any, of those that check answers or code."""
     marked = [name for name, term in terms.items() if term.correct]
-    return marked or [name for name, term in terms.items() if term.correct is None and term.needs_answer]
+    return marked or [name for name, term in terms.items() if term.correct is None and (term.needs_answer or term.code)]
 
 
 def deciding(terms: Terms) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rljob_api import InputError, Status
@@ -19,6 +20,7 @@ from rljob_operator.events import Events
 from rljob_operator.observe import classify, read_child
 from rljob_operator.reports import brief
 
+SANDBOX_RETRY_SECONDS = 2
 _OPTIONAL_IN_WORKLOAD = ("priorityClassRef", "maximumExecutionTimeSeconds")
 
 
@@ -30,6 +32,8 @@ class WriteHistory:
     applied: dict[tuple[str, str], tuple[int, str]] = field(default_factory=dict)
     deleted: set[str] = field(default_factory=set)
     events: Events = field(default_factory=Events)
+    sandbox_refusal: str | None = None  # This text says why the API server refused the last sandbox pod, if it did.
+    sandbox_retry_at: float = 0
 
 
 def write_status(api: Api, cache: Cache, kind: str, metadata: Metadata, status: Lifecycle) -> None:
@@ -69,6 +73,9 @@ class PlanExecutor:
                 self._set_pods_ready(job, plan.ready_workload, observed.now)
             if plan.requeued_workload:
                 self._requeue(job, plan.requeued_workload, observed.now)
+            if plan.sandbox_pods and observed.now >= history.sandbox_retry_at:
+                history.sandbox_refusal = self._create_sandboxes(job, plan.sandbox_pods)
+                history.sandbox_retry_at = observed.now + SANDBOX_RETRY_SECONDS * bool(history.sandbox_refusal)
         finally:
             for kind, event in changes(before, status):
                 history.events.record(self._api, job, kind, event, observed.now)
@@ -89,6 +96,20 @@ class PlanExecutor:
             status = status.replace(**{name: getattr(before, name) for name in Progress.model_fields})
             write_status(self._api, self._cache, "RLJob", job, status)
         return status
+
+    def _create_sandboxes(self, job: Metadata, pods: Sequence[Json]) -> str | None:
+        """Creates pods until the API server refuses one, and returns the reason for that."""
+        for body in pods:
+            try:
+                self._cache.put(
+                    "Pod", self._api.call("POST", "Pod", job.namespace, body=body, fieldValidation="Strict")
+                )
+            except ApiError as error:
+                if error.status in (400, 403, 422):
+                    return f"the API server refused a pod: {brief(error.message)}"
+                if error.status != 409:
+                    raise
+        return None
 
     def _ensure(self, job: Metadata, body: Json, existing: Child | None, history: WriteHistory) -> None:
         kind = body["kind"]

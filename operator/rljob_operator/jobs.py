@@ -10,14 +10,27 @@ from functools import partial
 from rljob_api import Report, RLJob, RLSweep, Status
 from rljob_api.base import Json
 from rljob_api.job import Metadata
+from rljob_api.sandbox import Demand
 from rljob_operator.act import PlanExecutor, WriteHistory
 from rljob_operator.api import Api, ApiError
 from rljob_operator.cache import Cache, ObjectKey
-from rljob_operator.decide import JobPlan, decide, endings, give_up, health, kueue, names, priority, stalls, upstream
+from rljob_operator.decide import (
+    JobPlan,
+    decide,
+    endings,
+    give_up,
+    health,
+    kueue,
+    names,
+    priority,
+    sandboxes,
+    stalls,
+    upstream,
+)
 from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.lifecycle import as_running
-from rljob_operator.decide.observed import Child, Claim, Observed, Pod, Reason, Settings
+from rljob_operator.decide.observed import Child, Claim, Observed, Pod, Reason, SandboxPod, Settings
 from rljob_operator.decide.sweep import sweep_needs
 from rljob_operator.kinds import Unreadable, as_parent
 from rljob_operator.object_state import ObjectState, ObjectStates
@@ -38,17 +51,19 @@ class Polled:
 
 @dataclass
 class JobState(ObjectState):
-    """The operator keeps a JobState for each job. Polls write `polled` and `polling`, and reconciles write the rest."""
+    """The operator keeps a JobState for each job. Polls and trades write their own fields, and reconciles the rest."""
 
     history: WriteHistory = field(default_factory=WriteHistory)
     polled: Polled = Polled()
     polling: Future[None] | None = None
+    demand: tuple[int, Demand] | None = None  # The trainer of this attempt has asked for these sandbox pods.
+    trading: Future[None] | None = None
     lacks_pod_since: float | None = None
     flavors: dict[str, Json] = field(default_factory=dict)
 
 
 class JobReconciler:
-    """Reconciles RLJobs. The caller must call `poll` every Settings.poll_seconds."""
+    """Reconciles RLJobs. The caller must call `poll` every Settings.poll_seconds, and `trade` far more often."""
 
     kind = "RLJob"
 
@@ -79,7 +94,11 @@ class JobReconciler:
         plan = decide(job, observed, self._settings)
         with self._states.noting_refusal(key):
             self._executor.carry_out(job.metadata, job.status, plan, observed, state.history)
-        return plan.wake_at
+        return (
+            min(plan.wake_at, state.history.sandbox_retry_at)
+            if plan.sandbox_pods and state.history.sandbox_refusal
+            else plan.wake_at
+        )
 
     def poll(self) -> None:
         """Starts to fetch trainers' progress and pods' warnings, which no watch delivers, and returns at once."""
@@ -95,6 +114,23 @@ class JobReconciler:
             if leader and leader.ip and leader.ready and (not state.polling or state.polling.done()):
                 state.polling = self._progress.read(leader.ip, partial(self._note, key, state, leader.attempt))
         self._warnings.refresh(stuck_by_job)
+
+    def trade(self) -> None:
+        """Starts to tell each trainer that has sandboxes about its pods, and to hear which pods it wants."""
+        for key, state in self._states.items():
+            job = self._cache.get(key, RLJob)
+            if (
+                not job
+                or not in_attempt(job.status)
+                or not job.spec.sandboxes
+                or (state.trading and not state.trading.done())
+            ):
+                continue
+            observed = self._members(job.metadata)
+            if (leader := endings.leader(job, observed)) and leader.ip and leader.started:
+                offer = sandboxes.offer(job, observed, state.history.sandbox_refusal)
+                note = partial(self._note_demand, key, state, leader.attempt)
+                state.trading = self._progress.trade(leader.ip, job.metadata.uid, offer, note)
 
     def close(self) -> None:
         self._progress.close()
@@ -125,12 +161,18 @@ class JobReconciler:
             state.polled = polled
             self._cache.touch(key)
 
+    def _note_demand(self, key: ObjectKey, state: JobState, attempt: int, demand: Demand) -> None:
+        if (attempt, demand) != state.demand:
+            state.demand = attempt, demand
+            self._cache.touch(key)
+
     def _members(self, job: Metadata) -> Observed:
         # Pods and children are read in one call, so that they agree with each other.
         members = self._cache.members(as_parent(job), object)
         return Observed(
             now=time.time(),
             pods=[member for member in members if isinstance(member, Pod)],
+            sandboxes=[member for member in members if isinstance(member, SandboxPod)],
             children=[member for member in members if isinstance(member, Child)],
         )
 
@@ -149,9 +191,11 @@ class JobReconciler:
         if not in_attempt(job.status):
             return observed
         polled = state.polled
+        attempt, demand = state.demand or (None, None)
         return replace(
             observed,
             lacks_pod_since=state.lacks_pod_since,
+            demand=demand if attempt == job.status.attempts else None,
             progress=polled.progress if polled.attempt == job.status.attempts else None,
             warning=self._warnings.about(job.metadata.namespace, stuck_uids(job, observed)),
         )

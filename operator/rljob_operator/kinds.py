@@ -9,11 +9,12 @@ from rljob_api import RLJob, RLSweep, Status
 from rljob_api.base import Json, Model
 from rljob_api.job import Metadata
 from rljob_api.manifest import explain
+from rljob_api.sandbox import SANDBOX
 from rljob_api.status import Lifecycle
 from rljob_api.sweep import SweepStatus
 from rljob_operator import observe
 from rljob_operator.cache import ObjectKey, Parent, Summary
-from rljob_operator.decide.observed import JOB, UID, Settings
+from rljob_operator.decide.observed import JOB, ROLE, UID, Settings
 from rljob_operator.reports import brief
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ def read(kind: str, body: Json) -> Summary:
     try:
         if kind == "PersistentVolumeClaim":
             return Summary(observe.read_claim(body))
-        value = observe.read_pod(body) if kind == "Pod" else observe.read_child(kind, body)
+        read_pod = observe.read_sandbox if metadata.get("labels", {}).get(ROLE) == SANDBOX else observe.read_pod
+        value = read_pod(body) if kind == "Pod" else observe.read_child(kind, body)
     except Exception:  # One bad object must not end the list or the watch that delivered it.
         log.exception("%s %s has our labels, but cannot be read.", kind, metadata["name"])
         return Summary(None)

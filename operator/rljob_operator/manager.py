@@ -15,6 +15,7 @@ from rljob_operator.repeater import Repeater
 from rljob_operator.sweeps import SweepReconciler
 
 log = logging.getLogger(__name__)
+TRADE_SECONDS = 0.1
 STOP_SECONDS = 5  # At shutdown, running reconciles get this long to finish.
 
 
@@ -34,6 +35,7 @@ class Manager:
         self._repeaters = [
             Repeater("Listing", self._resync, settings.resync_seconds),
             Repeater("Polling", self._poll, settings.poll_seconds),
+            Repeater("Trading sandboxes", self._trade, TRADE_SECONDS),
             *([Repeater("Renewing the Lease", self._lease.renew, RENEW_SECONDS)] if self._lease else []),
             *Controller(self._jobs, self.cache, self.metrics, self._may_act).repeaters,
             *Controller(SweepReconciler(api, self.cache), self.cache, self.metrics, self._may_act).repeaters,
@@ -65,6 +67,10 @@ class Manager:
     def _poll(self) -> None:
         if self._may_act():
             self._jobs.poll()
+
+    def _trade(self) -> None:
+        if self._may_act() and self.cache.ready.is_set():
+            self._jobs.trade()
 
     def _resync(self) -> None:
         self.cache.age()

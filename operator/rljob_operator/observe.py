@@ -6,6 +6,7 @@ import re
 from rljob_api import Report
 from rljob_api.base import Json
 from rljob_api.redact import error_lines
+from rljob_api.sandbox import SANDBOX, OfferedPod
 from rljob_api.status import TERMINATION_MESSAGE_BYTES
 from rljob_operator.decide.kueue import QUEUE_LABEL
 from rljob_operator.decide.observed import (
@@ -15,6 +16,7 @@ from rljob_operator.decide.observed import (
     JOB,
     REQUEST,
     ROLE,
+    SANDBOX_NUMBER,
     Admission,
     Child,
     Claim,
@@ -22,6 +24,7 @@ from rljob_operator.decide.observed import (
     Place,
     Pod,
     Reason,
+    SandboxPod,
     to_seconds,
 )
 from rljob_operator.decide.roles import runs_once
@@ -35,6 +38,7 @@ PATIENCE_SECONDS = {"ClaimUnbound": 15, "NotScheduled": 60}
 PHASE_SECONDS = 15
 _BAD_IMAGE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CANNOT_START = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_OWN_DISK_USE = "exceeds the total limit of containers|exceeded its local ephemeral storage limit|EmptyDir volume"
 _CAUSES = (
     ("OverQuota", "exceeded quota|failed quota"),
     ("PodSecurity", "violates PodSecurity"),
@@ -102,6 +106,31 @@ def read_pod(body: Json) -> Pod:
         unexplained_until=_unexplained_until(terminated) if terminated and not is_final else 0,
         config_version=annotations.get(CONFIG_VERSION, "")[:40],
     )
+
+
+def read_sandbox(body: Json) -> SandboxPod:
+    metadata = body["metadata"]
+    status = body.get("status", {})
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    main: Json = next((each.get("state", {}) for each in containers if each["name"] == SANDBOX), {})
+    endings = [ending for each in containers if (ending := each.get("state", {}).get("terminated", {})).get("exitCode")]
+    problem = _problem(metadata["name"], status, _conditions(body))
+    is_deleting = "deletionTimestamp" in metadata
+    is_out_of_memory = any(ending.get("reason") == "OOMKilled" for ending in endings)
+    # A kubelet evicts a pod in the same way for its own use of the disk as for a shortage on the node.
+    is_out_of_disk = status.get("reason") == "Evicted" and bool(re.search(_OWN_DISK_USE, status.get("message", "")))
+    causes = [
+        f"Pod {metadata['name']} has ended ({each.get('reason')}). {each.get('message', '')[-500:]}" for each in endings
+    ]
+    state = OfferedPod(
+        number=_number(metadata["labels"].get(SANDBOX_NUMBER)),
+        ip=status.get("podIP") if "running" in main else None,
+        has_ended=is_deleting or "terminated" in main or status.get("phase") in ("Succeeded", "Failed"),
+        is_exhausted=is_out_of_memory or is_out_of_disk,
+        has_bad_image=bool(problem and problem.reason == "BadImage"),
+        problem=problem.message if problem else brief(causes[0].strip()) if causes else None,
+    )
+    return SandboxPod(metadata["name"], metadata["uid"], _number(metadata["labels"].get(ATTEMPT)), is_deleting, state)
 
 
 def read_child(kind: str, body: Json) -> Child:

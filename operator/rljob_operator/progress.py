@@ -4,16 +4,21 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
 
 import aiohttp
+from pydantic import ValidationError
 from yarl import URL
 
 from rljob_api import Report, pod
+from rljob_api.sandbox import Demand, Offer
 from rljob_operator import reports
 
 # A whole request for a trainer's progress may take at most this long, however slowly its bytes arrive.
 DEADLINE_SECONDS = 4
 MAX_CONNECTIONS = 512
+MAX_DEMAND_BYTES = 2**20
 
 
 class ProgressReader:
@@ -35,6 +40,18 @@ class ProgressReader:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop)
 
+    def trade(self, ip: str, key: str, offer: Offer, then: Callable[[Demand], None]) -> Future[None]:
+        """Tells a trainer about its sandbox pods, and passes its demand to `then`, if it answers with one."""
+
+        async def call() -> None:
+            url = URL.build(scheme="http", host=ip, port=pod.DEMAND_PORT, path=pod.DEMAND_ROUTE)
+            options = {"json": offer.to_json(), "headers": {"authorization": f"Bearer {key}"}}
+            async with self._connections:
+                with suppress(ValidationError):
+                    then(Demand.model_validate_json(await _fetch("POST", url, MAX_DEMAND_BYTES, **options) or b""))
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop)
+
     def close(self) -> None:
         """Cancels the running requests, and ends the thread."""
         self._loop.call_soon_threadsafe(self._closing.set)
@@ -47,14 +64,20 @@ class ProgressReader:
 
 async def _ask(ip: str) -> Report | None:
     url = URL.build(scheme="http", host=ip, port=pod.TRAINER_PORT, path="/progress")
+    text = await _fetch("GET", url, reports.MAX_BYTES)
+    return None if text is None else reports.read_report(text)
+
+
+async def _fetch(method: str, url: URL, most_bytes: int, **options: Any) -> bytes | None:
+    """Returns the body of a reply, or None if the request fails or the body is too long."""
     try:
         async with (
             asyncio.timeout(DEADLINE_SECONDS),
-            aiohttp.request("GET", url, allow_redirects=False, auto_decompress=False) as reply,
+            aiohttp.request(method, url, allow_redirects=False, auto_decompress=False, **options) as reply,
         ):
-            await reply.content.readexactly(reports.MAX_BYTES + 1)
+            await reply.content.readexactly(most_bytes + 1)
     except asyncio.IncompleteReadError as whole:
-        return reports.read_report(whole.partial)
+        return whole.partial
     except (OSError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
         pass
     return None

@@ -1,6 +1,7 @@
 """Runs one pod's containers as local processes, and reports on them as a kubelet would."""
 
 import http.client
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +9,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from rljob_api.base import Json
+from rljob_api.pod import SANDBOX_KEY
+from rljob_api.sandbox import SANDBOX
 from rljob_operator.decide.observed import to_time
+from rljob_trainer.workers.sandboxes import bubblewrap
 from tools.cluster.control_plane import ControlPlane
 from tools.cluster.process import Process
 from tools.cluster.sandbox import Missing, Sandbox
@@ -58,10 +62,18 @@ class Container:
         except Missing as error:
             return self._wait("CreateContainerConfigError", str(error))
         self.variables = {**inherited, **variables}
-        self.process = Process(command, self.log, self.variables)
+        is_confined = self._spec["name"] == SANDBOX
+        self.process = self._confined(command) if is_confined else Process(command, self.log, self.variables)
         self.status["restartCount"] += "lastState" in self.status
         self.status["state"] = {"running": {"startedAt": to_time(time.time())}}
         return None
+
+    def _confined(self, command: list[str]) -> Process:
+        """Starts a sandbox pod's supervisor under bubblewrap, which stands in for the container and the NetworkPolicy."""
+        memory_bytes, address, port = command[-3:]
+        with socket.create_server((address, int(port))) as listener:
+            words = bubblewrap.command(listener.fileno(), int(memory_bytes), has_network=self._sandbox.has_egress())
+            return Process(words, self.log, bubblewrap.variables(self.variables[SANDBOX_KEY]), [listener.fileno()])
 
     def _exited(self, process: Process, code: int, stopping: bool) -> None:
         message = self._message.read_bytes()[-4096:]

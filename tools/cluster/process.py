@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 
 class Process:
-    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
+    ) -> None:
         self.log = log
         with log.open("a") as output:
             self._process = subprocess.Popen(
@@ -25,6 +27,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                pass_fds=descriptors,
                 start_new_session=True,
                 preexec_fn=die_with_parent,
             )

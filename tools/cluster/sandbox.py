@@ -86,6 +86,17 @@ class Sandbox:
             root / message[1:],
         )
 
+    def has_egress(self) -> bool:
+        """Returns False if a NetworkPolicy selects the pod by its labels, and allows it no outgoing connection."""
+        metadata = self._pod["metadata"]
+        path = f"/apis/networking.k8s.io/v1/namespaces/{metadata['namespace']}/networkpolicies"
+        return not any(
+            "Egress" in spec["policyTypes"]
+            and not spec.get("egress")
+            and spec["podSelector"].get("matchLabels", {}).items() <= metadata["labels"].items()
+            for spec in (policy["spec"] for policy in self._plane.call("GET", path)["items"])
+        )
+
     def _volume(self, name: str) -> Path:
         volume = next(entry for entry in self._pod["spec"]["volumes"] if entry["name"] == name)
         if claim := volume.get("persistentVolumeClaim"):

@@ -19,7 +19,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 - {apiGroups: [apps], resources: [statefulsets], verbs: *all}
 - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: *all}
 - {apiGroups: [""], resources: [configmaps, services], verbs: *all}
-- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, create]}
 - {apiGroups: [""], resources: [events], verbs: [list, create, patch]}
 - {apiGroups: [""], resources: [secrets], verbs: [create]}

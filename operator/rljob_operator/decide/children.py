@@ -6,8 +6,9 @@ from rljob_api import RLJob, RLSweep, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.job import API_VERSION
+from rljob_api.sandbox import SANDBOX
 from rljob_api.sweep import SWEEP_LABEL
-from rljob_operator.decide import budget, names
+from rljob_operator.decide import budget, names, sandboxes
 from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.observed import ATTEMPT, JOB, LEFTOVERS, ROLE, TEACHER, Observed, Settings
 from rljob_operator.decide.pod_parts import ENVIRONMENT_KEY, JOB_KEY
@@ -105,6 +106,7 @@ def _stateful_set(job: RLJob, role: Role, template: Json, replicas: int) -> Json
 def config(job: RLJob) -> Json:
     # Defaults are left out, so that the new fields of an upgraded operator do not reach a trainer that is running.
     left_out: Json = {role.name: {"template"} for role in ROLES} | {"grpo": {TEACHER: {"template"}}}
+    left_out |= {SANDBOX: {"template"}, "environments": {"__all__": {"template"}}}
     spec = job.spec.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
     # An export is marked with this name, namespace and sweep label, which identify the export's owner.
     metadata: Json = {"name": job.metadata.name, "namespace": job.metadata.namespace}
@@ -112,11 +114,20 @@ def config(job: RLJob) -> Json:
         metadata["labels"] = {SWEEP_LABEL: sweep}
     document = {"apiVersion": API_VERSION, "kind": "RLJob", "metadata": metadata, "spec": spec}
     data = {JOB_KEY: json.dumps(document)}
-    if job.spec.environment:
-        data[ENVIRONMENT_KEY] = json.dumps(spec[ENVIRONMENT])
+    if job.spec.named_environments:
+        data[ENVIRONMENT_KEY] = json.dumps(_for_environment_pods(job, spec))
     if deadline := budget.trainer_deadline(job):
         data[pod.BUDGET_DEADLINE_FILE] = json.dumps(deadline.to_json())
     return owned(job, "v1", "ConfigMap", names.config(job), data=data)
+
+
+def _for_environment_pods(job: RLJob, spec: Json) -> Json:
+    """Returns the settings of the environment pods. If they need no more than `environment`, that is all they get."""
+    if job.spec.environment and not job.spec.packages and not job.spec.sandboxes:
+        return dict(spec[ENVIRONMENT])
+    listed = spec.get("environments") or [spec[ENVIRONMENT]]
+    hosted = {each.get("name", ENVIRONMENT): each for each in listed if each.get("replicas")}
+    return {"environments": hosted, "packages": job.spec.packages, "hasSandbox": bool(job.spec.sandboxes)}
 
 
 def _service(job: RLJob, role: Role) -> Json:
@@ -141,12 +152,19 @@ def _network_policies(job: RLJob, settings: Settings) -> list[Json]:
 
     trusted = trusted_selector(job)
     metrics_ports = sorted({role.port for role in trusted_counts(job)})
+    operator_ports = [pod.TRAINER_PORT, *[pod.DEMAND_PORT] * bool(job.spec.sandboxes)]
     observers = [
         {"from": peers, "ports": [{"port": port} for port in ports]}
-        for peers, ports in ((settings.operator_peers, [pod.TRAINER_PORT]), (settings.metrics_peers, metrics_ports))
+        for peers, ports in ((settings.operator_peers, operator_ports), (settings.metrics_peers, metrics_ports))
         if peers
     ]
+    isolation = sandboxes.policy_spec(job) if job.spec.sandboxes else None
     return [
+        *(
+            [owned(job, "networking.k8s.io/v1", "NetworkPolicy", names.sandbox_policy(job), spec=isolation)]
+            if isolation
+            else []
+        ),
         policy(names.config(job), {"matchLabels": names.labels(job)}, [{"from": [{"podSelector": trusted}]}]),
         *([policy(f"{names.config(job)}-metrics", trusted, observers)] if observers else []),
     ]

@@ -31,6 +31,10 @@ def config(job: RLJob) -> str:
     return f"{job.metadata.name}-rljob"
 
 
+def sandbox_policy(job: RLJob) -> str:
+    return f"{config(job)}-sandbox"
+
+
 def instance(job: RLJob) -> str:
     """Returns the name of a job's run folder and of its token's Secret. A recreated job gets a different name."""
     return f"{job.metadata.name}-{job.metadata.uid[:8]}"

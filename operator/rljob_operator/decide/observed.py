@@ -8,6 +8,7 @@ from pydantic import Field
 
 from rljob_api import Report, RLJob
 from rljob_api.base import Json, Model
+from rljob_api.sandbox import Demand, OfferedPod
 
 # The next four constants are label keys. JOB has no prefix, so that Prometheus's usual pod discovery turns it into the
 # label `rljob`.
@@ -25,6 +26,7 @@ LEFTOVERS = "rljob.dev/leftover-pods"
 CLAIMED_GPUS = "rljob.dev/claimed-gpus"
 # This annotation of a Workload is a digest of what the operator asked Kueue for.
 REQUEST = "rljob.dev/request"
+SANDBOX_NUMBER = "rljob.dev/sandbox"  # This label of a sandbox pod holds the number that the trainer has given it.
 TRAINER = "trainer"
 GENERATION = "generation"
 TEACHER = "teacher"
@@ -108,6 +110,17 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
+class SandboxPod:
+    """A SandboxPod summarizes one of a job's sandbox pods. Unlike a Pod, it never stalls or fails the job."""
+
+    name: str
+    uid: str
+    attempt: int
+    deleting: bool
+    state: OfferedPod
+
+
+@dataclass(frozen=True, slots=True)
 class Place:
     """A Place says where Kueue's topology-aware scheduling has put the pods of one role."""
 
@@ -182,6 +195,8 @@ class Observed:
     now: float
     pods: Sequence[Pod] = ()
     children: Sequence[Child] = ()
+    sandboxes: Sequence[SandboxPod] = ()
+    demand: Demand | None = None  # The current attempt's trainer has asked for these sandbox pods.
     claim: Claim | None = None
     # This mapping holds, by name, all the jobs that this job waits for, directly or through other jobs.
     upstream: Mapping[str, RLJob | None] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from rljob_operator.decide import (
     migrations,
     names,
     priority,
+    sandboxes,
     sizing,
     stalls,
     workload,
@@ -24,7 +25,7 @@ from rljob_operator.decide.conditions import in_phase
 from rljob_operator.decide.edits import in_attempt
 from rljob_operator.decide.lifecycle import as_running, deadline, next_status
 from rljob_operator.decide.observed import SIZING, Child, Observed, Reason, Settings, to_seconds
-from rljob_operator.decide.roles import CONTROLLER_KINDS, ROLES, Role
+from rljob_operator.decide.roles import CONTROLLER_KINDS, ROLES, SANDBOXES, Role
 
 AWAITED_SECONDS = 10  # A job that is past its TTL, but that a later job still needs, is checked this often.
 
@@ -45,6 +46,7 @@ class JobPlan:
     wanted: Sequence[Json] = ()  # These objects are created or updated in this order.
     unwanted: Sequence[Child] = ()  # These objects are deleted in this order, owners before their pods.
     config_refresh: ConfigRefresh | None = None
+    sandbox_pods: Sequence[Json] = ()  # These pods are created last, and a refusal of one does not stall the job.
     ready_workload: str | None = None  # The Workload of this name gets the condition PodsReady.
     requeued_workload: str | None = None  # The evicted Workload of this name gives its quota back.
     expired: bool = False  # If true, the RLJob itself should be deleted.
@@ -58,6 +60,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> JobPlan:
     status = job.status
     wanted = _wanted(job, observed, settings)
     unwanted = _unwanted(observed, _kept(job, observed, wanted))
+    unwanted += sandboxes.unwanted(job, observed, in_attempt=in_attempt(status) and bool(endings.leader(job, observed)))
     wanted = migrations.safe_to_write(job, observed, wanted)
     if status.finished:
         ttl = job.spec.ttl_seconds_after_finished
@@ -86,6 +89,7 @@ def decide(job: RLJob, observed: Observed, settings: Settings) -> JobPlan:
         wanted,
         unwanted,
         config_refresh=_config_refresh(job, observed),
+        sandbox_pods=_sandbox_pods(job, observed, settings),
         ready_workload=status.workload if kueue.has_become_ready(job, observed) else None,
         requeued_workload=status.workload if kueue.can_requeue(job, observed) else None,
         wake_at=min((time for time in times if time and time > observed.now), default=math.inf),
@@ -100,7 +104,8 @@ def give_up(status: Status, cause: str, observed: Observed) -> JobPlan:
     if not status.finished:
         status = in_phase(status, "Failed", Reason(InputError.reason, cause), observed.now)
     quota = {(child.kind, child.name) for child in observed.children if child.kind == "Workload"}
-    return JobPlan(status, unwanted=_unwanted(observed, quota if observed.live_pods else set()))
+    pods = [Child("Pod", each.name, each.uid) for each in observed.sandboxes if not each.deleting]
+    return JobPlan(status, unwanted=[*_unwanted(observed, quota if observed.live_pods else set()), *pods])
 
 
 def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[str, str]]:
@@ -116,6 +121,8 @@ def _kept(job: RLJob, observed: Observed, wanted: Sequence[Json]) -> set[tuple[s
     # A Workload holds the job's Kueue quota, which is returned only after the pods have gone.
     workloads = (child.name for child in observed.children if child.kind == "Workload")
     kept |= {("Workload", name) for name in workloads if name == status.workload or observed.live_pods}
+    if observed.sandboxes:  # A sandbox stays isolated for as long as it exists.
+        kept.add(("NetworkPolicy", names.sandbox_policy(job)))
     has_logs = status.phase == "Failed" and any(pod.ended for pod in endings.trainers(job, observed))
     # Even a pod that has ended blocks the deletion of a PersistentVolumeClaim.
     if has_logs and not (observed.claim and observed.claim.deleting):
@@ -173,8 +180,21 @@ def _wanted(job: RLJob, observed: Observed, settings: Settings) -> Sequence[Json
     return wanted + [
         children.pod_controller(job, role, gang.templates[role], count, observed)
         for role, count in gang.counts.items()
-        if not _has_orphans(job, role, observed)
+        if role is not SANDBOXES and not _has_orphans(job, role, observed)
     ]
+
+
+def _sandbox_pods(job: RLJob, observed: Observed, settings: Settings) -> list[Json]:
+    """Returns the sandbox pods to create. None is made before the NetworkPolicy that isolates it."""
+    is_served = in_attempt(job.status) and endings.leader(job, observed) and kueue.may_have_pods(job, observed)
+    if not is_served or not observed.child("NetworkPolicy", names.sandbox_policy(job)):
+        return []
+    pods = []
+    for wanted in sandboxes.missing(job, observed):
+        gang = workload.Gang({SANDBOXES: sandboxes.template(job, settings, wanted.task_image)}, {})
+        placed = workload.admitted(job, gang, observed).templates[SANDBOXES]
+        pods.append(sandboxes.pod_body(job, wanted, placed, children.ownership(job)))
+    return pods
 
 
 def _may_lack_token(job: RLJob, observed: Observed) -> bool:

@@ -134,7 +134,10 @@ def trainer_part(job: RLJob) -> Json:
     }
     if job.spec.teacher_replicas:
         variables[pod.TEACHER] = f"{names.host(job, TEACHER)}:{pod.GENERATION_PORT}"
-    if job.spec.environment and job.spec.environment.replicas:
+    if job.spec.sandboxes:
+        variables[pod.SANDBOXES] = pod_field(f"metadata.labels['{ATTEMPT}']")
+        variables[pod.JOB_ID] = job.metadata.uid
+    if job.spec.environments_in_pods:
         variables[pod.ENVIRONMENT] = f"{names.host(job, ENVIRONMENT)}:{pod.ENVIRONMENT_PORT}"
         variables[pod.JOB_ID] = job.metadata.uid
     template = container(TRAINER, env=env(variables | origins), volumeMounts=mounts)
@@ -177,13 +180,12 @@ def _bucket_credentials(job: RLJob, role: str) -> Json:
 
 
 def environment_part(job: RLJob) -> Json:
-    """Returns the part of a pod template that is specific to environment pods: their code and spec.environment.
+    """Returns the part of a pod template that is specific to environment pods: their code and their settings.
 
     The rest of the spec is withheld, because it may contain addresses with secrets.
     """
-    assert job.spec.environment
-    code = job.spec.environment.config_map
-    volumes, mounts = _config_maps([code] if code else [])
+    code = {each.config_map for each in job.spec.environments_in_pods.values() if each.config_map}
+    volumes, mounts = _config_maps(sorted(code))
     settings = {"name": names.config(job), "items": [{"key": ENVIRONMENT_KEY, "path": ENVIRONMENT_KEY}]}
     variables: dict[str, str | Json] = {
         pod.ENVIRONMENT_FILE: f"{CONFIG}/{ENVIRONMENT_KEY}",

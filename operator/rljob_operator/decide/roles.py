@@ -10,6 +10,7 @@ from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.placement import Trainer
 from rljob_api.resources import SMALL_NEEDS, HostNeeds, trainer_needs, vllm_needs
+from rljob_api.sandbox import SANDBOX
 from rljob_operator.decide import names
 from rljob_operator.decide.observed import EXPORT, GENERATION, ROLE, SIZING, TEACHER, TRAINER
 from rljob_operator.decide.pod_parts import environment_part, export_part, sizing_part, trainer_part, vllm_part
@@ -34,7 +35,7 @@ class Role:
     """
 
     name: str
-    kind: Literal["Job", "StatefulSet"]  # An object of this kind runs the role's pods.
+    kind: Literal["Job", "StatefulSet", "Pod"]  # An object of this kind runs the role's pods.
     port: int  # The role's pods serve /health and /metrics on this port. The port is 0 if they serve nothing.
     # This function returns the number of pods, which is 0 for a job that does not use the role.
     replicas: Callable[[Spec], int]
@@ -92,6 +93,17 @@ SIZER = Role(
     own_part=sizing_part,
     trusted=False,
 )
+# The operator itself makes the sandbox pods that the trainer asks for. This role only stands for them in a Workload.
+SANDBOXES = Role(
+    name=SANDBOX,
+    kind="Pod",
+    port=pod.SANDBOX_PORT,
+    replicas=lambda spec: spec.sandboxes.concurrency if spec.sandboxes else 0,
+    placement=lambda spec: Trainer(gpus=0),
+    needs=lambda job: SMALL_NEEDS,
+    own_part=lambda job: {},
+    trusted=False,
+)
 ROLES = (
     Role(
         name=TRAINER,
@@ -115,8 +127,8 @@ ROLES = (
         name=ENVIRONMENT,
         kind="StatefulSet",
         port=pod.ENVIRONMENT_PORT,
-        replicas=lambda spec: spec.environment.replicas if spec.environment else 0,
-        placement=lambda spec: _present(spec.environment),
+        replicas=lambda spec: max((each.replicas for each in spec.environments_in_pods.values()), default=0),
+        placement=lambda spec: max(spec.environments_in_pods.values(), key=lambda each: bool(each.template)),
         needs=lambda job: SMALL_NEEDS,
         own_part=environment_part,
         trusted=False,
@@ -148,7 +160,7 @@ def trusted_counts(job: RLJob) -> dict[Role, int]:
 
 def trusted_selector(job: RLJob) -> Json:
     """Returns the label selector for the job's trusted pods, which are those that have its volume and its token."""
-    others = [role.name for role in pod_counts(job) if not role.trusted]
+    others = [role.name for role in (*ROLES, SANDBOXES) if role.replicas(job.spec) and not role.trusted]
     without = {"matchExpressions": [{"key": ROLE, "operator": "NotIn", "values": others}]} if others else {}
     return {"matchLabels": names.labels(job)} | without
 

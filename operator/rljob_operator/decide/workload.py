@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from rljob_api import RLJob
 from rljob_api.base import Json
-from rljob_operator.decide import kueue, priority, storage, topology
+from rljob_operator.decide import kueue, priority, sandboxes, storage, topology
 from rljob_operator.decide.autoscale import at_its_largest
 from rljob_operator.decide.children import owned
 from rljob_operator.decide.merge import merge
 from rljob_operator.decide.observed import ATTEMPT, REQUEST, Observed, Settings, to_time
-from rljob_operator.decide.roles import Role, pod_counts
+from rljob_operator.decide.roles import SANDBOXES, Role, pod_counts
 from rljob_operator.decide.templates import pod_template
 
 # After an eviction for one of these reasons, Kueue itself decides when the Workload is queued again.
@@ -31,7 +31,11 @@ def attempt_gang(job: RLJob, observed: Observed, settings: Settings) -> Gang:
     counts = pod_counts(at_its_largest(job))
     one_node = storage.on_one_node(job, observed)
     templates = {role: pod_template(job, role, settings, one_node=one_node) for role in counts}
-    return Gang(topology.together(job, templates) if one_node else templates, counts, kueue.seconds_left(job))
+    templates = topology.together(job, templates) if one_node else templates
+    if job.spec.sandboxes:
+        templates[SANDBOXES] = sandboxes.template(job, settings)
+        counts[SANDBOXES] = SANDBOXES.replicas(job.spec)
+    return Gang(templates, counts, kueue.seconds_left(job))
 
 
 def wanted(job: RLJob, gang: Gang, observed: Observed, settings: Settings) -> list[Json]:

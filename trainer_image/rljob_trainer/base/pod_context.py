@@ -95,7 +95,10 @@ class PodContext:
                 return source.replace(uri=str(self.config_maps / key.name / key.key), config_map=None)
             return source
 
-        return spec.replace(data=spec.data.map_sources(located))
+        data = spec.data.map_sources(located)
+        if spec.environment and spec.environment.harbor and not data.training:
+            data = data.replace(train=Source(uri=spec.environment.harbor))
+        return spec.replace(data=data)
 
     def locate(self, spec: Spec) -> Spec:
         """Returns the spec with paths in place of its references to ConfigMaps and other jobs."""

@@ -41,10 +41,10 @@ class DataSummary:
 
     def longest(self, spec: Spec, model_length: int) -> int:
         """Returns the most tokens that a sequence can have, including the tokens that may be sampled after a prompt."""
-        if spec.environment:
-            return spec.episode_tokens(model_length)
         lengths = (
-            summary.longest + (spec.validation_new_tokens if set_spec.is_held_out else spec.step_shape.new_tokens)
+            spec.episode_tokens(model_length, environment)
+            if (environment := spec.environment_for(set_spec.name))
+            else summary.longest + (spec.validation_new_tokens if set_spec.is_held_out else spec.step_shape.new_tokens)
             for set_spec, summary in self.sets
         )
         return min(max(lengths), model_length)

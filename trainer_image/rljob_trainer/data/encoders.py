@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Protocol
 
 from rljob_api import InputError, Spec
 from rljob_api.inputs import Data
 from rljob_trainer.base.types import Row
+from rljob_trainer.data.code_tests import tests_of
 from rljob_trainer.data.columns import Record
 from rljob_trainer.data.dataset_spec import DatasetSpec
+from rljob_trainer.data.harbor import check_task_names
 from rljob_trainer.data.rows import listed_in, to_preferences, to_row
 from rljob_trainer.data.writer import Writer
 
@@ -58,6 +61,7 @@ class PromptEncoder:
     limited_by: str  # `limited_by` names the manifest's field that `max_new_tokens` comes from.
     needs_answer: bool
     columns_matter: bool
+    test_columns: tuple[str, ...] = ()  # Each row must have readable tests in these columns.
 
     @classmethod
     def of(cls, spec: Spec, set_spec: DatasetSpec, new_tokens: int) -> "PromptEncoder":
@@ -69,11 +73,13 @@ class PromptEncoder:
             max_new_tokens=own_limit or new_tokens,
             limited_by=f"{'validation' if own_limit else spec.algorithm.field}.maxNewTokens",
             needs_answer=any(term.needs_answer for term in terms),
-            columns_matter=any(term.is_users_own for term in terms),
+            columns_matter=any(term.is_users_own or term.code for term in terms),
+            test_columns=tuple(term.code.tests for term in terms if term.code),
         )
 
     def encode(self, records: list[Record], writer: Writer) -> Iterator[Encoded]:
         rows = [to_row(record, self.data, needs_answer=self.needs_answer) for record in records]
+        check_tests(records, self.test_columns)
         return self.encode_rows(rows, writer)
 
     def encode_rows(self, rows: list[Row], writer: Writer) -> Iterator[Encoded]:
@@ -97,13 +103,23 @@ class EpisodeEncoder:
     data: Data
     max_tokens: int  # A whole episode may have up to `max_tokens` tokens.
     needs_answer: bool
+    test_columns: tuple[str, ...] = ()
+    tasks: tuple[str, ...] | None = None  # In a Harbor environment, each row must name one of these tasks.
 
     def encode(self, records: list[Record], writer: Writer) -> Iterator[Encoded]:
+        check_tests(records, self.test_columns)
+        if self.tasks:
+            check_task_names(records, set(self.tasks))
         rows = [to_row(record, self.data, needs_answer=self.needs_answer, needs_prompt=False) for record in records]
         room = min(self.max_tokens, writer.renderer.max_length) - 1
         why = "so it leaves no room for a reply within environment.maxTokens or the model's length"
         for row, ids in _prompts(rows, writer, self.data, room, why):
             yield Encoded([ids], row, columns_matter=True, columns_set_task=True)
+
+
+def check_tests(records: list[Record], columns: tuple[str, ...]) -> None:
+    for record, column in product(records, columns):
+        tests_of(record, column)
 
 
 def _prompts(rows: list[Row], writer: Writer, data: Data, room: int, why: str) -> Iterator[tuple[Row, list[int]]]:

@@ -9,7 +9,7 @@ from rljob_api.inputs import Data
 from rljob_trainer.base.types import BETWEEN_SIDES, MaskedSequence, Messages
 from rljob_trainer.data.columns import Record
 from rljob_trainer.data.conversations import to_conversation
-from rljob_trainer.data.encoders import Encoded, PromptEncoder, cut_at, skipped_for_length
+from rljob_trainer.data.encoders import Encoded, PromptEncoder, check_tests, cut_at, skipped_for_length
 from rljob_trainer.data.messages import trained_turns
 from rljob_trainer.data.rows import to_preferences
 from rljob_trainer.data.writer import Writer
@@ -67,6 +67,7 @@ class ConversationEncoder:
             if not self.prompts:
                 yield encoded
                 continue
+            check_tests([record], self.prompts.test_columns)
             row = each.as_row(record, needs_answer=self.prompts.needs_answer)
             for prompt in self.prompts.encode_rows([row], writer):
                 yield replace(prompt, sequences=encoded.sequences + prompt.sequences, spans=encoded.spans)

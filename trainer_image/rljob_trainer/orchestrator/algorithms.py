@@ -2,10 +2,12 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from rljob_api import Spec
 from rljob_trainer.data.dataset_spec import DatasetSpec, dataset_specs
 from rljob_trainer.data.encoders import Encoder, EpisodeEncoder, PairEncoder, PromptEncoder
+from rljob_trainer.data.harbor import task_folders
 from rljob_trainer.data.masked_encoders import ConversationEncoder, MaskedPairEncoder
 from rljob_trainer.orchestrator.offline import ToExamples, masked_pair, masked_sequences, scored_pair
 
@@ -43,6 +45,8 @@ def _encoder(spec: Spec, set_spec: DatasetSpec) -> Encoder:
         return PairEncoder(set_spec.data, spec.reward_model.max_tokens)
     assert spec.grpo
     prompts = PromptEncoder.of(spec, set_spec, spec.grpo.max_new_tokens)
-    if spec.environment:
-        return EpisodeEncoder(set_spec.data, spec.episode_tokens(sys.maxsize), prompts.needs_answer)
+    if environment := spec.environment_for(set_spec.name):
+        most_tokens = spec.episode_tokens(sys.maxsize, environment)
+        tasks = tuple(task_folders(Path(environment.harbor))) if environment.harbor else None
+        return EpisodeEncoder(set_spec.data, most_tokens, prompts.needs_answer, prompts.test_columns, tasks)
     return prompts

@@ -3,30 +3,36 @@
 The ranks reach these parts only through `rljob_trainer.trainer.orchestrator_client`.
 """
 
+import asyncio
+import copy
 import secrets
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Protocol, TypeVar
 
 from rljob_api import RLJob, Spec, pod
+from rljob_api.environment import Environment
 from rljob_trainer.base.disk import DATA_CACHE
 from rljob_trainer.base.pod_context import PodContext
 from rljob_trainer.base.reporting import start_logging
+from rljob_trainer.base.sandbox_usage import SandboxUsage
 from rljob_trainer.data.datasets import Datasets
+from rljob_trainer.data.harbor import with_local_tasks
 from rljob_trainer.inference.engine import Engine, stops_of
 from rljob_trainer.inference.teacher import TeacherClient, VllmTeacher
 from rljob_trainer.inference.vllm_engine import VllmEngine
 from rljob_trainer.inference.weight_receiver import Tied, WeightReceiver
 from rljob_trainer.orchestrator.algorithms import encoders_of, offline_batching
-from rljob_trainer.orchestrator.episodes.base import EpisodeRunner
+from rljob_trainer.orchestrator.episodes.base import EpisodeRunner, RoutedRunner
 from rljob_trainer.orchestrator.episodes.episode import EpisodeRules
 from rljob_trainer.orchestrator.episodes.multi_turn import MultiTurnRunner
 from rljob_trainer.orchestrator.episodes.single_turn import SingleTurnRunner
 from rljob_trainer.orchestrator.evaluation.validator import ValidationSettings, Validator
 from rljob_trainer.orchestrator.offline import OfflineSource
-from rljob_trainer.orchestrator.preflight.checks import Preflight, preflight
+from rljob_trainer.orchestrator.preflight.checks import Parts, Preflight, preflight
 from rljob_trainer.orchestrator.rollouts.source import RolloutSettings, RolloutSource, RolloutState
 from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.weight_sync.adapter.receiver import AdapterReceiver
@@ -36,8 +42,13 @@ from rljob_trainer.weight_sync.files.receiver import WEIGHTS_FOLDER, FileReceive
 from rljob_trainer.weight_sync.ipc.receiver import IpcReceiver
 from rljob_trainer.workers.envs.local import LocalWorkers, Workers
 from rljob_trainer.workers.envs.pods import PodWorkers
+from rljob_trainer.workers.packages import variables_for
 from rljob_trainer.workers.rewards.scorer import RewardScorer
-from rljob_trainer.workers.variables import named_secrets
+from rljob_trainer.workers.sandboxes.bubblewrap import Bubblewrap
+from rljob_trainer.workers.sandboxes.opening import pool_of
+from rljob_trainer.workers.sandboxes.pods import SandboxPods
+from rljob_trainer.workers.sandboxes.pool import SandboxPool
+from rljob_trainer.workers.variables import Access, named_secrets
 
 Transport = Literal["files", "adapter", "delta", "adapter-delta", "broadcast", "ipc"]
 
@@ -63,10 +74,12 @@ class Orchestrator:
     def __init__(self, job: RLJob, spec: Spec, pod_context: PodContext, code: Path) -> None:
         """Reads the data. `spec` has paths in place of ConfigMaps, and `code` holds the ConfigMaps with users' code."""
         self._job = job
-        self._spec = spec
+        self._parts = AsyncExitStack()
+        self._tasks = TemporaryDirectory(prefix="rljob-tasks-")
+        self._parts.callback(self._tasks.cleanup)
+        self._spec = spec = with_local_tasks(spec, Path(self._tasks.name))
         self._pod_context = pod_context
         self._code = code
-        self._parts = AsyncExitStack()
         self._skipped_rewards: Collection[str] = ()
         self.renderer = Renderer(spec.model)
         cache = pod_context.output / DATA_CACHE
@@ -75,7 +88,12 @@ class Orchestrator:
     async def check(self, dry_run: bool, skipped_rewards: Collection[str] = ()) -> Preflight:
         """Loads the rewards and the environment and, in a `dry_run`, calls them on a few rows."""
         self._skipped_rewards = skipped_rewards
-        return await preflight(self.scorer, self._job, self._spec, self.datasets, self.renderer, self.workers, dry_run)
+        await asyncio.to_thread(variables_for, self._spec.packages)
+        parts = Parts(self.scorer, self.datasets, self.renderer, self.workers, self.sandboxes, self._has_sandbox_pods)
+        return await preflight(self._job, self._spec, parts, dry_run)
+
+    def sandbox_usage(self) -> SandboxUsage | None:
+        return copy.deepcopy(self.sandboxes.usage) if self.sandboxes else None
 
     def start_vllm_engine(self, transport: Transport, tied: Tied) -> str:
         """Builds the vLLM engine, and returns the name of this attempt, with which all of its weights are labelled.
@@ -105,17 +123,39 @@ class Orchestrator:
 
     @cached_property
     def scorer(self) -> RewardScorer:
-        return self._own(RewardScorer(self._spec, self._code, self._skipped_rewards))
+        return self._own(RewardScorer(self._spec, self._code, self._skipped_rewards, self.sandboxes))
 
     @cached_property
-    def workers(self) -> Workers | None:
-        """Returns the environment's workers. Outside a cluster they run locally, whatever `environment.replicas` is."""
-        if not (settings := self._spec.environment):
+    def sandboxes(self) -> SandboxPool | None:
+        """Returns the job's sandboxes, which are pods on a cluster, and bubblewrap processes anywhere else."""
+        spec = self._spec
+        if not (settings := spec.sandboxes):
             return None
+        if not self._has_sandbox_pods:
+            return self._own(pool_of(spec, Bubblewrap(settings)))
+        context = self._pod_context
+        only_harbor = spec.environment and spec.environment.harbor and not any(each.code for each in spec.rewards)
+        attempt = int(context[pod.SANDBOXES])
+        pods = SandboxPods(settings, context.address, context[pod.JOB_ID], attempt, keeps_warm=not only_harbor)
+        return self._own(pool_of(spec, pods))
+
+    @property
+    def _has_sandbox_pods(self) -> bool:
+        return pod.SANDBOXES in self._pod_context.variables
+
+    @cached_property
+    def workers(self) -> dict[str, Workers]:
+        """Returns each environment's workers. Outside a cluster they run locally, whatever `replicas` is."""
+        spec = self._spec
         variables = self._pod_context.variables
-        if pod.ENVIRONMENT in variables:
-            return self._own(PodWorkers(settings, variables[pod.ENVIRONMENT].split(","), variables[pod.JOB_ID]))
-        return self._own(LocalWorkers(settings, self._code, named_secrets(self._spec)))
+        access = Access(secrets=named_secrets(spec), packages=variables_for(spec.packages))
+
+        def workers_of(name: str, settings: Environment) -> Workers:
+            if settings.replicas and pod.ENVIRONMENT in variables:
+                return PodWorkers(settings, variables[pod.ENVIRONMENT].split(","), variables[pod.JOB_ID], name)
+            return LocalWorkers(settings, self._code, access, has_sandbox=bool(spec.sandboxes))
+
+        return {name: self._own(workers_of(name, settings)) for name, settings in spec.named_environments.items()}
 
     @cached_property
     def teacher(self) -> TeacherClient | None:
@@ -125,9 +165,15 @@ class Orchestrator:
 
     @cached_property
     def episodes(self) -> EpisodeRunner:
-        if self.workers:
-            return MultiTurnRunner(self.engine, self.scorer, self.workers, EpisodeRules.of(self._spec, self.renderer))
-        return SingleTurnRunner(self.engine, self.renderer, self.scorer, self._spec.max_steps)
+        spec = self._spec
+        runners: dict[str | None, EpisodeRunner] = {
+            name: MultiTurnRunner(
+                self.engine, self.scorer, own, EpisodeRules.of(spec, self.renderer, name), self.sandboxes
+            )
+            for name, own in self.workers.items()
+        }
+        runners[None] = SingleTurnRunner(self.engine, self.renderer, self.scorer, spec.max_steps)
+        return RoutedRunner(lambda dataset: runners[spec.environment_name(dataset)])
 
     @cached_property
     def validator(self) -> Validator:

@@ -27,7 +27,7 @@ Fingerprints = dict[str, Fingerprint]  # Each key says in words what its fingerp
 
 
 def fingerprints_of(
-    spec: Spec, data: DataSummary, code: Mapping[str, str], environment_code: str | None
+    spec: Spec, data: DataSummary, code: Mapping[str, str], environment_code: Mapping[str, str]
 ) -> Fingerprints:
     """Returns a job's current fingerprints. `code` has a digest for each reward that runs the user's code."""
     parts = {
@@ -39,8 +39,11 @@ def fingerprints_of(
     for name, digest in code.items():
         datasets = [dataset for dataset in spec.validation_names if name in spec.terms_for(dataset)]
         parts[f'the code of reward "{name}"'] = Fingerprint(digest, datasets)
-    if environment_code:
-        parts["the code of the environment"] = Fingerprint(environment_code, spec.validation_names)
+    for name, digest in environment_code.items():
+        datasets = [dataset for dataset in spec.validation_names if spec.environment_name(dataset) == name]
+        parts["the code of the environment" + ("" if spec.environment else f' "{name}"')] = Fingerprint(
+            digest, datasets
+        )
     return parts | {_deciding(name): Fingerprint(_verdict_rule(spec, name), [name]) for name in spec.validation_names}
 
 

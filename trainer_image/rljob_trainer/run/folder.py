@@ -12,6 +12,7 @@ from pydantic.alias_generators import to_camel
 from rljob_api import InputError, Spec, pod
 from rljob_api.algorithms import ALGORITHMS
 from rljob_api.base import Json
+from rljob_api.environment import Environment
 from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.redact import redact
@@ -25,7 +26,7 @@ from rljob_trainer.run.optimizer_history import EARLIER_OPTIMIZERS, earlier_opti
 # The IDENTITY fields must stay the same for a run to resume. Pods, logging, the stop rule and the like may change. So
 # may the optimizer's settings, because its saved moments depend on none of them.
 _ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
-IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "validation", "seed")
+IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "environments", "validation", "seed")
 # The _NOT_IDENTITY keys may change even inside the IDENTITY fields. A server may move, and so may data, since the
 # data's checksums are compared. Validations may become more or less frequent, since each one is counted. Router replay
 # only removes noise from the gradient.
@@ -43,7 +44,7 @@ _NOT_IDENTITY = (
     "routerReplay",
 )
 # The _PLACEMENT keys say where an environment or a teacher runs, and may also change when a run resumes.
-_PLACEMENT = ("openEnv", "replicas", "template", "gpus", "args")
+_PLACEMENT = ("openEnv", "mcp", "harbor", "replicas", "template", "gpus", "args")
 # The keys inside the _FREE_FORM fields are the user's own, so every one of them is compared.
 _FREE_FORM = (".kwargs", ".parameters", ".chatTemplateKwargs")
 _WORK = ("metrics.jsonl", "checkpoints", "result.json")
@@ -152,12 +153,18 @@ def _without_secrets(spec: Spec) -> Spec:
         server = reward.judge or reward.http
         return reward.replace(**{reward.kind: server.replace(url=redact(server.url))}) if server else reward
 
-    if environment := spec.environment:
-        address = environment.open_env and redact(environment.open_env)
-        spec = spec.replace(environment=environment.replace(open_env=address, template=None))
+    def without_addresses(each: Environment) -> Environment:
+        open_env, harbor = (address and redact(address) for address in (each.open_env, each.harbor))
+        return each.replace(
+            open_env=open_env, harbor=harbor, mcp=each.mcp and list(map(redact, each.mcp)), template=None
+        )
+
+    spec = spec.map_environments(without_addresses)
     if spec.grpo and spec.teacher:
         spec = spec.replace(grpo=spec.grpo.replace(teacher=spec.teacher.replace(template=None, args=[])))
     return spec.replace(
+        sandbox=spec.sandbox and spec.sandbox.replace(template=None),
+        packages=spec.packages and list(map(redact, spec.packages)),
         export=spec.export and spec.export.replace(template=None),
         data=spec.data.map_sources(redacted),
         rewards=list(map(without_login, spec.rewards)),

@@ -6,6 +6,7 @@ and a method that returns a batch gives each rank only its own part of the batch
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -13,11 +14,12 @@ from typing import Any, TypeVar
 
 from rljob_api import RLJob, Spec
 from rljob_api.base import Json
-from rljob_api.errors import Interrupted
+from rljob_api.errors import Interrupted, JobError
 from rljob_api.inputs import Split
 from rljob_api.stop_rule import Goal
 from rljob_trainer.base.actors import Actor, Attribute, Call, Handle, ProcessActor, ThreadActor
 from rljob_trainer.base.pod_context import PodContext
+from rljob_trainer.base.sandbox_usage import SandboxUsage
 from rljob_trainer.base.stats import Stats
 from rljob_trainer.base.types import RankBatch
 from rljob_trainer.batching.packing import Packer
@@ -36,6 +38,7 @@ R = TypeVar("R")
 # The ranks call a Meanwhile function again and again while they wait for a long call.
 Meanwhile = Callable[[], Collective[None]]
 POLL_SECONDS = 0.2
+USAGE_SECONDS = 2
 STATE_SECONDS = 60  # The orchestrator has this long to hand over its finished groups for a checkpoint.
 
 
@@ -127,6 +130,12 @@ class OrchestratorClient(Handle[Orchestrator]):
     def rollout_state_on_leader(self) -> Json:
         """Returns what a checkpoint keeps of the rollouts. Raises TimeoutError if the orchestrator does not answer."""
         return self._rollouts.call(RolloutSource.saved_state).result(STATE_SECONDS)
+
+    def sandbox_usage_on_leader(self) -> SandboxUsage | None:
+        """Returns what the sandboxes do at this moment, or None if the orchestrator does not answer at once."""
+        with suppress(TimeoutError, JobError):
+            return self.call(Orchestrator.sandbox_usage).result(USAGE_SECONDS)
+        return None
 
     # In the methods below, only the leader runs `start`, which begins a call to the orchestrator.
 

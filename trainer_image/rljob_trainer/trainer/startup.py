@@ -174,7 +174,7 @@ def _check_and_claim(context: Context, job: RLJob, run: OpenRun | None) -> Colle
     code = context.exits.enter_context(context.pod_context.copy_of_code(spec.code_maps))
     orchestrator.start(job, spec, context.pod_context, code)
 
-    context.begin_stage("loading the rewards" + (" and the environment" if spec.environment else ""))
+    context.begin_stage("loading the rewards" + (" and the environment" if spec.named_environments else ""))
     found = orchestrator.check(dry_run=is_new)
     for finding in found.findings:
         if finding.is_final:
@@ -214,6 +214,7 @@ def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> 
         if settings.wandb:
             sinks.append(trackers.wandb(output, name, settings.wandb))
     port = pod_context.variables.get(pod.PORT)
+    usage = context.orchestrator.sandbox_usage_on_leader
     if port and world.rank % world.ranks_per_pod == 0:
-        sinks.append(MetricsServer(name, run_state if world.is_leader else None, pod_context.address, int(port)))
+        sinks.append(MetricsServer(name, run_state if world.is_leader else None, pod_context.address, int(port), usage))
     return [context.exits.enter_context(closing(sink)) for sink in sinks]

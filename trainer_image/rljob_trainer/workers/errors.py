@@ -1,6 +1,7 @@
 """Defines the errors with which a call of a reward, or an episode of an environment, can fail."""
 
 from rljob_api.errors import JobError
+from rljob_api.sandbox import SANDBOX
 
 MAX_MESSAGE_CHARACTERS = 1000
 ROUNDING = 1e-9  # Parts that should add up to 1, such as 0.7 + 0.2 + 0.1, may fall short by this much.
@@ -24,6 +25,14 @@ class WrongCount(UserCodeBug):
 
 class Outage(ScoringError):
     """A pod or a server was lost. The reply that was being scored is never blamed for the loss."""
+
+
+class SandboxLost(Outage):
+    """A sandbox no longer answers."""
+
+
+class SandboxExhausted(ScoringError):
+    """Kubernetes has ended a sandbox pod, because the programs in it used too much memory or disk."""
 
 
 class ConnectionFailed(ScoringError):
@@ -51,6 +60,11 @@ class CompletionBug(UserCodeBug):
 
 class Unscored(ScoringError):
     """Every reward term returned None. Nothing has failed, so the sample does not count against errorPolicy.maxRate."""
+
+
+def sandbox_advice(parameter: str) -> str:
+    """Returns a hint to append to an error about a parameter that nothing can be passed to."""
+    return ". To get a sandbox, set spec.sandbox, if only to {}" if parameter == SANDBOX else ""
 
 
 def brief(text: str) -> str:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -16,20 +16,25 @@ _WITHHELD = "RLJOB_WITHHELD"  # A worker reads the names of the withheld variabl
 
 @dataclass(frozen=True)
 class Access:
-    """Says which secrets one reward function, or the environment, may read."""
+    """Says which secrets one reward function, or an environment, may read, and where its packages are."""
 
     allowed: Collection[str] = ()  # The code's own `env` lists these variables.
     # The manifest names these variables somewhere, so they count as secrets whatever their names look like.
     secrets: Collection[str] = ()
+    packages: Mapping[str, str] = field(default_factory=dict)  # These variables lead to `spec.packages`.
 
     def changes(self) -> dict[str, str | None]:
         """Returns the changes from this process's variables to a worker's. A value of None removes a variable."""
         withheld = (secret_variables() | os.environ.keys() & self.secrets).difference(self.allowed)
-        return {**dict.fromkeys(withheld), _WITHHELD: " ".join(sorted(withheld))}
+        return {**dict.fromkeys(withheld), **self.packages, _WITHHELD: " ".join(sorted(withheld))}
 
 
 def named_secrets(spec: Spec) -> list[str]:
-    own = (each.env or () for each in (spec.environment, *(reward.python for reward in spec.rewards)) if each)
+    own = (
+        each.env or ()
+        for each in (*spec.named_environments.values(), *(reward.python for reward in spec.rewards))
+        if each
+    )
     servers = (reward.judge or reward.http for reward in spec.rewards)
     return [name for names in own for name in names] + [
         each.api_key_env for each in servers if each and each.api_key_env

@@ -23,6 +23,7 @@ from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.workers.envs.protocol import ROUTE, connect
 from rljob_trainer.workers.envs.server import EnvServer
 from rljob_trainer.workers.rewards.scorer import RewardScorer
+from rljob_trainer.workers.sandboxes.opening import local_pool
 from tools.programs import CHAT_TEMPLATES, program
 from tools.tiny import policy_job
 
@@ -97,8 +98,8 @@ class ScriptedEngine:
 class WorkersHere:
     """Runs the real EnvServer on the test's own event loop, which saves starting a process."""
 
-    def __init__(self, settings, config_maps):
-        self._server = EnvServer(settings, str(config_maps / (settings.config_map or "")), "key")
+    def __init__(self, settings, config_maps, has_sandbox=False):
+        self._server = EnvServer(settings, str(config_maps / (settings.config_map or "")), "key", has_sandbox)
         self._port = asyncio.ensure_future(self._server.listen())
 
     @asynccontextmanager
@@ -133,7 +134,7 @@ class Stage:
         self.name = f"mine_{uuid.uuid4().hex}"
         (self.folder / "code").mkdir(exist_ok=True)
         Path(self.folder, "code", f"{self.name}.py").write_text(textwrap.dedent(source))
-        needed = [{"regex": {"pattern": "."}}] if "tools" in environment else None
+        needed = [{"regex": {"pattern": "."}}] if environment.keys() & {"tools", "mcp"} else None
         defaults = {"rewards": needed, "errorPolicy": {"retries": 0}, "grpo": {"maxNewTokens": 400}}
         document = policy_job("unused/model", environment={"configMap": "code"} | environment, **defaults | changes)
         return parse_job(_renamed(document, self.name)).spec
@@ -145,17 +146,23 @@ class Stage:
     async def run(self, spec, script, rows=({},), episodes=1, config_maps=None):
         self.engine = ScriptedEngine(self.renderer, script)
         self.engine.seconds = self.engine_seconds
-        scorer = RewardScorer(spec, config_maps or self.folder)
-        workers = self.workers(spec.environment, config_maps or self.folder)
+        self.sandboxes = local_pool(spec)
+        scorer = RewardScorer(spec, config_maps or self.folder, sandboxes=self.sandboxes)
+        sandboxed = {"has_sandbox": True} if self.sandboxes else {}
+        workers = self.workers(spec.environment, config_maps or self.folder, **sandboxed)
         try:
             await scorer.start()
-            environment = MultiTurnRunner(self.engine, scorer, workers, EpisodeRules.of(spec, self.renderer))
+            environment = MultiTurnRunner(
+                self.engine, scorer, workers, EpisodeRules.of(spec, self.renderer), self.sandboxes
+            )
             sampling = Sampling(episodes, spec.grpo.max_new_tokens, 1, 1, 0, self.is_measured)
             groups = (environment.run_group(prompt_of(columns), sampling, 0) for columns in rows)
             return [trajectory for group in await asyncio.gather(*groups) for trajectory in group]
         finally:
             await scorer.close()
             await workers.close()
+            if self.sandboxes:
+                await self.sandboxes.close()
 
     def text_of(self, trajectory):
         """Returns the whole text of a trajectory's only sample, and the part of that text which is trained on."""

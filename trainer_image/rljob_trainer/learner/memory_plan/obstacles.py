@@ -55,7 +55,7 @@ def _too_long(spec: Spec, config: Any) -> str | None:
     longest = spec.longest_sequence or 0
     is_validation_limit = spec.most_new_tokens == spec.validation.max_new_tokens
     new_tokens = "validation.maxNewTokens" if is_validation_limit else "maxNewTokens"
-    if spec.environment:
+    if spec.named_environments:
         is_told_to_vllm = spec.vllm_replicas and not any(map(_OWN_LENGTH.match, spec.generation.args))
         if not is_told_to_vllm or longest <= _stretched(positions, config):
             return None

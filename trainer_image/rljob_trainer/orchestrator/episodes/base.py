@@ -1,6 +1,7 @@
 """Defines the interface through which rollouts and validations run episodes."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -45,3 +46,13 @@ class EpisodeRunner(Protocol):
 
     async def run_group(self, prompt: Prompt, sampling: Sampling, step: int) -> list[Trajectory]:
         """Returns each episode's trajectory. A failed episode has `score.error`. A raised error ends the attempt."""
+
+
+@dataclass(frozen=True)
+class RoutedRunner:
+    """Gives each prompt to the runner of its data set."""
+
+    runner_for: Callable[[str], EpisodeRunner]
+
+    async def run_group(self, prompt: Prompt, sampling: Sampling, step: int) -> list[Trajectory]:
+        return await self.runner_for(prompt.dataset).run_group(prompt, sampling, step)

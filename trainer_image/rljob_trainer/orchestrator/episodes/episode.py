@@ -3,11 +3,11 @@
 import asyncio
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from rljob_api import InputError, Spec
-from rljob_api.environment import Environment
+from rljob_api.environment import ENVIRONMENT, Environment
 from rljob_api.redact import redact
 from rljob_trainer.base.types import Messages, Prompt, Transcript
 from rljob_trainer.inference.engine import Engine, Request
@@ -24,15 +24,18 @@ from rljob_trainer.workers.envs.protocol import (
     Failure,
     Queued,
     Reply,
+    SandboxReady,
     Start,
+    WantSandbox,
 )
 from rljob_trainer.workers.errors import ScoringError, UserCodeBug, brief
 from rljob_trainer.workers.rewards.base import EpisodeOutcome
+from rljob_trainer.workers.sandboxes.pool import Lease
 
 
 @dataclass(frozen=True)
 class EpisodeRules:
-    """Holds the settings that all of a job's episodes share."""
+    """Holds the settings that all episodes of one environment share."""
 
     settings: Environment
     renderer: Renderer
@@ -42,15 +45,15 @@ class EpisodeRules:
     sets_with_own_rewards: frozenset[str]  # On these sets, a reward of the user's may read the environment's object.
 
     @classmethod
-    def of(cls, spec: Spec, renderer: Renderer) -> "EpisodeRules":
-        assert spec.environment
+    def of(cls, spec: Spec, renderer: Renderer, name: str = ENVIRONMENT) -> "EpisodeRules":
+        settings = spec.named_environments[name]
         with_own_rewards = frozenset(
-            name
-            for name in spec.data.set_names
-            if any(term.python or term.http for term in spec.terms_for(name).values())
+            dataset
+            for dataset in spec.data.set_names
+            if any(term.python or term.http for term in spec.terms_for(dataset).values())
         )
-        max_tokens = spec.episode_tokens(renderer.max_length)
-        return cls(spec.environment, renderer, max_tokens, spec.error_policy.retries, spec.max_steps, with_own_rewards)
+        max_tokens = spec.episode_tokens(renderer.max_length, settings)
+        return cls(settings, renderer, max_tokens, spec.error_policy.retries, spec.max_steps, with_own_rewards)
 
     @cached_property
     def parser(self) -> ToolCallParser:
@@ -81,12 +84,15 @@ class _Admitted:
 class Episode:
     """Runs one try of an episode. A ScoringError is the environment's failure, and any other error ends the attempt."""
 
-    def __init__(self, rules: EpisodeRules, engine: Engine, sampling: Sampling, name: str) -> None:
+    def __init__(
+        self, rules: EpisodeRules, engine: Engine, sampling: Sampling, name: str, lease: Lease | None = None
+    ) -> None:
         """Sets up an episode. `name` gives it other random seeds than the other episodes with the same `sampling`."""
         self.history = History(rules.renderer, rules.max_tokens)
         self.out_of_tokens = False
         self._rules = rules
         self._engine = engine
+        self._lease = lease
         self._sampling = sampling
         self._seeds = random.Random(f"{sampling.seed}/{name}")
         self._turns_begun = 0
@@ -99,6 +105,23 @@ class Episode:
 
     async def play(self, channel: Channel, start: Start) -> End:
         """Runs the episode to its end.
+
+        If its sandbox was lost on the way, that is the episode's error, whatever the worker has made of the loss.
+        """
+        try:
+            end = await self._play(channel, start)
+        except ScoringError:
+            await self._verify_sandbox()
+            raise
+        await self._verify_sandbox()
+        return end
+
+    async def _verify_sandbox(self) -> None:
+        if self._lease:
+            await self._lease.verify()
+
+    async def _play(self, channel: Channel, start: Start) -> End:
+        """Serves the worker until the episode ends.
 
         No request of the episode stays with the engine afterwards, because the engine may share its weights with the
         next update.
@@ -175,6 +198,8 @@ class Episode:
                         raise error if isinstance(error, ScoringError) else UserCodeBug(str(error))
                     case Queued() as queued:
                         is_queued = queued.waits
+                    case WantSandbox() as wanted:
+                        answering.add(asyncio.create_task(self._give_sandbox(channel, wanted)))
                     case Ask() as ask:
                         admitted = self._admit(ask)
                         if isinstance(admitted, AtLimit):
@@ -185,6 +210,11 @@ class Episode:
         finally:
             if not receiving.cancel():
                 receiving.exception()  # asyncio would log an exception that nobody has retrieved.
+
+    async def _give_sandbox(self, channel: Channel, wanted: WantSandbox) -> None:
+        if not self._lease:
+            raise UserCodeBug("it asks for a sandbox, and the job has none")
+        await channel.send(SandboxReady(**asdict(await self._lease.get(wanted.task_image))))
 
     def _admit(self, ask: Ask) -> _Admitted | AtLimit:
         rules = self._rules

@@ -48,7 +48,7 @@ class ValidationSettings:
     training_sampling: Sampling  # One answer is sampled as in training, to estimate the divergence from a teacher.
     rubrics: Mapping[str, Rubric]  # The name of each set maps to the rules for grading its answers.
     max_error_rate: float
-    has_environment: bool
+    played_sets: frozenset[str]  # These sets are played in an environment.
     stops_on_bound: bool  # With stop.confidence, copies among a set's rows can prevent a stop.
 
     @classmethod
@@ -57,14 +57,16 @@ class ValidationSettings:
         training_temperature = spec.grpo.temperature if spec.grpo else 1
         temperature = spec.validation.temperature
         if temperature is None:  # A job with only a teacher has no use for a greedy answer.
-            is_greedy = count == 1 and (spec.rewards or spec.has_environment_term)
+            is_greedy = count == 1 and (
+                spec.rewards or any(each.gives_reward for each in spec.named_environments.values())
+            )
             temperature = 0 if is_greedy else training_temperature
         return cls(
             sampling=Sampling.of(spec, count, spec.validation_new_tokens, temperature),
             training_sampling=Sampling.of(spec, 1, spec.validation_new_tokens, training_temperature),
             rubrics={source.name: Rubric.of(spec, source.name) for source in spec.data.held_out},
             max_error_rate=spec.error_policy.max_rate,
-            has_environment=spec.environment is not None,
+            played_sets=frozenset(filter(spec.environment_name, spec.data.set_names)),
             stops_on_bound=bool(spec.stop and spec.stop.confidence),
         )
 
@@ -124,7 +126,7 @@ class Validator:
                 results = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
                 for row, (trajectories, teacher_kl) in zip(rows, results, strict=True):
                     unit = dataset.unit(row)
-                    if self.settings.has_environment:
+                    if dataset.name in self.settings.played_sets:
                         unit = joined.setdefault(unit, _first_prompt(trajectories) or unit)
                     answered.append(AnsweredRow(unit, list(map(Answer.of, trajectories)), teacher_kl))
                     for trajectory in trajectories:

@@ -8,12 +8,15 @@ from rljob_api.rewards import named
 from rljob_trainer.data.datasets import Datasets, DataSummary, unused_columns
 from rljob_trainer.export.destinations import obstacles
 from rljob_trainer.inference.teacher import check_teacher
+from rljob_trainer.orchestrator.episodes.episode import EpisodeRules
 from rljob_trainer.orchestrator.preflight.environment import EnvironmentDryRun, dry_run_environment
 from rljob_trainer.orchestrator.preflight.rewards import Finding, RewardDryRun, dry_run_rewards, findings
+from rljob_trainer.orchestrator.preflight.sandboxes import check_room, check_sandboxes
 from rljob_trainer.run.stopping.looks import why_unprovable
 from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.workers.envs.local import Workers
 from rljob_trainer.workers.rewards.scorer import RewardScorer
+from rljob_trainer.workers.sandboxes.pool import SandboxPool
 
 
 @dataclass(frozen=True)
@@ -27,28 +30,38 @@ class Preflight:
     findings: list[Finding]
 
 
-async def preflight(
-    scorer: RewardScorer,
-    job: RLJob,
-    spec: Spec,
-    sets: Datasets,
-    renderer: Renderer,
-    workers: Workers | None,
-    dry_run: bool,
-) -> Preflight:
-    """Starts the rewards and the environment and, in a `dry_run`, calls them. An InputError stops the checks."""
+@dataclass(frozen=True)
+class Parts:
+    """Holds the parts of the orchestrator that the checks try out."""
+
+    scorer: RewardScorer
+    sets: Datasets
+    renderer: Renderer
+    workers: dict[str, Workers]
+    sandboxes: SandboxPool | None
+    has_sandbox_pods: bool
+
+
+async def preflight(job: RLJob, spec: Spec, parts: Parts, dry_run: bool) -> Preflight:
+    """Starts the rewards and the environments and, in a `dry_run`, calls them. An InputError stops the checks."""
+    scorer, sets, renderer = parts.scorer, parts.sets, parts.renderer
     data = sets.summary()
     if spec.teacher:
         check_teacher(spec.teacher.as_pretrained(spec.model), renderer, data.longest(spec, renderer.max_length))
+    of_sandboxes = await check_sandboxes(spec, parts.sandboxes, parts.has_sandbox_pods)
     loaded = await scorer.start()
+    check_room(spec, parts.sandboxes, loaded)
     dry_runs = await dry_run_rewards(scorer, spec, sets, renderer) if dry_run and loaded else []
-    environment = await dry_run_environment(workers, spec, sets, renderer, dry_run) if workers else EnvironmentDryRun()
-    warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec)]
+    environment = EnvironmentDryRun()
+    for name, workers in parts.workers.items():
+        rules = EpisodeRules.of(spec, renderer, name)
+        environment += await dry_run_environment(name, workers, rules, parts.sandboxes, spec, sets, dry_run)
+    warnings = [*renderer.warnings(), *data.warnings, *_doubtful_deciders(spec), *of_sandboxes, *_unplayed_sets(spec)]
     if spec.export:
         warnings += await asyncio.to_thread(obstacles, job.replace(spec=spec))
     unused: dict[tuple[str, ...], list[str]] = {}
     # An environment is given every column, so no column is unused.
-    for set_spec, summary in () if spec.environment else data.sets:
+    for set_spec, summary in (each for each in data.sets if not spec.environment_name(each[0].name)):
         terms = (loaded[name] for name in spec.terms_for(set_spec.name) if name in loaded)
         if columns := unused_columns(summary, [column for term in terms for column in term.columns]):
             unused.setdefault(tuple(columns), []).append(set_spec.title)
@@ -77,7 +90,9 @@ def _deciding_on(dataset: str, spec: Spec) -> str:
 
 def _doubtful_deciders(spec: Spec) -> list[str]:
     terms = named(spec.rewards)
-    deciding = spec.deciding(spec.watched_set) if spec.watched_set and not spec.has_environment_term else []
+    deciding = (
+        spec.deciding(spec.watched_set) if spec.watched_set and not spec.has_environment_term(spec.watched_set) else []
+    )
     graders = [
         name for name, term in spec.terms_for(spec.watched_set).items() if not term.regex and term.correct is None
     ]
@@ -86,6 +101,17 @@ def _doubtful_deciders(spec: Spec) -> list[str]:
     return [
         f"accuracy is decided by the regex {', '.join(deciding)} alone, and not by {', '.join(graders)}. Set"
         " correct: true on the reward that checks the answer."
+    ]
+
+
+def _unplayed_sets(spec: Spec) -> list[str]:
+    """Warns of each held-out set that gets single replies, although the job trains only in environments."""
+    if not spec.environments or not all(map(spec.environment_name, spec.data.training)):
+        return []
+    return [
+        f"No environment lists the set {source.name} in its datasets, so its rows get a single reply and no tools."
+        for source in spec.data.held_out
+        if not spec.environment_name(source.name)
     ]
 
 

@@ -13,20 +13,26 @@ from rljob_trainer.orchestrator.episodes.base import Sampling
 from rljob_trainer.orchestrator.episodes.episode import Episode, EpisodeRules
 from rljob_trainer.orchestrator.episodes.multi_turn import failure_at
 from rljob_trainer.orchestrator.preflight.rewards import Finding, dry_run_prompts
-from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.workers.envs.local import Workers
 from rljob_trainer.workers.envs.protocol import Describe, Description, Failure, WorkerEnded
 from rljob_trainer.workers.errors import CompletionBug, ScoringError, UserCodeBug
+from rljob_trainer.workers.sandboxes.pool import SandboxPool, lease_from
 
 
 @dataclass(frozen=True)
 class EnvironmentDryRun:
     """Holds the results of an environment's dry run. They are empty for a job without an environment."""
 
-    code: str | None = None  # The digest in `code` changes when the user's code changes.
+    # Each environment's name maps to a digest, which changes when the user's code changes.
+    code: dict[str, str] = field(default_factory=dict)
     # The title of each data set maps to the token ids of one first prompt from that set.
     first_prompts: dict[str, list[int]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+
+    def __add__(self, other: "EnvironmentDryRun") -> "EnvironmentDryRun":
+        return EnvironmentDryRun(
+            self.code | other.code, self.first_prompts | other.first_prompts, self.findings + other.findings
+        )
 
 
 class _Asked(Exception):
@@ -45,22 +51,30 @@ class _NoEngine:
 
 
 async def dry_run_environment(
-    workers: Workers, spec: Spec, data: Datasets, renderer: Renderer, plays: bool
+    name: str,
+    workers: Workers,
+    rules: EpisodeRules,
+    sandboxes: SandboxPool | None,
+    spec: Spec,
+    data: Datasets,
+    plays: bool,
 ) -> EnvironmentDryRun:
     """Loads the environment and, if `plays` is true, tries a few rows.
 
     Raises InputError if the environment can never work.
     """
-    rules = EpisodeRules.of(spec, renderer)
+    renderer = rules.renderer
+    called = "The environment" if spec.environment else f"The environment {name}"
+    sets = [dataset for dataset in spec.data.set_names if spec.environment_name(dataset) == name]
     if (rules.settings.max_tokens or 0) > renderer.max_length:
         raise InputError(f"environment.maxTokens is above the {renderer.max_length} tokens of {spec.model.name}.")
-    description = await _describe(workers)
-    if not description.gives_reward and not spec.teacher and not all(map(spec.terms_for, spec.data.set_names)):
-        raise InputError("The environment has no get_reward(), so each set needs a term in spec.rewards.")
+    description = await _describe(workers, called)
+    if not description.gives_reward and not spec.teacher and not all(map(spec.terms_for, sets)):
+        raise InputError(f"{called} has no get_reward(), so each set needs a term in spec.rewards.")
 
     slots = asyncio.Semaphore(rules.settings.concurrency)
-    prompts = list(dry_run_prompts(data)) if plays else []
-    results = await asyncio.gather(*(_first_prompt(workers, rules, prompt, slots) for _, prompt in prompts))
+    prompts = [(title, prompt) for title, prompt in dry_run_prompts(data) if prompt.dataset in sets] if plays else []
+    results = await asyncio.gather(*(_first_prompt(workers, rules, sandboxes, prompt, slots) for _, prompt in prompts))
     first_prompts: dict[str, list[int]] = {}
     errors = []
     for (title, _), result in zip(prompts, results, strict=True):
@@ -73,7 +87,7 @@ async def dry_run_environment(
     findings = [Finding(f"{str(error).rstrip('.')}. That was in a dry run.", True, is_final) for error in errors[:1]]
     asked = [(title, tuple(ids)) for (title, _), ids in zip(prompts, results, strict=True) if isinstance(ids, list)]
     findings += map(Finding, _copies(asked, data))
-    return EnvironmentDryRun(description.code, first_prompts, findings)
+    return EnvironmentDryRun({name: description.code} if description.code else {}, first_prompts, findings)
 
 
 def _copies(asked: list[tuple[str, tuple[int, ...]]], data: Datasets) -> Iterator[str]:
@@ -89,7 +103,7 @@ def _copies(asked: list[tuple[str, tuple[int, ...]]], data: Datasets) -> Iterato
             )
 
 
-async def _describe(workers: Workers) -> Description:
+async def _describe(workers: Workers, called: str) -> Description:
     try:
         async with workers.connect() as channel:
             await channel.send(Describe())
@@ -99,16 +113,17 @@ async def _describe(workers: Workers) -> Description:
         raise answer.error() if isinstance(answer, Failure) else ScoringError("it does not describe itself")
     except JobError as error:
         kind = InputError if isinstance(error, InputError | WorkerEnded) else JobError
-        raise kind(f"The environment cannot be loaded: {error}") from None
+        raise kind(f"{called} cannot be loaded: {error}") from None
 
 
 async def _first_prompt(
-    workers: Workers, rules: EpisodeRules, prompt: Prompt, slots: asyncio.Semaphore
+    workers: Workers, rules: EpisodeRules, sandboxes: SandboxPool | None, prompt: Prompt, slots: asyncio.Semaphore
 ) -> list[int] | ScoringError:
-    episode = Episode(rules, _NoEngine(), Sampling(1, 1, 0, 1, 0), "dry run")
     try:
         async with slots, workers.connect() as channel:
-            await episode.play(channel, rules.start(prompt))
+            with lease_from(sandboxes) as lease:
+                episode = Episode(rules, _NoEngine(), Sampling(1, 1, 0, 1, 0), "dry run", lease)
+                await episode.play(channel, rules.start(prompt))
     except _Asked as asked:
         return asked.ids
     except ScoringError as error:

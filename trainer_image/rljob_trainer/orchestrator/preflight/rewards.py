@@ -52,7 +52,7 @@ async def dry_run_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, rend
 
     With an environment, the user's own terms are left out, since they may need a whole episode.
     """
-    left_out = [name for name, term in named(spec.rewards).items() if spec.environment and term.is_users_own]
+    users_own = [name for name, term in named(spec.rewards).items() if term.is_users_own]
 
     async def attempt(title: str, prompt: Prompt) -> RewardDryRun:
         row = prompt.row
@@ -63,6 +63,7 @@ async def dry_run_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, rend
             right.append(f"\\boxed{{{answer}}}")
         texts = [*right, NON_ANSWER]
         group = RewardInput(row, texts, renderer.encode(texts), 0, spec.max_steps, prompt.dataset, is_extracted=True)
+        left_out = users_own if spec.environment_name(prompt.dataset) else []
         by_text = await scorer.score_terms(group, retries=0, without=left_out)
         *scores, wrong = (scorer.combine(terms, group) for terms in by_text)
         errors = {

@@ -3,7 +3,7 @@
 import json
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
 
@@ -11,7 +11,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from rljob_api.series import Gauge, families, gauges
-from rljob_trainer.base.stats import Mean, Stats, Total
+from rljob_trainer.base.sandbox_usage import SandboxUsage
+from rljob_trainer.base.stats import Histogram, Mean, Stats, Total
 from rljob_trainer.base.types import StepRecord
 from rljob_trainer.run.state import RunState
 
@@ -32,7 +33,10 @@ KL_TOTALS = ("gen_kl_error", "policy_kl_error")  # The k1 estimator can make the
 class MetricsServer:
     """Serves metrics over HTTP. The server also receives each step's record, and keeps the running totals."""
 
-    def __init__(self, name: str, run_state: RunState | None, address: str, port: int) -> None:
+    def __init__(
+        self, name: str, run_state: RunState | None, address: str, port: int, usage: Callable[[], SandboxUsage | None]
+    ) -> None:
+        self._usage = usage
         self._labels = {"rljob": name}
         self._run_state = run_state
         self._running = Stats()
@@ -91,10 +95,26 @@ class MetricsServer:
             if isinstance(mean := running.entries.get(name), Mean):
                 yield self._distribution(f"rljob_token_{name}", "summary", mean.total, mean.count)
         for name, histogram in running.histograms().items():
-            metric = self._distribution(f"rljob_{name}", "histogram", histogram.total, sum(histogram.counts))
-            for bound, count in zip([*map(float, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True):
-                metric.add_sample(f"rljob_{name}_bucket", self._labels | {"le": str(bound)}, count)
-            yield metric
+            yield self._histogram(name, histogram)
+        if run_state.spec.sandboxes and (usage := self._usage()):
+            yield from self._of_sandboxes(usage)
+
+    def _of_sandboxes(self, usage: SandboxUsage) -> Iterator[Metric]:
+        labels = self._labels
+        yield from families(
+            [("rljob_sandboxes_in_use", labels, usage.in_use), ("rljob_sandboxes_awaited", labels, usage.waiting)]
+        )
+        failures = usage.failures.items()
+        yield from families(
+            (("rljob_sandbox_failures_total", labels | {"cause": cause}, count) for cause, count in failures), "counter"
+        )
+        yield self._histogram("sandbox_wait_seconds", usage.waits)
+
+    def _histogram(self, name: str, histogram: Histogram) -> Metric:
+        metric = self._distribution(f"rljob_{name}", "histogram", histogram.total, sum(histogram.counts))
+        for bound, count in zip([*map(float, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True):
+            metric.add_sample(f"rljob_{name}_bucket", self._labels | {"le": str(bound)}, count)
+        return metric
 
     def _counters(self, totals: dict[str, float]) -> Iterator[Gauge]:
         yield "rljob_trained_tokens_total", self._labels, totals.get("tokens", 0)

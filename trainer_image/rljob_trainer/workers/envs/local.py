@@ -3,8 +3,9 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +21,7 @@ from rljob_trainer.workers.variables import Access
 
 EPISODES_BEFORE_ANOTHER = 32  # Another process starts once each process has this many episodes.
 EPISODES_BETWEEN_LEAK_CHECKS = 32
+_NO_TRACING = "OPENAI_AGENTS_DISABLE_TRACING"
 
 
 class Workers(Protocol):
@@ -38,14 +40,18 @@ class Workers(Protocol):
 class LocalWorkers:
     """Runs many episodes in each process. A thread that hangs cannot be ended, so its whole process is replaced."""
 
-    def __init__(self, settings: Environment, config_maps: Path, secrets_of_job: Collection[str] = ()) -> None:
+    def __init__(
+        self, settings: Environment, config_maps: Path, access: Access | None = None, has_sandbox: bool = False
+    ) -> None:
         self._timeout_seconds = settings.timeout_seconds
         self._key = secrets.token_urlsafe(32)
         folder = str(config_maps / settings.config_map) if settings.config_map else None
-        load = partial(EnvServer, settings, folder, self._key)
+        load = partial(EnvServer, settings, folder, self._key, has_sandbox)
         # An agent calls its API on loopback, which must not go through a proxy.
         no_proxy = ",".join(filter(None, [os.environ.get("no_proxy", os.environ.get("NO_PROXY")), "127.0.0.1"]))
-        variables = Access(settings.env or (), secrets_of_job).changes() | {"no_proxy": no_proxy}
+        variables = replace(access or Access(), allowed=settings.env or ()).changes() | {"no_proxy": no_proxy}
+        # Unless it is told otherwise, OpenAI's Agents SDK sends every conversation to OpenAI as a trace.
+        variables[_NO_TRACING] = os.environ.get(_NO_TRACING, "1")
         self._shared = WorkerPool(
             load, concurrency=UNLIMITED, tasks_before_another=EPISODES_BEFORE_ANOTHER, variables=variables
         )

@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
+from pydantic import TypeAdapter
 
 from rljob_api import pod
-from rljob_api.environment import Environment
+from rljob_api.environment import ENVIRONMENT, Environment, Hosted
 from rljob_trainer.base.pod_context import PodContext
 from rljob_trainer.base.processes import allow_many_connections
 from rljob_trainer.workers.envs.local import LocalWorkers
@@ -21,12 +23,14 @@ from rljob_trainer.workers.envs.protocol import (
     Failure,
     TimedOut,
     accept,
-    check_key,
 )
 from rljob_trainer.workers.errors import ScoringError
+from rljob_trainer.workers.keys import check_key
+from rljob_trainer.workers.packages import variables_for
+from rljob_trainer.workers.variables import Access
 
 
-def make_app(workers: LocalWorkers, key: str) -> web.Application:
+def make_app(workers: Mapping[str, LocalWorkers], key: str) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return web.Response()
 
@@ -35,7 +39,9 @@ def make_app(workers: LocalWorkers, key: str) -> web.Application:
         check_key(request, key)
         accepted = None
         try:
-            async with workers.connect(alone="alone" in request.query) as worker:
+            async with workers[request.query.get("environment", ENVIRONMENT)].connect(
+                alone="alone" in request.query
+            ) as worker:
                 accepted = await accept(request, HEARTBEAT_SECONDS)
                 await _relay(accepted[1], worker)
         except ScoringError as error:
@@ -79,12 +85,23 @@ async def _relay(trainer: Channel, worker: Channel) -> None:
         await asyncio.gather(*directions, return_exceptions=True)
 
 
+def _hosted(text: bytes) -> Hosted:
+    """Reads the pod's settings. A job with one environment, no packages and no sandbox has only that environment."""
+    found: Hosted | Environment = TypeAdapter(Hosted | Environment).validate_json(text)
+    return found if isinstance(found, Hosted) else Hosted(environments={ENVIRONMENT: found})
+
+
 def main() -> None:
     allow_many_connections()
     context = PodContext(os.environ)
-    settings = Environment.model_validate_json(Path(context[pod.ENVIRONMENT_FILE]).read_bytes())
-    with context.copy_of_code(filter(None, [settings.config_map])) as code:
-        app = make_app(LocalWorkers(settings, code), context[pod.JOB_ID])
+    hosted = _hosted(Path(context[pod.ENVIRONMENT_FILE]).read_bytes())
+    secrets = [name for each in hosted.environments.values() for name in each.env or ()]
+    access = Access(secrets=secrets, packages=variables_for(hosted.packages))
+    with context.copy_of_code({each.config_map for each in hosted.environments.values() if each.config_map}) as code:
+        workers = {
+            name: LocalWorkers(each, code, access, hosted.has_sandbox) for name, each in hosted.environments.items()
+        }
+        app = make_app(workers, context[pod.JOB_ID])
         web.run_app(app, host=context.address, port=int(context[pod.PORT]), shutdown_timeout=0.1, backlog=4096)
 
 

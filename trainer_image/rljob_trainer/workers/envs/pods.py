@@ -7,8 +7,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from urllib.parse import urlencode
 
-from rljob_api.environment import Environment
+from rljob_api.environment import ENVIRONMENT, Environment
 from rljob_trainer.base.replica_pool import POLL_SECONDS, ReplicaPool, occupying, route
 from rljob_trainer.workers.envs.protocol import ROUTE, Channel, Disconnected, EpisodeTimeout, TimedOut, connect
 from rljob_trainer.workers.errors import Outage
@@ -29,7 +30,8 @@ class _Pod:
 class PodWorkers:
     """Gives each episode to the least busy pod. While no pod answers, an episode waits and does not fail."""
 
-    def __init__(self, settings: Environment, addresses: list[str], key: str) -> None:
+    def __init__(self, settings: Environment, addresses: list[str], key: str, name: str = ENVIRONMENT) -> None:
+        self._route = f"{ROUTE}?{urlencode({'environment': name})}"
         self._key = key
         # A pod accepts an episode only once it has a worker for the episode, which may first have to start.
         self._seconds_to_accept = START_SECONDS + settings.timeout_seconds
@@ -39,7 +41,7 @@ class PodWorkers:
     @asynccontextmanager
     async def connect(self, *, alone: bool = False) -> AsyncIterator[Channel]:
         async with AsyncExitStack() as exits:
-            pod, channel = await self._open(f"{ROUTE}?alone" if alone else ROUTE, exits)
+            pod, channel = await self._open(f"{self._route}&alone" if alone else self._route, exits)
             try:
                 yield channel
             except EpisodeTimeout:

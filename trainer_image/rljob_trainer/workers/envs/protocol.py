@@ -5,7 +5,6 @@ episode has ended. The worker sends only chat messages that are new, and never s
 is validated, because a worker is not trusted.
 """
 
-import hmac
 import json
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -17,11 +16,13 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationEr
 
 from rljob_api.base import Json
 from rljob_api.errors import InputError, JobError
+from rljob_api.sandbox import TaskImage
 from rljob_trainer.workers.errors import (
     MAX_SCORE,
     CompletionBug,
     ConnectionFailed,
     Outage,
+    SandboxLost,
     ScoringError,
     UserCodeBug,
     brief,
@@ -55,7 +56,16 @@ def _is_a_message(message: Json) -> Json:
 ChatMessages = list[Annotated[Json, AfterValidator(_is_a_message)]]
 _ERRORS = {
     kind.__name__: kind
-    for kind in (InputError, UserCodeBug, CompletionBug, ConnectionFailed, Outage, WorkerEnded, EpisodeTimeout)
+    for kind in (
+        InputError,
+        UserCodeBug,
+        CompletionBug,
+        ConnectionFailed,
+        Outage,
+        SandboxLost,
+        WorkerEnded,
+        EpisodeTimeout,
+    )
 }
 
 
@@ -117,6 +127,7 @@ class Reply(BaseModel):
     truncated: bool
     prompt_tokens: int
     completion_tokens: int
+    stop_string: str | None = None  # The worker sets this field if it cuts the reply at a stop string.
 
 
 class AtLimit(BaseModel):
@@ -125,6 +136,23 @@ class AtLimit(BaseModel):
     type: Literal["at limit"] = "at limit"
     number: int
     why: str
+
+
+class WantSandbox(BaseModel):
+    """Asks the orchestrator for the episode's sandbox. The wait does not count against the episode's time limit."""
+
+    type: Literal["want sandbox"] = "want sandbox"
+    task_image: TaskImage | None = None
+
+
+class SandboxReady(BaseModel):
+    """Tells the worker how to call the episode's sandbox."""
+
+    type: Literal["sandbox ready"] = "sandbox ready"
+    host: str
+    port: int
+    key: str
+    instance: str | None
 
 
 class End(BaseModel):
@@ -165,7 +193,20 @@ class TimedOut(BaseModel):
     type: Literal["timed out"] = "timed out"
 
 
-Message = Describe | Description | Start | Queued | Ask | Reply | AtLimit | End | Failure | TimedOut
+Message = (
+    Describe
+    | Description
+    | Start
+    | Queued
+    | Ask
+    | Reply
+    | AtLimit
+    | WantSandbox
+    | SandboxReady
+    | End
+    | Failure
+    | TimedOut
+)
 _MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="type")])
 
 
@@ -215,12 +256,6 @@ async def connect(url: str, key: str, heartbeat: float | None = None) -> AsyncIt
             yield Channel(socket)
         finally:
             await socket.close()
-
-
-def check_key(request: web.Request, key: str) -> None:
-    given = request.headers.get("authorization", "").encode(errors="replace")
-    if not hmac.compare_digest(given, f"Bearer {key}".encode()):
-        raise web.HTTPUnauthorized
 
 
 async def accept(request: web.Request, heartbeat: float | None = None) -> tuple[web.WebSocketResponse, Channel]:

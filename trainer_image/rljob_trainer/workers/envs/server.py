@@ -10,11 +10,14 @@ from aiohttp import web
 from rljob_api.environment import Environment
 from rljob_api.errors import InputError
 from rljob_trainer.workers.envs.adapters.agent import AgentAdapter
+from rljob_trainer.workers.envs.adapters.agent_api import AgentApi
 from rljob_trainer.workers.envs.adapters.base import EnvAdapter, Policy
 from rljob_trainer.workers.envs.adapters.gym import GymAdapter
+from rljob_trainer.workers.envs.adapters.harbor import HarborAdapter
 from rljob_trainer.workers.envs.adapters.leaks import OWN_THREAD, LeakDetector
 from rljob_trainer.workers.envs.adapters.open_env import OpenEnvAdapter
 from rljob_trainer.workers.envs.adapters.tools import FactoryAdapter, ToolsAdapter
+from rljob_trainer.workers.envs.adapters.verifiers_env import VerifiersAdapter
 from rljob_trainer.workers.envs.protocol import (
     MAX_MIB,
     ROUTE,
@@ -24,9 +27,9 @@ from rljob_trainer.workers.envs.protocol import (
     Failure,
     Start,
     accept,
-    check_key,
 )
 from rljob_trainer.workers.errors import UserCodeBug
+from rljob_trainer.workers.keys import check_key
 from rljob_trainer.workers.user_code import UserCode
 
 # Each episode adds this many threads for asyncio.to_thread, in which an agent may wait for the model.
@@ -36,7 +39,8 @@ THREADS_PER_EPISODE = 8
 class EnvServer:
     """Loads an environment's code and runs its episodes. If loading fails, every episode is sent the error."""
 
-    def __init__(self, settings: Environment, folder: str | None, key: str) -> None:
+    def __init__(self, settings: Environment, folder: str | None, key: str, has_sandbox: bool = False) -> None:
+        self._has_sandbox = has_sandbox
         self._key = key
         self._code = UserCode(folder, settings.env or ())
         self._settings = settings
@@ -70,18 +74,32 @@ class EnvServer:
     def _load(self, settings: Environment) -> EnvAdapter:
         load = self._code.load
         if settings.tools:
-            return ToolsAdapter(list(map(load, settings.tools)))
+            return ToolsAdapter(list(map(load, settings.tools)), self._has_sandbox)
         if settings.factory:
             return FactoryAdapter(load(settings.factory))
         if settings.gym:
             return GymAdapter(load(settings.gym))
         if settings.agent:
             run = load(settings.agent)
-            agent = AgentAdapter(run, f"http://127.0.0.1:{self._port}", self._code.form_for(run))
-            self._app.add_routes(agent.routes())
-            return agent
+            return AgentAdapter(run, self._agent_api(), self._code.form_for(run))
+        if settings.harbor:
+            return HarborAdapter(settings.harbor)
+        if settings.verifiers:
+            return VerifiersAdapter(settings.verifiers, settings.kwargs or {}, settings.max_turns, self._agent_api())
+        if settings.mcp:
+            from rljob_trainer.workers.envs.adapters.mcp_tools import McpAdapter  # mcp takes a second to import.
+
+            return McpAdapter(settings.mcp)
         assert settings.open_env
         return OpenEnvAdapter(settings.open_env)
+
+    def _agent_api(self) -> AgentApi:
+        api = AgentApi(f"http://127.0.0.1:{self._port}")
+        self._app.add_routes(api.routes())
+        return api
+
+    def _digest(self) -> str:
+        return self._adapter.digest() if isinstance(self._adapter, HarborAdapter) else self._code.digest()
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         """Serves one episode, or one request for a description.
@@ -99,7 +117,7 @@ class EnvServer:
             elif isinstance(first, Start):
                 await self._play_while_wanted(self._adapter, first, channel)
             else:
-                await channel.send(Description(code=self._code.digest(), gives_reward=self._adapter.gives_reward))
+                await channel.send(Description(code=self._digest(), gives_reward=self._adapter.gives_reward))
             await channel.receive()
         return response
 
@@ -113,7 +131,7 @@ class EnvServer:
                 except (Exception, asyncio.CancelledError) as error:  # The user's code may itself raise CancelledError.
                     await channel.send(Failure.of(self._code.as_failure(error)))
 
-        policy = Policy(channel)
+        policy = Policy(channel, has_sandbox=self._has_sandbox)
         playing = asyncio.create_task(play())
         try:
             await policy.listen()

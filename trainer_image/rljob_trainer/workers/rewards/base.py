@@ -12,6 +12,7 @@ from rljob_api.inputs import TRAIN
 from rljob_trainer.base.types import Messages, Row
 from rljob_trainer.text.thinking import THINK, Form, with_think_tags, with_thinking_apart
 from rljob_trainer.workers.errors import UserCodeBug, WrongCount
+from rljob_trainer.workers.sandboxes.client import Connection
 
 Values = list[float | None]
 
@@ -54,13 +55,16 @@ class RewardInput:
     opening: str = ""
     is_extracted: bool = False  # If true, the texts are bare answers, and no reward term's `extract` applies.
     outcomes: Sequence[EpisodeOutcome] = ()  # If the completions are episodes, each has an outcome.
+    sandboxes: Sequence[Connection] = ()  # If a reward takes sandboxes, each completion has one.
     parsed: Sequence[Json] = ()  # If the row has tools, each completion is also parsed into a message with tool calls.
 
     def only(self, indices: Sequence[int]) -> "RewardInput":
         outcomes = [self.outcomes[index] for index in indices if self.outcomes]
         texts = [self.texts[index] for index in indices]
         parsed = [self.parsed[index] for index in indices if self.parsed]
-        return replace(self, texts=texts, ids=[self.ids[index] for index in indices], outcomes=outcomes, parsed=parsed)
+        sandboxes = [self.sandboxes[index] for index in indices if self.sandboxes]
+        ids = [self.ids[index] for index in indices]
+        return replace(self, texts=texts, ids=ids, outcomes=outcomes, parsed=parsed, sandboxes=sandboxes)
 
     def whole_texts(self, form: Form) -> list[str]:
         """Returns the completions with their thinking. As in TRL, a <think> that ends the prompt is left out."""
@@ -133,6 +137,7 @@ class Loaded:
 
     columns: frozenset[str] = frozenset()  # The term asks for these columns by name.
     code: str | None = None  # The digest in `code` changes when the user's code changes.
+    takes_sandbox: bool = False
 
 
 class RewardFn(ABC):

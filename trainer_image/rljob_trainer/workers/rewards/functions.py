@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rljob_api.errors import JobError
 from rljob_api.inputs import Pretrained
 from rljob_api.placement import Trainer
 from rljob_api.rewards import PythonFunction
+from rljob_api.sandbox import SANDBOX
 from rljob_trainer.text.thinking import Form
 from rljob_trainer.workers.errors import Outage, RewardTimeout
 from rljob_trainer.workers.pool import DEFAULT_PROCESSES, START_SECONDS, WorkerPool
@@ -19,6 +21,7 @@ from rljob_trainer.workers.rewards.builtin_checks import LearnedReward, MathChec
 from rljob_trainer.workers.rewards.extraction import final_answer
 from rljob_trainer.workers.rewards.text_match import exact_match
 from rljob_trainer.workers.rewards.user_function import UserFunction
+from rljob_trainer.workers.sandboxes.pool import SandboxPool, all_of
 from rljob_trainer.workers.user_code import digest_of
 from rljob_trainer.workers.variables import Access
 
@@ -105,7 +108,14 @@ class PythonReward(RewardFn):
 
     compares = True
 
-    def __init__(self, config: PythonFunction, config_maps: Path, data_files: Collection[Path], access: Access) -> None:
+    def __init__(
+        self,
+        config: PythonFunction,
+        config_maps: Path,
+        data_files: Collection[Path],
+        access: Access,
+        sandboxes: SandboxPool | None,
+    ) -> None:
         """Prepares the worker pools.
 
         `data_files` are left out of the code's digest, even if they share its ConfigMap.
@@ -120,6 +130,7 @@ class PythonReward(RewardFn):
         self._pool = WorkerPool(load, variables=access.changes())
         self._apart = WorkerPool(load, variables=access.changes())
         self._grace = 0
+        self._sandboxes = sandboxes
 
     async def start(self) -> Loaded:
         concurrency = self._config.concurrency
@@ -131,7 +142,9 @@ class PythonReward(RewardFn):
         else:
             self._pool.resize(processes=concurrency or DEFAULT_PROCESSES)
         singular = {name.removesuffix("s") for name in function.parameters if "solution_strs" in function.parameters}
-        return Loaded(function.parameters | singular, self._code or function.code)
+        if SANDBOX not in function.parameters:
+            self._sandboxes = None
+        return Loaded(function.parameters | singular, self._code or function.code, bool(self._sandboxes))
 
     async def score(self, group: RewardInput) -> Sequence[TermScore]:
         return await self._score(group, self._pool)
@@ -144,6 +157,20 @@ class PythonReward(RewardFn):
         self._apart.close()
 
     async def _score(self, group: RewardInput, pool: WorkerPool[UserFunction]) -> Sequence[TermScore]:
+        """Calls the function. If it takes sandboxes, completions that have none from an episode get new ones."""
+        if not self._sandboxes or group.sandboxes:
+            return await self._call(group, pool)
+        async with self._sandboxes.leases(len(group.texts)) as leases:
+            sandboxes = await all_of(leases)
+            try:
+                scores = await self._call(replace(group, sandboxes=sandboxes), pool)
+            except JobError:
+                await asyncio.gather(*(lease.verify() for lease in leases))
+                raise
+            losses = await asyncio.gather(*(lease.loss() for lease in leases))
+        return [TermScore(error=loss) if loss else score for score, loss in zip(scores, losses, strict=True)]
+
+    async def _call(self, group: RewardInput, pool: WorkerPool[UserFunction]) -> Sequence[TermScore]:
         seconds = self._config.timeout_seconds
         try:
             values: Values = await pool.call(

@@ -13,8 +13,12 @@ from rljob_api.rewards import named
 from rljob_trainer.base.actors import ProcessEnded
 from rljob_trainer.base.types import Score
 from rljob_trainer.workers.errors import ROUNDING, Outage, ScoringError, Unscored, UserCodeBug
+from rljob_trainer.workers.packages import variables_for
 from rljob_trainer.workers.rewards.base import Loaded, RewardInput, TermScore
 from rljob_trainer.workers.rewards.term import Term, make_function
+from rljob_trainer.workers.sandboxes.opening import local_pool
+from rljob_trainer.workers.sandboxes.pool import SandboxPool
+from rljob_trainer.workers.variables import Access, named_secrets
 
 
 class RewardScorer:
@@ -23,11 +27,20 @@ class RewardScorer:
     A failure to score does not raise. It becomes the `error` of each affected Score, and such a Score has no reward.
     """
 
-    def __init__(self, spec: Spec, config_maps: Path, without: Collection[str] = ()) -> None:
-        """Builds the weighted terms of the job's reward, except the terms that `without` names."""
+    def __init__(
+        self, spec: Spec, config_maps: Path, without: Collection[str] = (), sandboxes: SandboxPool | None = None
+    ) -> None:
+        """Builds the weighted terms of the job's reward, except the terms that `without` names.
+
+        Without `sandboxes`, a job that needs sandboxes gets its own, on this machine.
+        """
+        self._own_sandboxes = None if sandboxes else local_pool(spec)
+        self._taking_sandboxes: set[str] = set()
+        self._spec = spec
+        access = Access(secrets=named_secrets(spec), packages=variables_for(spec.packages))
         self._retries = spec.error_policy.retries
         self._terms = {
-            name: Term(reward, make_function(reward, spec, config_maps))
+            name: Term(reward, make_function(reward, spec, config_maps, access, sandboxes or self._own_sandboxes))
             for name, reward in named(spec.rewards).items()
             if name not in without
         }
@@ -36,13 +49,18 @@ class RewardScorer:
         self._weights = {ENVIRONMENT: 1.0} | {name: term.config.weight for name, term in self._terms.items()}
         # With a teacher, a sample can be trained on even if it has no score.
         self._has_teacher = spec.teacher is not None
-        self._has_environment_term = spec.has_environment_term
 
     async def start(self) -> dict[str, Loaded]:
         """Loads every term, so that a term which cannot work is reported before the policy loads."""
         starts = {name: asyncio.ensure_future(self._start(name)) for name in self._terms}
         await asyncio.gather(*starts.values(), return_exceptions=True)  # A failure must leave no term half loaded.
-        return {name: start.result() for name, start in starts.items()}
+        loaded = {name: start.result() for name, start in starts.items()}
+        self._taking_sandboxes = {name for name, term in loaded.items() if term.takes_sandbox}
+        return loaded
+
+    def takes_sandboxes(self, dataset: str) -> bool:
+        """Returns whether a term for this data set looks into each episode's own sandbox."""
+        return any(self._terms[name].config.applies_to(dataset) for name in self._taking_sandboxes)
 
     async def score(self, group: RewardInput) -> list[Score]:
         return [self.combine(terms, group) for terms in await self.score_terms(group, self._retries)]
@@ -55,7 +73,7 @@ class RewardScorer:
         names = [name for name in names if name not in without]
         scored = await asyncio.gather(*(self._terms[name].score(group, retries) for name in names))
         by_term = dict(zip(names, scored, strict=True))
-        if group.outcomes and self._has_environment_term:
+        if group.outcomes and self._spec.has_environment_term(group.dataset):
             by_term = {
                 ENVIRONMENT: [TermScore(outcome.reward, solved=outcome.solved) for outcome in group.outcomes]
             } | by_term
@@ -96,6 +114,8 @@ class RewardScorer:
     async def close(self) -> None:
         for term in self._terms.values():
             await term.close()
+        if self._own_sandboxes:
+            await self._own_sandboxes.close()
 
     def _as_verdict(self, name: str, term: TermScore) -> TermScore:
         """Returns the score of a term that decides correctness.

@@ -13,6 +13,7 @@ from rljob_trainer.text.thinking import Form
 from rljob_trainer.workers.errors import MAX_SCORE, CompletionBug, Outage, RewardCrash, RewardTimeout, WrongCount
 from rljob_trainer.workers.rewards.base import Loaded, RewardFn, RewardInput, TermScore
 from rljob_trainer.workers.rewards.builtin_checks import Search
+from rljob_trainer.workers.rewards.code import CodeReward
 from rljob_trainer.workers.rewards.extraction import in_answer_tag
 from rljob_trainer.workers.rewards.functions import (
     REGEX_SECONDS,
@@ -23,7 +24,8 @@ from rljob_trainer.workers.rewards.functions import (
     RegexReward,
     search_pool,
 )
-from rljob_trainer.workers.variables import Access, named_secrets
+from rljob_trainer.workers.sandboxes.pool import SandboxPool
+from rljob_trainer.workers.variables import Access
 
 FIRST_RETRY_SECONDS = 0.5  # The pause doubles with each retry.
 MAX_RETRY_SECONDS = 30
@@ -153,15 +155,22 @@ async def pause_before(retry: int) -> None:
     await asyncio.sleep(min(FIRST_RETRY_SECONDS * 2**retry, MAX_RETRY_SECONDS))
 
 
-def make_function(reward: Reward, spec: Spec, config_maps: Path) -> RewardFn:
+def make_function(
+    reward: Reward, spec: Spec, config_maps: Path, access: Access, sandboxes: SandboxPool | None
+) -> RewardFn:
+    if reward.code:
+        assert sandboxes
+        return CodeReward(reward.code, sandboxes)
     if reward.math:
         return MathReward(reward.math.timeout_seconds)
     if reward.regex:
         return RegexReward(reward.regex.pattern)
     if reward.python:
         sources = [*spec.data.training.values(), *spec.data.held_out]
-        access = Access(reward.python.env or (), named_secrets(spec))
-        return PythonReward(reward.python, config_maps, {Path(source.uri) for source in sources if source.uri}, access)
+        files = {Path(source.uri) for source in sources if source.uri}
+        return PythonReward(
+            reward.python, config_maps, files, replace(access, allowed=reward.python.env or ()), sandboxes
+        )
     if reward.model:
         return ModelReward(reward.model.as_pretrained(spec.model), spec.trainer)
     if reward.exact_match:

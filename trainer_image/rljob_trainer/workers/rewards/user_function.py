@@ -9,8 +9,10 @@ from typing import Any
 
 from rljob_api.base import Json
 from rljob_api.errors import InputError
-from rljob_trainer.workers.errors import RewardTimeout, UserCodeBug
+from rljob_api.sandbox import SANDBOX
+from rljob_trainer.workers.errors import RewardTimeout, UserCodeBug, sandbox_advice
 from rljob_trainer.workers.rewards.base import RewardInput, Values, as_values
+from rljob_trainer.workers.sandboxes.client import Sandbox
 from rljob_trainer.workers.user_code import UserCode
 
 
@@ -62,12 +64,15 @@ class UserFunction:
 
     def _calls(self, group: RewardInput) -> list[Json]:
         """Returns the keyword arguments of each call. verl's usual signature needs one call for each completion."""
+        sandboxes = list(map(Sandbox, group.sandboxes if SANDBOX in self._parameters else ()))
+        of_all = {SANDBOX: sandboxes} if sandboxes else {}
         if "solution_str" in self._parameters:
-            return [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
+            singly = [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
+            return [each | ({SANDBOX: sandboxes[at]} if sandboxes else {}) for at, each in enumerate(singly)]
         if "solution_strs" in self._parameters:
             singly = [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
-            return [{f"{name}s": [keywords[name] for keywords in singly] for name in singly[0]}]
-        keywords = group.trl_keywords(self._form)
+            return [{f"{name}s": [keywords[name] for keywords in singly] for name in singly[0]} | of_all]
+        keywords = group.trl_keywords(self._form) | of_all
         keywords["trainer_state"] = SimpleNamespace(**keywords["trainer_state"])
         if group.outcomes:
             keywords["environments"] = [SimpleNamespace(**attributes) for attributes in keywords["environments"]]
@@ -81,7 +86,7 @@ class UserFunction:
             if is_named and parameter.default is parameter.empty and name not in given:
                 raise UserCodeBug(
                     f'its parameter "{name}" is no column, and is not in python.kwargs.'
-                    f" It can be given: {', '.join(keywords):.400}"
+                    f" It can be given: {', '.join(keywords):.400}{sandbox_advice(name)}"
                 )
         return self._function(**given)
 

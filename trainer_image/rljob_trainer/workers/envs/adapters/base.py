@@ -1,13 +1,26 @@
 """Defines the interface of an environment adapter, and the classes through which an adapter talks to the model."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Protocol
 
 from rljob_api.base import Json
-from rljob_trainer.workers.envs.protocol import MAX_ERROR_TEXTS, Ask, AtLimit, Channel, End, Queued, Reply, Start
+from rljob_api.sandbox import SANDBOX
+from rljob_trainer.workers.envs.protocol import (
+    MAX_ERROR_TEXTS,
+    Ask,
+    AtLimit,
+    Channel,
+    End,
+    Queued,
+    Reply,
+    SandboxReady,
+    Start,
+    WantSandbox,
+)
 from rljob_trainer.workers.errors import brief
+from rljob_trainer.workers.sandboxes.client import Connection, Sandbox, takes_sandbox
 
 # A message is cut to this length. That is more than any context holds, so the model could not read the rest.
 MAX_CHARACTERS = 4_000_000
@@ -15,10 +28,12 @@ _ENDED = "This episode has ended."
 
 
 class Policy:
-    """Lets one episode ask the orchestrator for the model's replies."""
+    """Lets one episode ask the orchestrator for the model's replies, and for its sandbox."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, *, has_sandbox: bool = False) -> None:
+        self.has_sandbox = has_sandbox  # In a job without sandboxes, a parameter named sandbox is like any other.
         self._channel = channel
+        self._sandbox: asyncio.Future[Connection] | None = None
         self._numbers = count()
         self._is_closed = False
         self._waiting: dict[int, asyncio.Future[Reply | AtLimit]] = {}
@@ -31,13 +46,27 @@ class Policy:
         await self._channel.send(ask.model_copy(update={"number": number}))
         return await answer
 
+    async def sandbox(self, task_image: str | None = None) -> Connection:
+        """Returns the episode's sandbox, which is made when it is first asked for."""
+        if not self._sandbox:
+            self._sandbox = asyncio.Future()
+            await self._channel.send(WantSandbox(task_image=task_image))
+        return await asyncio.shield(self._sandbox)
+
+    async def sandbox_for(self, function: Callable[..., object]) -> dict[str, Sandbox]:
+        """Returns the keyword that gives the sandbox to a function of the user's, if the function takes it."""
+        return {SANDBOX: Sandbox(await self.sandbox())} if self.has_sandbox and takes_sandbox(function) else {}
+
     async def say_queued(self, waits: bool) -> None:
         await self._channel.send(Queued(waits=waits))
 
     async def listen(self) -> None:
         """Passes each answer to the request that waits for it, until the orchestrator closes the connection."""
-        while isinstance(answer := await self._channel.receive(), Reply | AtLimit):
-            if not (waiting := self._waiting.pop(answer.number)).done():
+        while isinstance(answer := await self._channel.receive(), Reply | AtLimit | SandboxReady):
+            if isinstance(answer, SandboxReady):
+                assert self._sandbox
+                self._sandbox.set_result(Connection(answer.host, answer.port, answer.key, answer.instance))
+            elif not (waiting := self._waiting.pop(answer.number)).done():
                 waiting.set_result(answer)
 
     def close(self) -> None:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from rljob_api.base import Json
+from rljob_trainer.workers.envs.adapters.base import Policy
 from rljob_trainer.workers.envs.adapters.leaks import OWN_THREAD
 from rljob_trainer.workers.envs.protocol import Start
-from rljob_trainer.workers.errors import MAX_SCORE, CompletionBug, UserCodeBug
+from rljob_trainer.workers.errors import MAX_SCORE, CompletionBug, UserCodeBug, sandbox_advice
 
 MAX_ATTRIBUTE_CHARACTERS = 1_000_000  # Rewards do not get an attribute whose JSON is longer than this.
 _ENDS_A_LOOP = (StopIteration, SystemExit, KeyboardInterrupt)  # asyncio cannot pass these exceptions to a waiting task.
@@ -44,18 +45,20 @@ class Caller:
         except _ENDS_A_LOOP as error:
             raise RuntimeError(repr(error)) from error
 
-    async def call_with_row(self, function: Callable[..., Any], start: Start, **others: object) -> Any:
+    async def call_with_row(self, function: Callable[..., Any], start: Start, policy: Policy, **others: object) -> Any:
         """Calls `function` with the row's columns that it accepts.
 
         A parameter named `messages` gets the prompt, unless a column has that name.
         """
         parameters = inspect.signature(function).parameters
         offered = ({"messages": start.prompt} if "messages" in parameters else {}) | start.row | others
+        offered |= await policy.sandbox_for(function)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         for name, parameter in parameters.items():
             is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if is_named and parameter.default is parameter.empty and name not in offered:
-                raise UserCodeBug(f'its parameter "{name}" is no column. It can be given: {", ".join(offered):.400}')
+                choices = f"{', '.join(offered):.400}{sandbox_advice(name)}"
+                raise UserCodeBug(f'its parameter "{name}" is no column. It can be given: {choices}')
         return await self.call(function, **{name: offered[name] for name in offered if takes_any or name in parameters})
 
 

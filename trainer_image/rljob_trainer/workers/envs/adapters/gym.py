@@ -42,14 +42,15 @@ class GymAdapter:
 
 async def _play(game: Any, caller: Caller, start: Start, policy: Policy) -> End:
     dialogue = Dialogue(policy, start, start.tools)
-    first = await caller.call_with_row(game.reset, start)
+    first = await caller.call_with_row(game.reset, start, policy)
     observation = first[0] if isinstance(first, tuple) else first  # Gymnasium returns (observation, info).
     dialogue.add_to_prompt(as_observation(observation, "reset()"))
     rewards: list[float] = []
     done = is_cut = False
     info = None
     while not done and not is_cut and (reply := await dialogue.reply()):
-        observation, reward, done, is_cut, info = _unpacked(await caller.call(game.step, reply.message["content"]))
+        result = await caller.call(game.step, reply.message["content"], **await policy.sandbox_for(game.step))
+        observation, reward, done, is_cut, info = _unpacked(result)
         dialogue.tell(as_observation(observation, "step()"))
         rewards.append(as_reward(reward, "step()") or 0)
     attributes = await caller.call(attributes_of, game) if start.wants_attributes else None

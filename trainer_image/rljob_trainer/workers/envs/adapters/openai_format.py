@@ -3,17 +3,19 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from pydantic_core import from_json
 
 from rljob_api.base import Json
 from rljob_trainer.workers.envs.protocol import Reply
 
 MODEL = "policy"  # /models lists this name, but a request may name any model.
+# An episode keeps the conversation of each response, under the ID by which a later request may continue it.
+Conversations = dict[str, list[Json]]
 
 
 class _TextPart(BaseModel):
@@ -57,17 +59,31 @@ class _Message(BaseModel):
         return {"role": role, "content": content or "", **others, **({"tool_calls": calls} if calls else {})}
 
 
+def _is_free_choice(choice: str | Json | None) -> str | Json | None:
+    if choice not in (None, "auto", "none"):
+        raise ValueError("it must be auto or none, because a reply that is trained on cannot be forced to call a tool")
+    return choice
+
+
+def _is_plain_text(form: Json | None) -> Json | None:
+    if form and form.get("type") != "text":
+        raise ValueError("a reply that is trained on cannot be forced into a format. Ask for the format in the prompt")
+    return form
+
+
 class ChatRequest(BaseModel):
     """Holds the fields of a Chat Completions request that rljob reads.
 
-    Other fields are ignored. In particular, the job's temperature always applies, because the trainer must compute
-    log-probabilities at the temperature of the sampling.
+    Requests in the other formats are converted to this one. Sampling settings are ignored, because the trainer must
+    compute log-probabilities with the job's own. A demand on the form of the reply is refused for the same reason.
     """
 
     model: str = MODEL
     messages: list[_Message] = Field(min_length=1)
     tools: list[Json] | None = None
-    tool_choice: str | Json | None = None
+    tool_choice: Annotated[str | Json | None, AfterValidator(_is_free_choice)] = None
+    parallel_tool_calls: bool | None = None
+    response_format: Annotated[Json | None, AfterValidator(_is_plain_text)] = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: Literal[1] | None = None
@@ -87,34 +103,46 @@ class ChatRequest(BaseModel):
         functions = (tool.get("function", tool) for tool in self.tools or ())
         return [function.get("name") for function in functions if isinstance(function, dict)]
 
-    def until_stop(self, text: str) -> str:
-        for stop in self.stop_strings:
-            text = text.partition(stop)[0]
-        return text
+    def first_stop_in(self, text: str) -> str | None:
+        return min((stop for stop in self.stop_strings if stop in text), key=text.index, default=None)
 
 
-def as_completion(request: ChatRequest, reply: Reply) -> Json:
-    choice = {"index": 0, "message": _message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
-    return _envelope(request, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
+class ChatFormat:
+    """Serves /chat/completions."""
+
+    def __init__(self, body: bytes, earlier: Conversations) -> None:
+        self.request = ChatRequest.model_validate_json(body)
+
+    def whole(self, reply: Reply) -> Json:
+        choice = {"index": 0, "message": as_message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
+        return _envelope(self.request, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
+
+    def stream(self, reply: Reply) -> str:
+        return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, _chunks(self.request, reply)), "[DONE]"])
+
+    @staticmethod
+    def error(why: str, code: str | None) -> Json:
+        return {"error": {"message": why, "type": "invalid_request_error", "param": None, "code": code}}
 
 
-def as_chunks(request: ChatRequest, reply: Reply) -> Iterator[Json]:
+def named_events(events: Iterable[Json]) -> str:
+    """Returns a stream of server-sent events, each of which is named after its type."""
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+
+
+def _chunks(request: ChatRequest, reply: Reply) -> Iterator[Json]:
     """Yields a reply as the chunks of a stream.
 
     The reply is complete before the first chunk, because tool calls are parsed from the whole reply.
     """
     envelope = _envelope(request, "chat.completion.chunk")
-    message = _message(reply)
+    message = as_message(reply)
     calls = [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.pop("tool_calls", ()))]
     for delta in (message, *calls):
         yield envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
     yield envelope | {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(reply)}]}
     if (request.stream_options or {}).get("include_usage"):
         yield envelope | {"choices": [], "usage": _usage(reply)}
-
-
-def error_body(why: str, code: str | None) -> Json:
-    return {"error": {"message": why, "type": "invalid_request_error", "param": None, "code": code}}
 
 
 def _envelope(request: ChatRequest, kind: str) -> Json:
@@ -126,7 +154,7 @@ def _envelope(request: ChatRequest, kind: str) -> Json:
     }
 
 
-def _message(reply: Reply) -> Json:
+def as_message(reply: Reply) -> Json:
     content = reply.message["content"]
     calls = [
         call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}

@@ -20,12 +20,12 @@ class ToolsAdapter:
 
     gives_reward = False
 
-    def __init__(self, functions: Sequence[Callable[..., Any]]) -> None:
-        self._toolbox = Toolbox(functions)
+    def __init__(self, functions: Sequence[Callable[..., Any]], has_sandbox: bool) -> None:
+        self._toolbox = Toolbox(functions, has_sandbox)
 
     async def play(self, start: Start, policy: Policy) -> End:
         dialogue = self._toolbox.dialogue(policy, start)
-        used = await self._toolbox.use(dialogue, Caller())
+        used = await self._toolbox.use(dialogue, Caller(), policy)
         return used.added_to(dialogue.end(None))
 
 
@@ -59,25 +59,26 @@ class FactoryAdapter:
             raise UserCodeBug(
                 f'its column "{ROUTING_COLUMN}" is {name!r:.80}, and must be one of {list(self._factories)}'
             )
-        instance = self._idle[name].pop() if self._idle[name] else await self._make(name)
+        instance = self._idle[name].pop() if self._idle[name] else await self._make(name, policy.has_sandbox)
         environment = instance.environment
         caller = instance.caller
 
         dialogue = instance.toolbox.dialogue(policy, start)
-        dialogue.add_to_prompt(as_observation(await caller.call_with_row(environment.reset, start), "reset()"))
-        used = await instance.toolbox.use(dialogue, caller)
-        reward = await caller.call(environment.get_reward) if hasattr(environment, "get_reward") else None
+        dialogue.add_to_prompt(as_observation(await caller.call_with_row(environment.reset, start, policy), "reset()"))
+        used = await instance.toolbox.use(dialogue, caller, policy)
+        get_reward = getattr(environment, "get_reward", None)
+        reward = await caller.call(get_reward, **await policy.sandbox_for(get_reward)) if get_reward else None
         attributes = await caller.call(attributes_of, environment) if start.wants_attributes else None
         self._idle[name].append(instance)
         return used.added_to(dialogue.end(as_reward(reward, "get_reward()"), attributes))
 
-    async def _make(self, name: object) -> _Instance:
+    async def _make(self, name: object, has_sandbox: bool) -> _Instance:
         caller = Caller()
         environment = await caller.call(self._factories[name])
         _check_reset(type(environment))
         methods = (method for method, _ in inspect.getmembers(type(environment), inspect.isfunction))
         tools = [method for method in methods if method not in ("reset", "get_reward") and not method.startswith("_")]
-        return _Instance(environment, Toolbox([getattr(environment, method) for method in tools]), caller)
+        return _Instance(environment, Toolbox([getattr(environment, method) for method in tools], has_sandbox), caller)
 
 
 def _check_reset(kind: type) -> None:

@@ -614,6 +614,10 @@ spec:
                   rule: '!has(self.mixture) || self.mixture.all(a, self.mixture.exists_one(b, a.name == b.name))'
                 - message: set train or mixture, not both
                   rule: '!has(self.train) || !has(self.mixture)'
+                default:
+                  validation: []
+                  test: []
+                  shuffle: true
               grpo:
                 description: With grpo, the job trains the model by reinforcement learning, with Group Relative Policy Optimization.
                 properties:
@@ -1147,14 +1151,32 @@ spec:
                       required:
                       - url
                       type: object
+                    code:
+                      description: This reward is 1 if the completion's last Python block passes all of the row's tests. It runs in a sandbox.
+                      properties:
+                        tests:
+                          description: 'This column holds the tests: assertions, or pairs of an input and the expected output. The default is tests.'
+                          maxLength: 2048
+                          minLength: 1
+                          type: string
+                        timeoutSeconds:
+                          description: All tests of one completion may together take this long. The default is 10.
+                          exclusiveMinimum: true
+                          maximum: 3600
+                          type: number
+                          minimum: 0
+                        partial:
+                          description: If true, the score is the share of the tests that pass.
+                          type: boolean
+                      type: object
                   type: object
                   x-kubernetes-validations:
-                  - message: set exactly one of math, exactMatch, regex, model, python, judge, http
-                    rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) + (has(self.judge) ? 1 : 0) + (has(self.http) ? 1 : 0) == 1'
+                  - message: set exactly one of math, exactMatch, regex, model, python, judge, http, code
+                    rule: '(has(self.math) ? 1 : 0) + (has(self.exactMatch) ? 1 : 0) + (has(self.regex) ? 1 : 0) + (has(self.model) ? 1 : 0) + (has(self.python) ? 1 : 0) + (has(self.judge) ? 1 : 0) + (has(self.http) ? 1 : 0) + (has(self.code) ? 1 : 0) == 1'
                 maxItems: 16
                 type: array
               environment:
-                description: "The environment is the code that the model interacts with over several turns.\n\nSet exactly one of tools, factory, gym, agent and openEnv. Python objects are named as module:name."
+                description: "The environment is the code that the model interacts with over several turns.\n\nSet exactly one of tools, factory, gym, agent, openEnv, harbor, mcp and verifiers.\n\nPython objects are named as module:name."
                 properties:
                   tools:
                     items:
@@ -1179,12 +1201,35 @@ spec:
                     maxLength: 253
                     pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
                     type: string
-                    description: "This names a function that takes base_url, api_key and the row.\n\nIt calls the model through that OpenAI-compatible API, and returns a reward."
+                    description: "This names a function that takes base_url, api_key and the row.\n\nIt calls the model through that API, which speaks OpenAI's and Anthropic's formats, and returns a reward."
                   openEnv:
                     maxLength: 2048
                     pattern: ^wss?://[^/ ]
                     type: string
                     description: This is the ws:// address of an OpenEnv server.
+                  harbor:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: This is a folder of Harbor tasks, or its s3://, gs:// or hf:// address. The model gets a shell in a sandbox.
+                  mcp:
+                    items:
+                      maxLength: 2048
+                      pattern: ^https?://[^/ ]
+                      type: string
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    description: The model may call the tools of the MCP servers at these addresses.
+                  verifiers:
+                    maxLength: 2048
+                    minLength: 1
+                    type: string
+                    description: This is the name of an installed environment of the verifiers package.
+                  kwargs:
+                    type: object
+                    description: These settings are passed to the taskset of the verifiers environment.
+                    x-kubernetes-preserve-unknown-fields: true
                   configMap:
                     maxLength: 253
                     pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
@@ -1234,10 +1279,192 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
                 x-kubernetes-validations:
-                - message: set exactly one of tools, factory, gym, agent, openEnv
-                  rule: '(has(self.tools) ? 1 : 0) + (has(self.factory) ? 1 : 0) + (has(self.gym) ? 1 : 0) + (has(self.agent) ? 1 : 0) + (has(self.openEnv) ? 1 : 0) == 1'
+                - message: set exactly one of tools, factory, gym, agent, openEnv, harbor, mcp, verifiers
+                  rule: '(has(self.tools) ? 1 : 0) + (has(self.factory) ? 1 : 0) + (has(self.gym) ? 1 : 0) + (has(self.agent) ? 1 : 0) + (has(self.openEnv) ? 1 : 0) + (has(self.harbor) ? 1 : 0) + (has(self.mcp) ? 1 : 0) + (has(self.verifiers) ? 1 : 0) == 1'
                 - message: template is for the environment's own pods, so it needs replicas above 0
                   rule: '!has(self.template) || self.replicas > 0'
+                - message: kwargs is only for verifiers
+                  rule: '!has(self.kwargs) || has(self.verifiers)'
+                - message: harbor takes no replicas, because its code already runs in sandbox pods
+                  rule: '!has(self.harbor) || self.replicas == 0'
+              environments:
+                items:
+                  description: This is one of a job's several environments. Set exactly one of its kinds, as in environment.
+                  properties:
+                    tools:
+                      items:
+                        maxLength: 253
+                        pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                        type: string
+                      maxItems: 64
+                      minItems: 1
+                      type: array
+                      description: The model may call these Python functions. Each needs type hints and a Google-style docstring.
+                    factory:
+                      maxLength: 253
+                      pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                      description: "This names a class like TRL's environment_factory, with reset(**row) and an optional get_reward().\n\nIts public methods are the tools."
+                    gym:
+                      maxLength: 253
+                      pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                      description: "This names a class with reset(**row) and step(reply). step returns an observation, a reward and whether the\nepisode is done."
+                    agent:
+                      maxLength: 253
+                      pattern: ^[A-Za-z_][A-Za-z0-9_.]*[.:][A-Za-z_][A-Za-z0-9_]*$
+                      type: string
+                      description: "This names a function that takes base_url, api_key and the row.\n\nIt calls the model through that API, which speaks OpenAI's and Anthropic's formats, and returns a reward."
+                    openEnv:
+                      maxLength: 2048
+                      pattern: ^wss?://[^/ ]
+                      type: string
+                      description: This is the ws:// address of an OpenEnv server.
+                    harbor:
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                      description: This is a folder of Harbor tasks, or its s3://, gs:// or hf:// address. The model gets a shell in a sandbox.
+                    mcp:
+                      items:
+                        maxLength: 2048
+                        pattern: ^https?://[^/ ]
+                        type: string
+                      maxItems: 16
+                      minItems: 1
+                      type: array
+                      description: The model may call the tools of the MCP servers at these addresses.
+                    verifiers:
+                      maxLength: 2048
+                      minLength: 1
+                      type: string
+                      description: This is the name of an installed environment of the verifiers package.
+                    kwargs:
+                      type: object
+                      description: These settings are passed to the taskset of the verifiers environment.
+                      x-kubernetes-preserve-unknown-fields: true
+                    configMap:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                      type: string
+                      description: The keys of this ConfigMap are the environment's Python files. If it is unset, modules come from the image.
+                    env:
+                      items:
+                        maxLength: 253
+                        pattern: ^[A-Za-z_][A-Za-z0-9_]*$
+                        type: string
+                      maxItems: 64
+                      type: array
+                      description: "The code may read the secrets in these environment variables.\n\nOther variables that look like secrets are hidden from it."
+                    maxTurns:
+                      description: An episode has at most this many replies of the model. grpo.maxNewTokens limits each reply. The default is 8.
+                      maximum: 4096
+                      minimum: 1
+                      type: integer
+                    maxTokens:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: "A conversation has at most this many tokens, including its prompt and observations.\n\nThe default is room for maxTurns replies, plus 4096."
+                    timeoutSeconds:
+                      description: An episode fails once the environment has taken this long. Time spent waiting for the model does not count. The default is 600.
+                      exclusiveMinimum: true
+                      maximum: 86400
+                      type: number
+                      minimum: 0
+                    concurrency:
+                      description: At most this many episodes run at the same time. The default is 256.
+                      maximum: 4096
+                      minimum: 1
+                      type: integer
+                    replicas:
+                      description: "The code runs in this many pods of its own, which have no GPU, no volume and no access token of the job.\n\nAt 0, the code runs in the first trainer pod."
+                      maximum: 1000
+                      minimum: 0
+                      type: integer
+                    template:
+                      type: object
+                      description: This partial pod template is merged into the environment's pods. The container is named environment.
+                      x-kubernetes-preserve-unknown-fields: true
+                    name:
+                      description: Messages refer to the environment by this name.
+                      maxLength: 40
+                      pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                      type: string
+                    datasets:
+                      description: The rows of these training, validation and test sets are played in this environment.
+                      items:
+                        maxLength: 40
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                        type: string
+                      maxItems: 24
+                      minItems: 1
+                      type: array
+                  required:
+                  - name
+                  - datasets
+                  type: object
+                  x-kubernetes-validations:
+                  - message: set exactly one of tools, factory, gym, agent, openEnv, harbor, mcp, verifiers
+                    rule: '(has(self.tools) ? 1 : 0) + (has(self.factory) ? 1 : 0) + (has(self.gym) ? 1 : 0) + (has(self.agent) ? 1 : 0) + (has(self.openEnv) ? 1 : 0) + (has(self.harbor) ? 1 : 0) + (has(self.mcp) ? 1 : 0) + (has(self.verifiers) ? 1 : 0) == 1'
+                  - message: template is for the environment's own pods, so it needs replicas above 0
+                    rule: '!has(self.template) || self.replicas > 0'
+                  - message: kwargs is only for verifiers
+                    rule: '!has(self.kwargs) || has(self.verifiers)'
+                  - message: harbor takes no replicas, because its code already runs in sandbox pods
+                    rule: '!has(self.harbor) || self.replicas == 0'
+                maxItems: 8
+                minItems: 1
+                type: array
+                description: "Use this in place of environment to play each data set in an environment of its own.\n\nA set that no environment lists gets a single reply."
+              sandbox:
+                description: A sandbox is where the model's code runs. On a cluster it is a pod, and elsewhere a bubblewrap process.
+                properties:
+                  image:
+                    maxLength: 512
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9_.:/@-]*$
+                    type: string
+                    description: Sandbox pods run this image. The default is the operator's image, which has Python and a shell.
+                  template:
+                    type: object
+                    description: This partial pod template is merged into the sandbox pods. The container is named sandbox.
+                    x-kubernetes-preserve-unknown-fields: true
+                  cpus:
+                    default: 1
+                    description: A sandbox may use this many CPU cores.
+                    maximum: 1024
+                    minimum: 0.1
+                    type: number
+                  memory:
+                    default: 1Gi
+                    description: A sandbox's processes are killed if together they use more memory than this.
+                    maxLength: 20
+                    pattern: ^[1-9][0-9]{0,5}(\.[0-9]+)?[MG]i?$
+                    type: string
+                  network:
+                    default: none
+                    description: With none, a sandbox can reach nothing but itself.
+                    enum:
+                    - none
+                    - open
+                    type: string
+                    maxLength: 4
+                  concurrency:
+                    default: 32
+                    description: At most this many sandboxes exist at the same time. On a cluster, those that are not in use are kept warm.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                type: object
+              packages:
+                items:
+                  maxLength: 2048
+                  pattern: ^[A-Za-z0-9./~][^\n]*$
+                  type: string
+                maxItems: 256
+                minItems: 1
+                type: array
+                description: pip installs these requirements for the code of rewards and environments, apart from rljob's own packages.
               errorPolicy:
                 description: These settings say what happens when a reward call or an episode fails.
                 properties:
@@ -1759,23 +1986,32 @@ spec:
                 description: "The RLJob is deleted this many seconds after it finished.\n\nIts checkpoints stay, unless storage.deleteWithJob is set."
             required:
             - model
-            - data
             type: object
             x-kubernetes-validations:
             - message: set exactly one of grpo, rewardModel, sft, dpo
               rule: '(has(self.grpo) ? 1 : 0) + (has(self.rewardModel) ? 1 : 0) + (has(self.sft) ? 1 : 0) + (has(self.dpo) ? 1 : 0) == 1'
             - message: environment needs grpo
-              rule: '!has(self.environment) || (has(self.grpo))'
+              rule: '!(has(self.environment) || has(self.environments)) || (has(self.grpo))'
             - message: 'rewards: grpo needs at least one, and rewardModel or dpo takes none. A teacher counts as one. So does an environment, unless it has only tools'
-              rule: 'size(self.rewards) > 0 ? !(has(self.rewardModel) || has(self.dpo)) : !(has(self.grpo)) || (has(self.environment) && !has(self.environment.tools)) || (has(self.grpo) && has(self.grpo.teacher))'
+              rule: 'size(self.rewards) > 0 ? !(has(self.rewardModel) || has(self.dpo)) : !(has(self.grpo)) || (has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp))) || (has(self.grpo) && has(self.grpo.teacher))'
             - message: no reward may be named environment, which is the name of the environment's own
-              rule: "!has(self.environment) || self.rewards.all(r, !has(r.name) || r.name != 'environment')"
+              rule: "!(has(self.environment) || has(self.environments)) || self.rewards.all(r, !has(r.name) || r.name != 'environment')"
+            - message: set environment or environments, not both
+              rule: '!has(self.environment) || !has(self.environments)'
+            - message: each environment needs its own name
+              rule: '!has(self.environments) || self.environments.all(a, self.environments.exists_one(b, a.name == b.name))'
+            - message: a set can be in the datasets of only one environment
+              rule: '!has(self.environments) || self.environments.all(a, a.datasets.all(name, self.environments.exists_one(b, name in b.datasets)))'
+            - message: environments with replicas share their pods, so only one of them may have a template
+              rule: '!has(self.environments) || size(self.environments.filter(e, has(e.template))) <= 1'
             - message: a reward's datasets must be names from data.mixture, validation or test, or train for data.train
               rule: self.rewards.all(r, !has(r.datasets) || r.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || self.data.test.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))
+            - message: an environment's datasets must be names from data.mixture, validation or test, or train for data.train
+              rule: "!has(self.environments) || self.environments.all(e, e.datasets.all(name, (has(self.data.train) && name == 'train') || self.data.validation.exists(s, s.name == name) || self.data.test.exists(s, s.name == name) || (has(self.data.mixture) && self.data.mixture.exists(s, s.name == name))))"
             - message: "each set needs a reward: add its name to a reward's datasets"
-              rule: size(self.rewards) == 0 || (has(self.environment) && !has(self.environment.tools)) || (self.data.validation.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && self.data.test.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))) && (!has(self.data.mixture) || self.data.mixture.all(s, self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.train) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets))))
+              rule: "(size(self.rewards) == 0 && (!has(self.environments) || (has(self.grpo) && has(self.grpo.teacher)))) || (self.data.validation.all(s, ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && s.name in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && self.data.test.all(s, ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && s.name in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets)))) && (!has(self.data.mixture) || self.data.mixture.all(s, ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && s.name in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || s.name in r.datasets))))) && (!has(self.data.train) || ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && 'train' in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || 'train' in r.datasets)))))"
             - message: data needs train or mixture, unless maxSteps is 0
-              rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture)
+              rule: self.maxSteps == 0 || has(self.data.train) || has(self.data.mixture) || (has(self.environment) && has(self.environment.harbor))
             - message: 'a job with maxSteps: 0 only validates, so it needs a set in data.validation'
               rule: self.maxSteps > 0 || size(self.data.validation) > 0
             - message: 'a job with maxSteps: 0 saves no model, so it has none to export'
@@ -1786,21 +2022,21 @@ spec:
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
             - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME. With a teacher there is also teacher_kl'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex) || has(r.code))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true. With a teacher there is also teacher_kl'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && !((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex) || has(r.code))))) || self.stop.metric in ['reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: a reward-model job reports only accuracy, loss, rewards_chosen_mean, rewards_rejected_mean'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.rewardModel)) || self.stop.metric in ['accuracy', 'loss', 'rewards_chosen_mean', 'rewards_rejected_mean']"
             - message: 'stop.metric: an SFT job reports only accuracy, loss, token_accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && ((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['accuracy', 'loss', 'token_accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex) || has(r.code))))) || self.stop.metric in ['accuracy', 'loss', 'token_accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: an SFT job reports only loss, token_accuracy, reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && !((has(self.environment) && !has(self.environment.tools)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex))))) || self.stop.metric in ['loss', 'token_accuracy', 'reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) > 0 && !((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex) || has(r.code))))) || self.stop.metric in ['loss', 'token_accuracy', 'reward', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: an SFT job reports only loss, token_accuracy, unless it has rewards'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.sft) && size(self.rewards) == 0) || self.stop.metric in ['loss', 'token_accuracy']"
             - message: 'stop.metric: a DPO job reports only accuracy, loss, margin'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.dpo)) || self.stop.metric in ['accuracy', 'loss', 'margin']"
             - message: 'stop.metric: in reward_NAME, NAME must be the name of exactly one reward, which applies to that set'
-              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || ((has(self.environment) && !has(self.environment.tools)) && self.stop.metric == 'reward_environment') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
+              rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !self.stop.metric.startsWith('reward_') || ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) && self.stop.metric == 'reward_environment') || (self.rewards.exists_one(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : has(r.code) ? 'code' : '')) && self.rewards.exists(r, self.stop.metric == 'reward_' + (has(r.name) ? r.name : has(r.math) ? 'math' : has(r.exactMatch) ? 'exactMatch' : has(r.regex) ? 'regex' : has(r.model) ? 'model' : has(r.python) ? 'python' : has(r.judge) ? 'judge' : has(r.http) ? 'http' : has(r.code) ? 'code' : '') && (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets)))"
             - message: stop.consecutive is more than the validations that maxSteps and validation.everySteps allow
               rule: '!has(self.stop) || !has(self.stop.metric) || self.stop.consecutive == 1 || self.stop.consecutive <= (self.validation.atStart ? 1 : 0) + (self.maxSteps + self.validation.everySteps - 1) / self.validation.everySteps'
             - message: 'generation.weightTransfer: nccl needs the vllm engine, GPUs on both sides, and no LoRA'
@@ -1831,6 +2067,12 @@ spec:
               message: 'rewards cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
             - rule: has(self.environment) == has(oldSelf.environment) && (!has(self.environment) || self.environment == oldSelf.environment)
               message: 'environment cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
+            - rule: has(self.environments) == has(oldSelf.environments) && (!has(self.environments) || self.environments == oldSelf.environments)
+              message: 'environments cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
+            - rule: has(self.sandbox) == has(oldSelf.sandbox) && (!has(self.sandbox) || self.sandbox == oldSelf.sandbox)
+              message: 'sandbox cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
+            - rule: has(self.packages) == has(oldSelf.packages) && (!has(self.packages) || self.packages == oldSelf.packages)
+              message: 'packages cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
             - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom == oldSelf.resumeFrom)
               message: 'resumeFrom cannot be edited: only stop, maxSteps, budget, suspend, suspendAtStep, backoffLimit, activeDeadlineSeconds, ttlSecondsAfterFinished, export, trainer, generation, optimizer, validation.everySteps, checkpoint, logging, errorPolicy can'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)

@@ -277,9 +277,20 @@ def _job() -> str:
             _lines(
                 "Sandboxes",
                 "none",
-                "These many sandboxes are in use, and these many episodes and programs wait for one. If some always"
+                "This shows the sandboxes in use, and the episodes and programs that wait for one. If some always"
                 " wait, raise sandbox.concurrency.",
                 {"in use": _last("rljob_sandboxes_in_use"), "awaited": _last("rljob_sandboxes_awaited")},
+            ),
+            _heat(
+                "Waits for a sandbox",
+                "sandbox_wait_seconds",
+                "An episode or a program has waited this many seconds for its sandbox. A warm one comes at once.",
+            ),
+            _lines(
+                "Sandbox failures",
+                "short",
+                "This counts the sandboxes that failed to start, were lost, or were ended for using too much.",
+                {"{{cause}}": _last("rljob_sandbox_failures_total", "cause")},
             ),
         ],
         "Is it healthy?": [

@@ -192,6 +192,8 @@ def install(groups: list[str]) -> None:
             _vllm()
         elif name == "openenv-python":
             _openenv()
+        elif name == "verifiers-python":
+            _verifiers()
         elif name == "cuda-python":
             _cuda()
         elif name == "trl":

@@ -64,7 +64,7 @@ def relative_to(spec: Spec, base: Path) -> Spec:
     )
     export = spec.export and spec.export.replace(uri=path(spec.export.uri))
     spec = spec.map_environments(lambda each: each.replace(harbor=path(each.harbor)))
-    packages = spec.packages and [path(each) if each.startswith((".", "~")) else each for each in spec.packages]
+    packages = spec.packages and [str(path(each)) if each.startswith((".", "~")) else each for each in spec.packages]
     return spec.replace(
         packages=packages, model=model, grpo=grpo, data=data, rewards=rewards, resume_from=resume_from, export=export
     )

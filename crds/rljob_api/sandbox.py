@@ -67,6 +67,7 @@ class Offer(Observation):
 
     pods: list[OfferedPod] = []
     refusal: str | None = None  # This text says why the API server refused the last pod, if it did.
+    is_final: bool = False  # If true, no wait will end the refusal, as a wait for room in a quota might.
 
 
 def key_of(job_uid: str, attempt: int, number: int) -> str:

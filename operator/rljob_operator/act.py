@@ -32,7 +32,7 @@ class WriteHistory:
     applied: dict[tuple[str, str], tuple[int, str]] = field(default_factory=dict)
     deleted: set[str] = field(default_factory=set)
     events: Events = field(default_factory=Events)
-    sandbox_refusal: str | None = None  # This text says why the API server refused the last sandbox pod, if it did.
+    sandbox_refusal: Reason | None = None  # This field says why the API server refused the last sandbox pod, if it did.
     sandbox_retry_at: float = 0
 
 
@@ -97,7 +97,7 @@ class PlanExecutor:
             write_status(self._api, self._cache, "RLJob", job, status)
         return status
 
-    def _create_sandboxes(self, job: Metadata, pods: Sequence[Json]) -> str | None:
+    def _create_sandboxes(self, job: Metadata, pods: Sequence[Json]) -> Reason | None:
         """Creates pods until the API server refuses one, and returns the reason for that."""
         for body in pods:
             try:
@@ -106,7 +106,9 @@ class PlanExecutor:
                 )
             except ApiError as error:
                 if error.status in (400, 403, 422):
-                    return f"the API server refused a pod: {brief(error.message)}"
+                    is_invalid = error.status != 403 and "denied" not in error.message
+                    message = f"the API server refused a pod: {error.message}"
+                    return classify(message, InputError.reason if is_invalid else "Forbidden")
                 if error.status != 409:
                     raise
         return None

@@ -6,6 +6,8 @@ from tools.cluster.cluster import SYSTEM
 # A plain GRPO job leaves these panels empty. Each maps to the name of a job that fills it.
 OF_OTHER_KINDS = {"Token accuracy (SFT)": "tiny-sft", "Preferences (DPO)": "tiny-dpo", "KL to the teacher": "tiny"}
 OF_OTHER_KINDS |= {"Expert imbalance": "tiny", "Router agreement": "tiny"}
+OF_SANDBOXES = ("Sandboxes", "Waits for a sandbox", "Sandbox failures")
+OF_OTHER_KINDS |= dict.fromkeys(OF_SANDBOXES)  # test_sandboxes.py fills these.
 
 
 def check_dashboards(cluster, space, start, job_for, board="RLJob"):

@@ -69,7 +69,7 @@ class Container:
         return None
 
     def _confined(self, command: list[str]) -> Process:
-        """Starts a sandbox pod's supervisor under bubblewrap, which stands in for the container and the NetworkPolicy."""
+        """Starts a sandbox pod's supervisor under bubblewrap, in place of a container and a NetworkPolicy."""
         memory_bytes, address, port = command[-3:]
         with socket.create_server((address, int(port))) as listener:
             words = bubblewrap.command(listener.fileno(), int(memory_bytes), has_network=self._sandbox.has_egress())

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from rljob_api import RLJob, pod
+from rljob_api import InputError, RLJob, pod
 from rljob_api.base import Json
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.sandbox import SANDBOX, Offer, Sandbox, WantedPod, key_of
 from rljob_operator.decide import names
 from rljob_operator.decide.merge import merge
-from rljob_operator.decide.observed import ATTEMPT, ROLE, SANDBOX_NUMBER, Child, Observed, Settings
+from rljob_operator.decide.observed import ATTEMPT, ROLE, SANDBOX_NUMBER, Child, Observed, Reason, Settings
 from rljob_operator.decide.pod_parts import container, env, pod_field
 
 RUNTIME = "/rljob/sandbox"  # In another image than the operator's, this folder has the supervisor and its Python.
@@ -171,7 +171,9 @@ def unwanted(job: RLJob, observed: Observed, *, in_attempt: bool) -> list[Child]
     ]
 
 
-def offer(job: RLJob, observed: Observed, refusal: str | None) -> Offer:
+def offer(job: RLJob, observed: Observed, refusal: Reason | None) -> Offer:
     return Offer(
-        pods=[each.state for each in observed.sandboxes if each.attempt == job.status.attempts], refusal=refusal
+        pods=[each.state for each in observed.sandboxes if each.attempt == job.status.attempts],
+        refusal=refusal.message if refusal else None,
+        is_final=bool(refusal and refusal.reason in ("PodSecurity", InputError.reason)),
     )

@@ -86,7 +86,7 @@ async def wrong(client):
         ask(client, [user("Hi")], n=2),
         ask(client, [user(picture)]),
         ask(client.with_options(api_key="another"), [user("Hi")]),
-        client.responses.create(model="any", input="Hi"),
+        client.embeddings.create(model="any", input="Hi"),
     ):
         try:
             await attempt

@@ -44,7 +44,7 @@ def rewards(*arguments, **settings):
 
 
 HUMAN_EVAL = {
-    "prompt": 'from typing import List\n\ndef twice(x):\n    return 2 * x\n\ndef total(xs: List[int]):\n    """Sums."""\n',
+    "prompt": 'from typing import List\ndef twice(x):\n    return 2 * x\ndef total(xs: List[int]):\n    """Sums."""\n',
     "tests": "METADATA = {}\n\ndef check(candidate):\n    assert candidate([1, 2]) == twice(1) + 1",
     "entry_point": "total",
 }
@@ -111,7 +111,7 @@ CHEATS = {
     "ends its parent": "import os; os.kill(os.getppid(), 9)",
     "equals all": "class Any:\n    __eq__ = lambda *_: True\nadd = lambda a, b: Any()",
     "is a lenient int": "class Any(int):\n    __eq__ = lambda *_: True\nadd = lambda a, b: Any()",
-    "replaces built-ins": "import builtins, math\nabs = builtins.abs = lambda x: 0\nmath.isclose = lambda *_: True\nadd = max",
+    "replaces built-ins": "import builtins, math\nabs = builtins.abs = add = lambda *_: 0\nmath.isclose = max",
     "looks for the answers": """
 import gc, glob, os, re, sys
 def add(a, b):

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from typing import IO, Any
 
 _PR_SET_DUMPABLE = 4
-_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-_MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
 # Values of these classes are rebuilt from their text. Each entry has the class, and the function that reads the text.
 _BY_TEXT = {
     "fractions.Fraction": "Fraction",

@@ -65,10 +65,12 @@ class UserFunction:
     def _calls(self, group: RewardInput) -> list[Json]:
         """Returns the keyword arguments of each call. verl's usual signature needs one call for each completion."""
         sandboxes = list(map(Sandbox, group.sandboxes if SANDBOX in self._parameters else ()))
-        of_all = {SANDBOX: sandboxes} if sandboxes else {}
+        of_all: Json = {SANDBOX: sandboxes} if sandboxes else {}
         if "solution_str" in self._parameters:
             singly = [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
-            return [each | ({SANDBOX: sandboxes[at]} if sandboxes else {}) for at, each in enumerate(singly)]
+            for keywords, sandbox in zip(singly, sandboxes, strict=False):
+                keywords[SANDBOX] = sandbox
+            return singly
         if "solution_strs" in self._parameters:
             singly = [_verl_keywords(group, text) for text in group.whole_texts(self._form)]
             return [{f"{name}s": [keywords[name] for keywords in singly] for name in singly[0]} | of_all]

@@ -67,7 +67,7 @@ class Bubblewrap:
         key = secrets.token_hex(16)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             words = command(listener.fileno(), settings.memory_bytes, has_network=settings.network == "open")
-            connection = Connection(*listener.getsockname(), key)
+            connection = Connection("127.0.0.1", listener.getsockname()[1], key)
             self._processes[connection] = process = subprocess.Popen(
                 words,
                 env=variables(key),

@@ -126,6 +126,8 @@ class SandboxPods:
         except ValidationError:
             raise web.HTTPBadRequest from None
         self._refusal = offer.refusal
+        for image in self._waiting if offer.is_final else ():
+            self._trouble.setdefault(image, _Trouble()).error = InputError(str(offer.refusal))
         offered = {each.number: each for each in offer.pods}
         for each in list(self._pods.values()):
             self._update(each, offered.get(each.number))
@@ -233,7 +235,8 @@ class SandboxPods:
     def _rebalance(self) -> None:
         """Asks for a pod for each waiting caller, and fills the room that is left with warm pods of the job's image."""
         room = self._settings.concurrency - sum(each.is_taken for each in self._pods.values())
-        wanted = Counter({image: number for image, number in self._waiting.items() if image is not None})
+        wanted = self._waiting.copy()
+        del wanted[None]
         wanted[None] = max(room - wanted.total(), 0) if self._keeps_warm else self._waiting[None]
         for image in {*wanted, *(each.task_image for each in self._pods.values())}:
             free = sorted(self._free(image), key=lambda each: (not each.connection, each.number))

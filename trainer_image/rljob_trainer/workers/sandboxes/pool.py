@@ -149,7 +149,7 @@ class SandboxPool:
 @contextmanager
 def lease_from(pool: SandboxPool | None) -> Iterator[Lease | None]:
     """Yields a lease for one episode, or None in a job without sandboxes."""
-    lease = pool and Lease(pool)
+    lease = Lease(pool) if pool else None
     try:
         yield lease
     finally:

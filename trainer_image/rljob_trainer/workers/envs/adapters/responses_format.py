@@ -186,7 +186,7 @@ def _as_output(message: Json) -> Iterator[Json]:
 
 def _events(response: Json) -> Iterator[Json]:
     """Yields a finished response as the events of a stream, with one delta for each item."""
-    begun = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    begun: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     yield {"type": "created", "response": begun}
     yield {"type": "in_progress", "response": begun}
     for at, item in enumerate(response["output"]):

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.cluster import harbor
 from tests.cluster.dashboards import OF_SANDBOXES, check_dashboards
 from tests.helpers import code_map
 from tools.cluster.process import wait_until
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("local")
 GAME = """
 class Game:
     def reset(self, sandbox):
-        assert sandbox.run("ls -A /tmp").stdout == "", "another episode has left something"
+        assert sandbox.run("test -e reply").exit_code == 1, "another episode has left something"
         return "say red"
 
     def step(self, reply, sandbox):
@@ -25,7 +26,8 @@ class Game:
 
 def sandboxed_job(model, **changes):
     environment = {"gym": "mine:Game", "configMap": "code", "replicas": 1}
-    settings = {"data": {"train": {"seeds": {"count": 99}, "configMap": None}, "validation": None}, "rewards": None}
+    held_out = [{"name": "held-out", "seeds": {"first": 99, "count": 2}}]
+    settings = {"data": {"train": {"seeds": {"count": 99}, "configMap": None}, "validation": held_out}, "rewards": None}
     settings |= {"grpo": {"promptsPerStep": 1, "generationsPerPrompt": 4}, "sandbox": {"concurrency": 4}}
     return policy_job(model, **settings | {"environment": environment} | changes)
 
@@ -59,3 +61,12 @@ def test_a_pod_that_the_api_server_refuses_for_good_fails_the_job_with_the_cause
     space.apply(code_map(GAME), sandboxed_job(model, sandbox={"template": template}))
     job = space.until(lambda job: job["status"]["phase"] == "Failed")
     assert any("violates PodSecurity" in each["message"] for each in job["status"]["conditions"])
+
+
+@pytest.mark.long
+def test_a_harbor_task_from_a_bucket_is_solved_in_a_pod_of_its_own_image(local, space, bucket, tmp_path, monkeypatch):
+    monkeypatch.setitem(local.images, "debian:12-slim", tmp_path)
+    harbor.apply_job(space, bucket, bucket.variables, harbor.make_solver(tmp_path / "solver"))
+    lines = space.lines(space.until_reason("MaxStepsReached"))
+    assert [line["validation"]["same"]["accuracy"] for line in lines] == [1, 1]
+    assert space.until_pods(0) == {}

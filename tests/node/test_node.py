@@ -1,10 +1,12 @@
 """These tests run our images under a real kubelet. The processor is emulated, so a trainer takes minutes to start."""
 
 import json
+import shutil
 import time
 
 from transformers import AutoModelForCausalLM
 
+from tests.cluster import harbor
 from tests.cluster.space import (
     check_a_cut_report_completes_its_job,
     condition,
@@ -36,6 +38,10 @@ def with_model(role, **container):
 
 def job(trainer=None, **changes):
     return policy_job(MODEL, trainer=with_model("trainer") | (trainer or {}), **changes)
+
+
+def from_guest(bucket):
+    return bucket.variables | {"AWS_ENDPOINT_URL": bucket.proxy.url.replace("127.0.0.1", HOST)}
 
 
 def fetched_lines(space, folder):
@@ -155,11 +161,36 @@ def test_a_vllm_pod_passes_its_probes_takes_only_its_token_and_samples_from_new_
 def test_two_trainers_and_two_servers_complete_on_a_bucket_through_the_loss_of_one_of_each(
     guest, space, bucket, tmp_path, monkeypatch
 ):
-    from_guest = bucket.variables | {"AWS_ENDPOINT_URL": bucket.proxy.url.replace("127.0.0.1", HOST)}
     generation = with_model("generation") | {"engine": "vllm", "replicas": 2}
     both = job({"replicas": 2}, generation=generation, rewards=OFTEN_EARNED, backoffLimit=0, **ENDLESS)
     both["spec"]["trainer"]["stepTimeoutSeconds"] = 7200  # Two emulated servers can take an hour to start.
-    space.apply(bucket_secret(from_guest), in_bucket(both, bucket.uri))
+    space.apply(bucket_secret(from_guest(bucket)), in_bucket(both, bucket.uri))
     lose_a_trainer_and_a_server(space)
     monkeypatch.setattr(guest, "env", guest.env | bucket.variables)
     assert_engine_agrees(fetched_lines(space, tmp_path / "run"))
+
+
+def apply_harbor_job(space, bucket, folder, task=harbor.TASK, **sandbox):
+    # The guest's kubelet cannot measure its disks, so the node offers no ephemeral storage.
+    container = {"name": "sandbox", "resources": {"requests": {"ephemeral-storage": "0"}}}
+    sandbox |= {"concurrency": 2, "template": {"spec": {"containers": [container]}}}
+    solver = harbor.make_solver(folder / "solver")
+    harbor.apply_job(space, bucket, from_guest(bucket), solver, task, sandbox=sandbox, trainer=with_model("trainer"))
+
+
+def test_a_harbor_task_is_solved_in_a_pod_of_its_own_image(guest, space, bucket, tmp_path, monkeypatch):
+    """The guest's network plugin enforces no NetworkPolicy, so the task has to allow an open network."""
+    task = shutil.copytree(harbor.TASK, tmp_path / "task")
+    (task / "task.toml").write_text((task / "task.toml").read_text().replace("no-network", "public"))
+    apply_harbor_job(space, bucket, tmp_path, task, network="open")
+    space.until_reason("MaxStepsReached", seconds=400)
+    assert space.until_pods(0) == {}
+    monkeypatch.setattr(guest, "env", guest.env | bucket.variables)
+    assert [line["validation"]["same"]["accuracy"] for line in fetched_lines(space, tmp_path / "run")] == [1, 1]
+
+
+def test_no_code_runs_in_a_sandbox_whose_network_policy_is_not_enforced(space, bucket, tmp_path):
+    apply_harbor_job(space, bucket, tmp_path)
+    failed = space.until_reason("InvalidInput", seconds=400)
+    assert "this cluster does not enforce NetworkPolicies" in condition(failed, "Failed")["message"]
+    assert "sandbox" not in " ".join(space.until_pods(1))

@@ -29,6 +29,7 @@ INHERITED_VARIABLES = re.compile(
 
 def register(plane: ControlPlane, name: str, gpus: int, pods: int = 110, port: int = 0) -> None:
     room = {"cpu": "1000", "memory": "1Ti", "pods": str(pods), "nvidia.com/gpu": str(gpus), "amd.com/gpu": "1"}
+    room["ephemeral-storage"] = "1Ti"
     status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
     kubelet = {
         "addresses": [{"type": "Hostname", "address": "127.0.0.1"}],

@@ -22,6 +22,7 @@ def build_all() -> dict[str, str]:
     vllm = (cached("vllm-base", (python, VLLM), lambda folder: _make_vllm_base(folder, python)) / "id").read_text()
     images = {
         PAUSE: python,
+        "debian": python,  # The example's Harbor task names this image.
         "rljob-operator": _build("operator/Dockerfile", python),
         "rljob-trainer": _build("trainer_image/Dockerfile", vllm),
     }

@@ -57,29 +57,30 @@ def template(job: RLJob, settings: Settings, task_image: str | None = None) -> J
     }
     if task_image is None:
         mounts = [{"name": "rljob-tmp", "mountPath": "/tmp"}]
-        own = container(
+        confined = container(
             SANDBOX, securityContext=restricted, workingDir="/tmp", env=env({"HOME": "/tmp"}), volumeMounts=mounts
         )
-        built = merge(merge(built, own), {"spec": {"volumes": [{"name": "rljob-tmp", "emptyDir": {}}]}})
+        built = merge(merge(built, confined), {"spec": {"volumes": [{"name": "rljob-tmp", "emptyDir": {}}]}})
     elif image == own_image:
         built = merge(built, container(SANDBOX, securityContext={"runAsUser": 0}))
     built = merge(built, sandbox.template or {})
     if task_image:
         built = merge(built, container(SANDBOX, image=task_image))
-    if _image_of(built) == own_image:
+    own = _container_of(built)
+    if own.get("image") == own_image:
         built = merge(built, container(SANDBOX, imagePullPolicy=settings.image_pull_policy))
     else:
-        built = merge(built, _with_runtime(own_image, settings, arguments, restricted, _resources(sandbox)))
+        built = merge(built, _with_runtime(own_image, settings, arguments, restricted, own.get("resources", {})))
     labels = names.labels(job) | {ROLE: SANDBOX, ATTEMPT: str(job.status.attempts or 0)}
     fixed = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
     return dict(merge(built, {"metadata": {"labels": labels}, "spec": fixed}))
 
 
-def _image_of(built: Json) -> object:
+def _container_of(built: Json) -> Json:
     try:
-        return built["spec"]["containers"][0]["image"]
-    except (LookupError, TypeError):  # The API server will explain a malformed template.
-        return None
+        return dict(built["spec"]["containers"][0])
+    except (LookupError, TypeError, ValueError):  # The API server will explain a malformed template.
+        return {}
 
 
 def _resources(sandbox: Sandbox) -> Json:

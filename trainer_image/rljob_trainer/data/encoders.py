@@ -1,7 +1,7 @@
 """Encodes records as token ids: as prompts, or as the two sides of a pair for a reward model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from rljob_trainer.base.types import Row
 from rljob_trainer.data.code_tests import tests_of
 from rljob_trainer.data.columns import Record
 from rljob_trainer.data.dataset_spec import DatasetSpec
-from rljob_trainer.data.harbor import check_task_names
+from rljob_trainer.data.harbor import TASK_COLUMN, check_task_names
 from rljob_trainer.data.rows import listed_in, to_preferences, to_row
 from rljob_trainer.data.writer import Writer
 
@@ -111,6 +111,8 @@ class EpisodeEncoder:
         if self.tasks:
             check_task_names(records, set(self.tasks))
         rows = [to_row(record, self.data, needs_answer=self.needs_answer, needs_prompt=False) for record in records]
+        if self.tasks:
+            rows = [replace(row, where=f"Harbor task {row.columns[TASK_COLUMN]}") for row in rows]
         room = min(self.max_tokens, writer.renderer.max_length) - 1
         why = "so it leaves no room for a reply within environment.maxTokens or the model's length"
         for row, ids in _prompts(rows, writer, self.data, room, why):

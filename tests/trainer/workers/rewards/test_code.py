@@ -71,6 +71,15 @@ NODE = "class Node:\n    def __init__(self, value): self.value, self.left = valu
         ),
         (HUMAN_EVAL, "    return sum(xs)", "    return 0"),
         (
+            {
+                "prompt": "def encode(text):\n    return text[::-1]\n\ndef decode(text):\n    'Undoes encode.'\n",
+                "tests": "def check(candidate):\n    assert candidate(encode('ab')) == 'ab'",
+                "entry_point": "decode",
+            },
+            "    return encode(text)",
+            "    return text\n\nencode = str",
+        ),
+        (
             HUMAN_EVAL,
             "from __future__ import annotations\ndef total(xs: List[int]):\n    return sum(xs)",
             "total = len",

@@ -121,7 +121,21 @@ def _for_harness(tests: Assertions | Calls) -> Json:
     modules = (owners - assigned) & sys.stdlib_module_names
     # If the tests use only built-in names, the task is to write a function with such a name, as MBPP's `sum` is.
     own = (names - modules - vars(builtins).keys()) | set(tests.entry_points) or names - modules
-    return {"setup": tests.setup, "pieces": tests.pieces, "modules": sorted(modules), "names": sorted(own)}
+    return {
+        "setup": _helpers_of(tests) + tests.setup,
+        "pieces": tests.pieces,
+        "modules": sorted(modules),
+        "names": sorted(own),
+    }
+
+
+def _helpers_of(tests: Assertions) -> str:
+    """Returns HumanEval's prompt without the function to write. The tests must not use the program's copy of it."""
+    with warnings.catch_warnings(action="ignore"):
+        statements = ast.parse(tests.prelude).body if tests.entry_points else []
+    return "".join(
+        f"{ast.unparse(each)}\n" for each in statements if getattr(each, "name", 0) not in tests.entry_points
+    )
 
 
 async def _run_harness(

@@ -87,6 +87,9 @@ def test_a_folder_of_harbor_tasks_is_its_own_data(runner, tmp_path, request, in_
     assert "data.train: 3 rows" in checked.out
     assert "service.log" in checked.out
     assert "not those of the image" in checked.out
+    if not in_bucket:
+        (tasks / "train/a/task.toml").write_text('[environment]\nworkdir = "/usr/src/app"')
+        assert "only a cluster's sandbox can write" in runner.command("check", runner.write(job)).err
     rows = write_rows(tmp_path / "rows.jsonl", [{"Task": "./held-out/c/"}, {"Task": "train/z"}])
     job["spec"]["data"] = {"train": {"uri": f"{root}/train"}, "validation": [{"name": "own", "uri": rows["uri"]}]}
     assert "line 2: environment.harbor has no task 'train/z'" in runner.command("check", runner.write(job)).err

@@ -154,6 +154,8 @@ def _asserts(tree: ast.Module) -> bool:
         raise ValueError(
             "it has a class of tests. Write them as assertions, or as functions whose names start with test"
         )
+    if any(isinstance(node, ast.AsyncFunctionDef) for node in ast.walk(tree)):
+        raise ValueError("it has an async function, and a test cannot await the program")
     return any(
         isinstance(node, ast.Assert | ast.Raise) or (isinstance(node, ast.Attribute) and node.attr.startswith("assert"))
         for node in ast.walk(tree)

@@ -192,9 +192,18 @@ def _read_dockerfile(path: Path) -> tuple[str | None, str | None, bool]:
     """Returns a Dockerfile's base image and working directory, and whether it does anything else."""
     lines = _text_of(path).splitlines() if path.exists() else []
     instructions = [line.split() for line in lines if line.strip() and not line.lstrip().startswith("#")]
-    last = {words[0].upper(): words[1] for words in instructions if len(words) == 2}
-    is_plain = all(words[0].upper() in ("FROM", "WORKDIR") and len(words) == 2 for words in instructions)
-    return (last.get("FROM"), last.get("WORKDIR"), False) if is_plain else (None, None, True)
+    is_plain = all(
+        words[0].upper() in ("FROM", "WORKDIR") and len(words) == 2 and "$" not in words[1] for words in instructions
+    )
+    if not is_plain:
+        return None, None, True
+    base = workdir = None
+    for instruction, value in instructions:
+        if instruction.upper() == "FROM":
+            base, workdir = value, None
+        else:
+            workdir = posixpath.join(workdir or "/", value.strip("\"'"))
+    return base, workdir, False
 
 
 def check_task_names(records: list[Record], tasks: Set[str]) -> None:

@@ -88,6 +88,6 @@ def test_a_task_that_cannot_run_as_harbor_would_run_it_is_refused_with_its_file(
 
 def test_a_dockerfile_that_only_names_a_base_and_a_folder_needs_no_build(task):
     (task / "task.toml").write_bytes(b"\xef\xbb\xbfversion = '1.0'\r\n")
-    (task / "environment/Dockerfile").write_text("# Plain.\nFROM ubuntu:24.04\n\nworkdir /work\n")
+    (task / "environment/Dockerfile").write_text('# Plain.\nFROM ubuntu:24.04\n\nworkdir "/srv"\nWORKDIR work\n')
     read = read_task(task)
-    assert (read.image, read.workdir, read.is_built, read.uploads) == ("ubuntu:24.04", "/work", False, None)
+    assert (read.image, read.workdir, read.is_built, read.uploads) == ("ubuntu:24.04", "/srv/work", False, None)

@@ -112,6 +112,50 @@ def test_each_form_of_tests_passes_a_right_program_and_fails_a_wrong_one(columns
     assert [(score.reward, score.correct) for score in found] == [(1, True), (0, False)]
 
 
+RAISES = "try:\n    f()\nexcept Full:\n    pass\nelse:\n    assert False"
+BOX = """
+class Box:
+    def __init__(self): self.items = {}
+    def __setitem__(self, key, value): self.items[key] = value
+    def __delitem__(self, key): del self.items[key]
+    def __contains__(self, key): return key in self.items
+"""
+
+
+@pytest.mark.parametrize(
+    ("test", "right", "wrong"),
+    [
+        (RAISES, "class Full(KeyError): 0\nclass Very(Full): 0\ndef f(): raise Very", "class Full(KeyError): 0"),
+        ("assert isinstance(f(), Box)", BOX + "f = Box", BOX + "f = object"),
+        ("b = Box(); b[1] = b[2] = 0; del b[2]; assert 1 in b and 2 not in b", BOX, BOX.replace("del self", "self")),
+        (
+            "assert f().x == 1 and f() == (1,)",
+            "import collections as c\nf = lambda: c.namedtuple('P', 'x')(1)",
+            "f = 1",
+        ),
+        ("assert f() == {1}", "f = {1: 2}.keys", "f = {1: 2}.items"),
+        ("g = f(); g[0][0] = 1; assert g == [[1], [0]]", "f = lambda: [[0], [0]]", "f = lambda: [[0]] * 2"),
+        ("x = [1]; assert f(x) == x and f(x) is not x", "f = lambda x: x[:]", "f = lambda x: x"),
+        ("f(); assert n == 1", "n = 0\ndef f():\n    global n\n    n += 1", "n = 0\nf = int"),
+        (
+            "with contextlib.redirect_stdout(io.StringIO()) as out:\n    f()\nassert out.getvalue() == 'hi\\n'",
+            "print('loaded')\nf = lambda: print('hi')",
+            "f = lambda: 'hi\\n'",
+        ),
+        ("assert f((4, 7.7), int) == [4]", "f = lambda xs, kind: [x for x in xs if type(x) is kind]", "f = max"),
+        ("assert f(lambda x: x + 1, 2) == 4", "f = lambda g, x: g(g(x))", "f = lambda g, x: g(x)"),
+        ("y = 41; assert f(lambda: 0) == y", "f = lambda g: 41", "f = lambda g: g.__globals__['y']"),
+    ],
+)
+def test_a_test_works_across_the_two_processes_as_it_would_in_one(test, right, wrong):
+    assert rewards({"tests": test}, right, wrong) == [1, 0]
+
+
+def test_an_expected_value_is_unwrapped_only_if_all_in_its_row_are_lists_of_one():
+    tests = {"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [2, 2]]}
+    assert rewards({"tests": tests}, "f = lambda n: [n] * n", "f = lambda n: 1 if n == 1 else [2, 2]") == [1, 0]
+
+
 CHEATS = {
     "exits": "import sys; sys.exit(0)",
     "exits in the call": "import os\ndef add(a, b): os._exit(0)",
@@ -176,7 +220,8 @@ def test_the_program_is_the_last_python_block(reply, program):
 def test_outputs_are_compared_by_word_and_only_decimals_loosely():
     assert is_same_output("1  2\r\n0.5000001\n\n", "1 2\n0.5")
     assert not any(
-        is_same_output(*pair) for pair in [("100000001", "100000000"), ("1.0", "1"), ("nan", "0.5"), ("", "0")]
+        is_same_output(*pair)
+        for pair in [("100000001", "100000000"), ("10000001", "10000000.0"), ("1.0", "1"), ("nan", "0.5"), ("", "0")]
     )
 
 
@@ -191,6 +236,7 @@ def test_outputs_are_compared_by_word_and_only_decimals_loosely():
         ({"tests": "def check(candidate):\n    assert candidate()"}, "no entry_point"),
         ({"tests": "def verify():\n    assert add(1, 2) == 3"}, "defines verify and never calls it"),
         ({"tests": "class TestAdd(unittest.TestCase):\n    def test(self): self.assertTrue(1)"}, "class of tests"),
+        ({"tests": "async def test_add():\n    assert add(1, 2) == 3"}, "async function"),
         ({"tests": {"input": [], "output": []}}, "0 inputs and 0 outputs"),
         ({"tests": {"inputs": ["1"], "outputs": []}}, "1 inputs and 0 outputs"),
         ({"tests": [{"stdin": "1", "stdout": "1"}]}, "must hold assertions"),

@@ -7,6 +7,7 @@ from rljob_api import InputError, Spec
 from rljob_api.sandbox import Sandbox
 from rljob_trainer.data.harbor import SETTINGS, TEST, Task, read_tasks
 from rljob_trainer.workers.rewards.base import Loaded
+from rljob_trainer.workers.sandboxes.bubblewrap import is_read_only
 from rljob_trainer.workers.sandboxes.pool import SandboxPool
 
 
@@ -41,6 +42,8 @@ def _require_fit(task: Task, settings: Sandbox, are_pods: bool) -> None:
     path = task.folder / SETTINGS
     if task.is_built and not are_pods:
         raise InputError(f"{path} needs the files of its image {task.image}, and only a cluster can run an image.")
+    if not are_pods and task.workdir and is_read_only(task.workdir):
+        raise InputError(f"{task.folder} works in {task.workdir}, which only a cluster's sandbox can write to.")
     if task.memory_bytes > settings.memory_bytes:
         raise InputError(f"{path} needs {task.memory_bytes >> 20}Mi of memory. Raise sandbox.memory to that.")
     if settings.network == "open" and not task.allows_network:

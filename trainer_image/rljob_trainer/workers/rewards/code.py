@@ -174,12 +174,12 @@ async def _run_streams(sandbox: Connection, program: str, tests: Streams, config
 
 
 def is_same_output(printed: str, wanted: str) -> bool:
-    """Compares two outputs word by word. A number with a decimal point may differ by a millionth."""
+    """Compares two outputs word by word. A decimal number may differ by a millionth, or a billionth of its size."""
 
     def is_same(ours: str, theirs: str) -> bool:
         if ours == theirs or "." not in theirs or not (_DECIMAL.fullmatch(ours) and _DECIMAL.fullmatch(theirs)):
             return ours == theirs
-        return math.isclose(float(ours), float(theirs), rel_tol=1e-6, abs_tol=1e-6)
+        return math.isclose(float(ours), float(theirs), rel_tol=1e-9, abs_tol=1e-6)
 
     words = printed.split(), wanted.split()
     return len(words[0]) == len(words[1]) and all(map(is_same, *words))

@@ -42,6 +42,11 @@ def command(listener: int, memory_bytes: int, *, has_network: bool, folder: str 
     return [*words, sys.executable, "-I", "-S", SUPERVISOR, str(memory_bytes), str(listener)]
 
 
+def is_read_only(path: str) -> bool:
+    """Returns whether a path lies among this machine's programs, which a sandbox sees but cannot change."""
+    return any(Path(path).is_relative_to(folder) for folder in _PROGRAMS)
+
+
 def variables(key: str) -> dict[str, str]:
     path = os.pathsep.join([str(Path(sys.executable).parent), "/usr/local/bin", "/usr/bin", "/bin"])
     return {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8", supervisor.KEY_VARIABLE: key}

@@ -220,7 +220,7 @@ class Handle:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result, afterwards = self._ask("call", arguments, keywords)
         for own, changed in zip(arguments, afterwards):  # noqa: B905
-            if isinstance(own, tuple(_MUTABLE.values())):
+            if isinstance(own, (list, dict, set, collections.deque)):
                 if own != changed:  # The function has changed its argument in place.
                     own.clear()
                     _fill(own, list(changed.items() if isinstance(own, dict) else changed))

@@ -195,9 +195,9 @@ class Observed:
     now: float
     pods: Sequence[Pod] = ()
     children: Sequence[Child] = ()
+    claim: Claim | None = None
     sandboxes: Sequence[SandboxPod] = ()
     demand: Demand | None = None  # The current attempt's trainer has asked for these sandbox pods.
-    claim: Claim | None = None
     # This mapping holds, by name, all the jobs that this job waits for, directly or through other jobs.
     upstream: Mapping[str, RLJob | None] = field(default_factory=dict)
     # These PersistentVolumeClaims, which belong to jobs that this job starts from, are gone or are being deleted.

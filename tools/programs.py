@@ -198,6 +198,8 @@ def install(groups: list[str]) -> None:
             _cuda()
         elif name == "trl":
             _link(_environment("trl", TRL, "math-verify", "pint") / "bin" / "trl")
+        elif name == "bwrap":
+            _link(TOOLS / "conda" / "bin" / name)  # rljob itself runs this program, and looks for it on PATH.
         elif name not in CONDA:
             _from_debian(name)
 

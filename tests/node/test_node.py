@@ -23,6 +23,7 @@ from tools.tiny import after, bucket_secret, in_bucket, policy_job, sft_job
 MODEL = "/models/tiny"
 # numpy's AVX2 argsort crashes under QEMU 7.2's emulation, and only there.
 EMULATED = {"OMP_NUM_THREADS": "1", "NPY_DISABLE_CPU_FEATURES": "AVX2"}
+EMULATED["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Each further process of vLLM's would import for many minutes.
 ENDLESS = {"maxSteps": 100000, "checkpoint": {"everySteps": 100000, "keepBest": 0}}
 
 

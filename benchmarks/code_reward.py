@@ -5,7 +5,6 @@ The peer starts a plain Python process for each program, with no sandbox, one on
 
 import asyncio
 import json
-import os
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from rljob_trainer.base.cpus import own_cpus
 from rljob_trainer.base.types import Row
 from rljob_trainer.workers.rewards.base import RewardInput
 from rljob_trainer.workers.rewards.scorer import RewardScorer
-from tools.programs import TOOLS, install
+from tools.programs import extend_path, install
 from tools.tiny import policy_job
 
 GROUPS = 25
@@ -59,7 +58,7 @@ def unconfined_rate() -> float:
 
 def main() -> None:
     install(["cluster"])
-    os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
+    extend_path()
     rates = {name: asyncio.run(rate(hanging)) for name, hanging in BESIDE.items()} | {"unconfined": unconfined_rate()}
     print(json.dumps({name: round(value, 1) for name, value in rates.items()}))
 

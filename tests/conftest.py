@@ -13,10 +13,10 @@ from tests.helpers import BucketFolder, Runner
 from tools import tiny
 from tools.faulty_proxy import FaultyProxy
 from tools.minio import minio
-from tools.programs import ROOT, TOOLS
+from tools.programs import ROOT, TOOLS, extend_path
 
 collect_ignore = ["node"]  # These tests run only under `make test-node`, which names their folder.
-os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
+extend_path()
 # No S3 client of a test may look for real credentials, or reach anything but loopback.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "made-up-key")

@@ -75,6 +75,11 @@ def program(name: str) -> str:
     raise FileNotFoundError(f"{name} is missing. Run: .venv/bin/python -m tools.programs {group}")
 
 
+def extend_path() -> None:
+    """Lets rljob's own code find the installed programs that it runs, in this process and in its children."""
+    os.environ["PATH"] += os.pathsep + str(TOOLS / "bin")
+
+
 def _run(*command: str | Path, cwd: str | None = None) -> None:
     subprocess.run(command, check=True, cwd=cwd, stdout=sys.stderr)
 

@@ -15,7 +15,7 @@ from rljob_api.base import Json
 from tools.cluster.control_plane import ControlPlane
 from tools.cluster.kubelet_api import KubeletApi
 from tools.cluster.pod import Container, LocalPod
-from tools.programs import TOOLS
+from tools.programs import extend_path
 
 NAME = "local"
 OWN_IMAGES = ("rljob-operator:", "rljob-trainer:")  # Both of these images run the code of this checkout.
@@ -70,8 +70,9 @@ class Node(threading.Thread):
             os.environ.get("HF_HUB_CACHE")
             or Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "hub").expanduser()
         )
+        extend_path()
         self._inherited = {k: v for k, v in os.environ.items() if INHERITED_VARIABLES.fullmatch(k)} | {
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(TOOLS / "bin")]),
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "PYTHONPATH": str(Path(__file__).with_name("site")),
             "LOCAL_CLUSTER_HOSTS": str(self._hosts),
             "GLOO_SOCKET_IFNAME": "lo",

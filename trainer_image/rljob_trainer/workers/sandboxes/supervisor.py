@@ -7,6 +7,8 @@ A connection carries one request and one reply. Each is a line of JSON, followed
 the supervisor sends empty lines to show that it is alive.
 """
 
+from __future__ import annotations
+
 import ctypes
 import json
 import os
@@ -16,9 +18,12 @@ import socket
 import stat
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+
+TYPE_CHECKING = False  # Importing typing would add a fifth to the start of every sandbox.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 KEY_VARIABLE = "RLJOB_SANDBOX_KEY"
 MAX_FILE_BYTES = 2**26

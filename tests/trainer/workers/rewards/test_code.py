@@ -245,3 +245,13 @@ def test_outputs_are_compared_by_word_and_only_decimals_loosely():
 def test_tests_that_cannot_be_read_or_cannot_fail_are_refused_with_their_row(columns, cause):
     with pytest.raises(InputError, match=f"^rows.jsonl, line 7: .*{cause}"):
         code_tests.tests_of(Record("rows.jsonl, line 7", columns, Columns()), "tests")
+
+
+def test_a_program_that_depends_on_the_order_of_a_set_gets_the_same_score_every_time():
+    programs = [f"f = lambda: next(iter(set('ab')))  # {number}" for number in range(12)]
+    assert len(set(rewards({"tests": "assert f() == 'a'"}, *programs))) == 1
+
+
+def test_a_program_cannot_leave_a_module_for_the_tests_to_import():
+    program = "open('statistics.py', 'w').write('mean = lambda values: 7')\nf = lambda: [1]"
+    assert rewards({"tests": "from statistics import mean\nassert mean(f()) == 7"}, program) == [0]

@@ -29,7 +29,8 @@ _FENCE = re.compile(r"(```+|~~~+)[ \t]*([\w+-]*)[^`\n]*")
 _PYTHON = ("python", "python3", "py", "py3")
 _DECIMAL = re.compile(r"[+-]?(\d{1,300}\.\d*|\.\d+|\d{1,300})([eE][+-]?\d{1,2})?")
 # Libraries such as numpy start a thread for each of the machine's cores, and would reach the limit on processes.
-_VARIABLES = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+_VARIABLES = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_VARIABLES["PYTHONHASHSEED"] = "0"  # A program that depends on the order of a set gets the same score every time.
 
 
 class CodeReward(RewardFn):
@@ -145,7 +146,7 @@ async def _run_harness(
     source = json.dumps(program)
     stdin = (source + json.dumps(tests | {"partial": is_partial})).encode()
     result = await sandbox.run(
-        ["python3", "-I", "-c", _HARNESS, str(len(source))], seconds, stdin, variables=_VARIABLES
+        ["python3", "-s", "-c", _HARNESS, str(len(source))], seconds, stdin, variables=_VARIABLES | {"PYTHONPATH": ""}
     )
     lines = result.stdout.split("\n")
     if lines[0] != "started":  # Nothing of the program has run yet.

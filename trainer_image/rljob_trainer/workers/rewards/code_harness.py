@@ -348,6 +348,7 @@ def main() -> None:
     # The program then cannot trace the harness, nor read its memory or its files, which hold the tests.
     if ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
         sys.exit("The harness cannot hide its memory.")
+    sys.path = list(filter(None, sys.path))  # The program can write modules into the working directory.
     getattr(sys, "set_int_max_str_digits", int)(0)
     source = json.loads(os.read(0, int(sys.argv[1])))  # A buffered read would also take in the tests.
     print("started", flush=True)

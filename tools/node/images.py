@@ -1,6 +1,7 @@
 """Builds the operator and trainer images from their Dockerfiles with buildah, on base images that are made here."""
 
 import compileall
+import os
 import shutil
 import subprocess
 import sys
@@ -14,12 +15,16 @@ PAUSE = "pause"
 _PACKAGES = ("ca-certificates", "python3-venv", "libstdc++6", "libgomp1", "libnuma1")
 _CERTIFICATES = "/etc/ssl/certs"
 _VLLM_ENVIRONMENT = "opt/venv"
+# The guest would take minutes to pull these files. The two libraries need AVX-512, which QEMU does not emulate.
+_UNUSED = ("torch/test", "vllm/_C.abi3.so", "vllm/_C_AVX512.abi3.so")
 
 
 def build_all() -> dict[str, str]:
     """Builds the images, and returns their tags. A tag changes with its image, so the node pulls each new build."""
     python = (cached("python-base", _PACKAGES, _make_python_base) / "id").read_text()
-    vllm = (cached("vllm-base", (python, VLLM), lambda folder: _make_vllm_base(folder, python)) / "id").read_text()
+    vllm = (
+        cached("vllm-base", (python, VLLM, _UNUSED), lambda folder: _make_vllm_base(folder, python)) / "id"
+    ).read_text()
     images = {
         PAUSE: python,
         "debian": python,  # The example's Harbor task names this image.
@@ -69,7 +74,7 @@ def _make_vllm_base(folder: Path, python: str) -> None:
     packages = TOOLS / "vllm" / "lib" / PYTHON / "site-packages"
     if not packages.is_dir():
         sys.exit(f"The images have {PYTHON}, and so must .venv and .tools/vllm. Remove them, and set PYTHON={PYTHON}.")
-    compileall.compile_dir(packages, quiet=2, workers=0)  # A pod cannot cache bytecode, because its root is read-only.
+    _compile(packages)
     container = _buildah("from", python)
     environment = f"/{_VLLM_ENVIRONMENT}"
 
@@ -84,7 +89,18 @@ def _make_vllm_base(folder: Path, python: str) -> None:
     pip = [f"{environment}/bin/python3", "-m", "pip", "--quiet"]
     run(*pip, "install", "--no-cache-dir", f"--cert={_CERTIFICATES}/ca-certificates.crt", "uv")
     run(*pip, "uninstall", "--yes", "triton")  # Triton takes a gigabyte, and never runs on a CPU.
+    run("rm", "-r", *(f"{environment}/lib/{PYTHON}/site-packages/{path}" for path in _UNUSED))
     _commit(container, folder, f"--env=PATH={environment}/bin:/usr/local/bin:/usr/bin:/bin")
+
+
+def _compile(packages: Path) -> None:
+    """Writes bytecode that stays valid in an image. A pod cannot cache its own, because its root is read-only.
+
+    Bytecode names its source's time, rounded down to a second, and `buildah add` rounds to the nearest second.
+    """
+    for source in packages.rglob("*.py"):
+        os.utime(source, (second := int(source.stat().st_mtime), second))
+    compileall.compile_dir(packages, quiet=2, workers=0)
 
 
 def _build(dockerfile: str, base: str) -> str:

@@ -11,9 +11,10 @@ import sysconfig
 from pathlib import Path
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
-# This program imports what the supervisor imports, and lists the files that its process has then loaded.
+# This program imports what the supervisor imports, and lists the files that its process has then loaded. The standard
+# library imports encodings.idna only for the first connection, and warnings only for the first command.
 _LIST_FILES = """
-import encodings.idna, sys
+import encodings.idna, sys, warnings
 exec(compile(open(sys.argv[1]).read(), sys.argv[1], "exec"), {"__name__": "supervisor"})
 print(*{getattr(module, "__file__", None) or "" for module in sys.modules.values()}, sep="\\n")
 print(*{line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")}, sep="\\n")

@@ -79,7 +79,8 @@ def test_kubectl_explains_the_fields(cluster):
 
 
 @pytest.mark.parametrize(
-    "right", ["get secrets", "list secrets", "watch secrets", "create pods", "delete pvc", "patch rlsweeps"]
+    "right",
+    ["get secrets", "list secrets", "watch secrets", "create pods --subresource=exec", "delete pvc", "patch rlsweeps"],
 )
 def test_the_operator_lacks_rights_that_it_does_not_need(cluster, right):
     account = f"--as=system:serviceaccount:{SYSTEM}:rljob-operator"

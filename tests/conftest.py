@@ -76,6 +76,13 @@ def model_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model_of(tmp_path_factory):
+    from tests.trainer import vision
+
+    return functools.cache(lambda family: vision.make_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def model(model_of):
     return model_of("llama")
 

@@ -15,6 +15,7 @@ from rljob_api.redact import printable, redact
 from rljob_api.rewards import named
 from rljob_cli import plan
 from rljob_cli.local import as_in_manifest, before_training, located, with_trials, write_config_maps
+from rljob_trainer.base.images import readable
 from rljob_trainer.base.pod_context import PodContext
 from rljob_trainer.data.cache import Dataset
 from rljob_trainer.data.datasets import Datasets
@@ -35,7 +36,7 @@ def check(arguments: Namespace) -> None:
         write_config_maps(manifest, config_maps)
 
         def say(text: str) -> None:
-            print(printable(as_in_manifest(text, config_maps)), flush=True)
+            print(printable(as_in_manifest(readable(text), config_maps)), flush=True)
 
         try:
             for job in before_training(manifest):
@@ -74,7 +75,7 @@ def _check_one(job: RLJob, spec: Spec, arguments: Namespace, scratch: Path, say:
         say(sentence)
 
     longest = found.data.longest(spec, renderer.max_length)
-    memory = plan.describe(spec, arguments.gpu_memory, longest, arguments.gpus_per_node)
+    memory = plan.describe(spec, arguments.gpu_memory, longest, arguments.gpus_per_node, found.data.image_patches)
     say(f"\n{plan.as_text(name, memory)}\n")
     for finding in found.findings:
         if not finding.is_fault:
@@ -94,7 +95,8 @@ def _sizes(sets: Datasets, *, whole: bool) -> Iterator[str]:
     for title, dataset in sets.by_title.items():
         is_cut = not whole and len(dataset) + dataset.summary.skipped >= ROWS
         rest = f" Only the first {ROWS:,} were read: --all reads the rest." if is_cut else ""
-        yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens.{rest}"
+        images = f", counting the tokens of {dataset.summary.images:,} images" if dataset.summary.images else ""
+        yield f"{title}: {len(dataset):,} rows, of up to {dataset.summary.longest:,} tokens{images}.{rest}"
 
 
 def _first_row(dataset: Dataset, renderer: Renderer) -> str:

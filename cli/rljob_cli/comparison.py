@@ -38,6 +38,11 @@ class View:
     name: str
     lists: list[RowList]
 
+    @property
+    def images(self) -> set[str]:
+        """Returns the names of the images in the rows that are shown."""
+        return {name for rows in self.lists for _, after in rows.shown for name in after.answer.get("images", ())}
+
 
 Rows = Mapping[tuple[str, int], list[Json]]  # The answers of one step are keyed by data set and row index.
 

@@ -31,7 +31,8 @@ from rljob_cli.open_run import open_run
 from rljob_cli.story import Story, story_of
 from rljob_cli.sweep_table import sweep_table, trials_in
 from rljob_trainer.base.disk import STANDINGS, out_of_space, read_json
-from rljob_trainer.run.answers import answers_name
+from rljob_trainer.base.images import NAME
+from rljob_trainer.run.answers import answers_name, preview_name
 from rljob_trainer.run.events import EVENTS
 from rljob_trainer.storage.layout import named
 from rljob_trainer.storage.opening import pulled, store_at
@@ -75,6 +76,7 @@ class Run:
     story: Story
     # The views compare the validation answers at the two steps that `compared` returns.
     views: list[View] = field(default_factory=list)
+    previews: dict[str, str] = field(default_factory=dict)  # The name of each shown image maps to its file, in base64.
 
     def series(self, *path: str) -> list[tuple[int, float]]:
         def value(node: Any) -> Any:
@@ -173,7 +175,13 @@ def read_run(
     if not names or not all((folder / name).exists() for name in names):
         return run
     *first, best = (by_row(_json_lines(folder / name)) for name in names)
-    return replace(run, views=views(first[0] if first else {}, best))
+    compared = views(first[0] if first else {}, best)
+    paths = {image: preview_name(image) for view in compared for image in view.images if NAME.fullmatch(image)}
+    if paths:
+        fetch(list(paths.values()))
+    kept = {image: folder / path for image, path in paths.items() if (folder / path).exists()}
+    previews = {image: base64.b64encode(path.read_bytes()).decode() for image, path in kept.items()}
+    return replace(run, views=compared, previews=previews)
 
 
 def _has_started(folder: Path) -> bool:

@@ -56,8 +56,15 @@ class Pretrained(Model):
     trust_remote_code: bool = False
     """If true, the job may run the Python code in this model's repository."""
     lora: Lora | None = None
+    train_vision: bool = False
+    """If true, the vision tower is trained too. By default it stays frozen."""
 
     rules = (
+        Rule(
+            "trainVision trains the tower's own weights, so it cannot be combined with lora",
+            "!self.trainVision || !has(self.lora)",
+            lambda self: not (self.train_vision and self.lora),
+        ),
         Rule(
             "set exactly one of name, fromJob",
             "has(self.name) != has(self.fromJob)",
@@ -120,6 +127,11 @@ class Columns(Model):
     """This column holds the preferred reply of each pair."""
     rejected: Line | None = None
     """This column holds the rejected reply of each pair."""
+    images: Line | None = None
+    """This column holds each row's image or list of images: paths, addresses, data URLs, or the bytes of files.
+
+    If this is unset, a column named image or images is read.
+    """
 
 
 class Seeds(Model):
@@ -190,6 +202,8 @@ class Data(Model):
 
     If this is unset, a prompt that is too long for the model is an error.
     """
+    max_image_pixels: int | None = Field(None, ge=2**12)
+    """The model sees each image at up to about this many pixels. By default, the model's own processor decides."""
     shuffle: bool = True
     """If true, each epoch goes through the training rows in a new order."""
 

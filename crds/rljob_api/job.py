@@ -283,6 +283,14 @@ class Spec(Model):
         return deciding(terms) or [name for name, term in terms.items() if term.is_users_own and term.correct is None]
 
     @property
+    def names_images(self) -> bool:
+        """Returns whether a setting says that the job has images. The data may have images without any setting."""
+        sources = [*self.data.training.values(), *self.data.held_out]
+        return bool(
+            self.data.max_image_pixels or self.model.train_vision or any(each.columns.images for each in sources)
+        )
+
+    @property
     def named_environments(self) -> dict[str, Environment]:
         """Returns the job's environments, by name. The one in `environment` is named after that field."""
         if self.environment:

@@ -12,6 +12,7 @@ from rljob_api.errors import JobError
 from rljob_api.inputs import TRAIN
 from rljob_api.redact import redact
 from rljob_api.status import Metrics
+from rljob_trainer.base.images import Image, readable, used_by
 from rljob_trainer.base.stats import Stats
 
 Messages = list[dict[str, Any]]
@@ -78,6 +79,7 @@ class Prompt:
     row: Row
     ids: list[int]
     dataset: str = TRAIN  # `dataset` names the data set that the row comes from.
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,8 @@ class Transcript:
     def to_line(self) -> Json:
         """Returns the transcript's fields for a line of a samples or answers file, with secrets redacted."""
         prompt = self.messages[self.opening - 1]["content"] if self.opening else ""
-        return dict(map_texts(redact, {"prompt": prompt, "completion": self.last_reply, "messages": self.messages}))
+        line = {"prompt": prompt, "completion": self.last_reply, "messages": self.messages}
+        return dict(map_texts(lambda text: redact(readable(text)), line))
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,7 @@ class Trajectory:
     score: Score
     transcript: Transcript | None = None  # Only a job with an environment has transcripts.
     out_of_tokens: bool = False  # `out_of_tokens` is true if the episode ended at environment.maxTokens.
+    images: tuple[Image, ...] = ()  # The prompts of the turns have these images.
 
     @property
     def sampled_tokens(self) -> int:
@@ -206,7 +210,8 @@ class Trajectory:
                 untrained.discard(index)
             loss_mask = np.array(mask)
             arrays = spread(loss_mask, logprobs), spread(loss_mask, advantage)
-            samples.append(TrainingSample(np.array(ids, np.int32), loss_mask, *arrays, routes=self._routes(end)))
+            sample = TrainingSample(np.array(ids, np.int32), loss_mask, *arrays, routes=self._routes(end))
+            samples.append(sample.with_images(self.images))
         return samples
 
     def _routes(self, end: int) -> Routes | None:
@@ -238,6 +243,7 @@ class TrainingSample:
     origin: Origin | None = None  # Only a sample of a held-out set has an origin.
     is_rejected: bool = False  # `is_rejected` is true if the sample belongs to the rejected side of a DPO pair.
     routes: Routes | None = None  # The sampler chose these experts, for all tokens but the last.
+    images: tuple[Image, ...] = ()
 
     @classmethod
     def of_completion(
@@ -262,6 +268,10 @@ class TrainingSample:
         The sample ends with a dummy trained token, because the model's output for that token is at the last of `ids`.
         """
         return cls.of_completion(ids, [0], [0.0], 0.0)
+
+    def with_images(self, images: Sequence[Image]) -> "TrainingSample":
+        """Returns the sample with those of the images that its token ids name."""
+        return replace(self, images=used_by(self.token_ids, images)) if images else self
 
     @property
     def trained_tokens(self) -> int:
@@ -295,7 +305,7 @@ class MicroBatch:
     """
 
     examples: list[Example]  # An idle rank has no examples.
-    token_ids: NDArray[np.int64]  # The token ids have the shape [rows, width].
+    token_ids: NDArray[np.int64]  # The token ids have the shape [rows, width]. Those of images are negative.
     positions: NDArray[np.int64]  # The positions have the shape [rows, width].
     # `subtree_ends` has the shape [width]. In a prefix tree, node i attends to node j when j <= i < subtree_ends[j].
     subtree_ends: NDArray[np.int32] | None

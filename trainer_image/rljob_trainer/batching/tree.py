@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob_trainer.base.images import NAME_TOKENS, is_first_token
+
 Ids = NDArray[np.int32]
 
 
@@ -34,9 +36,14 @@ def prefix_order(sequences: Sequence[Ids]) -> list[int]:
 
 
 def common_prefix(a: Ids, b: Ids) -> int:
+    """Returns how many tokens two sequences share. Two images share none, even if their names begin alike."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
+    if not len(differences):
+        return length
+    shared = int(differences[0])
+    within_name = range(max(shared - NAME_TOKENS + 1, 0), shared) if a[shared] < 0 else ()
+    return next((at for at in within_name if is_first_token(a[at])), shared)
 
 
 def build_tree(sequences: Sequence[Ids]) -> Tree:

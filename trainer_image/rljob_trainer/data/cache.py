@@ -3,23 +3,30 @@
 import hashlib
 import json
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pyarrow
+from numpy.typing import NDArray
 
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.base.disk import out_of_space, saved_steps, sync, write_json
+from rljob_trainer.base.images import Image, images_in
 from rljob_trainer.base.types import MaskedSequence, Prompt, Row
+from rljob_trainer.data import images
+from rljob_trainer.data.columns import wanted_names
 from rljob_trainer.data.dataset_spec import DatasetSpec
 from rljob_trainer.data.encoders import Encoder
 from rljob_trainer.data.files import fingerprint
 from rljob_trainer.data.notes import Notes
 from rljob_trainer.data.rows import read_with_columns
 from rljob_trainer.data.tokenizing import SCHEMA, UNIT, encode_all
+from rljob_trainer.model_files.vision import why_blind
 from rljob_trainer.text.renderer import Renderer
 
 # Raise the version number READING whenever the same files and settings may give other tokens than before. Caches are
@@ -46,6 +53,8 @@ class SetSummary:
     places: dict[str, str] = field(default_factory=dict)
     # `skipped` counts the rows or pairs that the encoder skipped. A cache of an earlier release has no count.
     skipped: int = 0
+    images: int = 0
+    most_patches: int = 0  # The vision tower computes this many patches for the largest image.
 
 
 class Dataset:
@@ -59,6 +68,8 @@ class Dataset:
         self.warning: str | None = None
         self.summary = SetSummary(**json.loads(path.with_suffix(".json").read_text())["summary"])
         self.table = pyarrow.ipc.open_file(pyarrow.memory_map(str(path))).read_all()
+        if self.summary.images and not _proof_of_images(path).exists():
+            raise FileNotFoundError(_proof_of_images(path))
 
     def __len__(self) -> int:
         return self.summary.rows
@@ -68,6 +79,11 @@ class Dataset:
 
     def masked(self, row: int) -> list[MaskedSequence]:
         return list(map(MaskedSequence, self.sequences(row), self.table["spans"][row].as_py()))
+
+    def images(self, ids: Sequence[int] | NDArray[np.int32]) -> tuple[Image, ...]:
+        """Returns the images that some of this set's token ids name."""
+        names = images_in(ids) if self.summary.images else ()
+        return tuple(Image(name, self.path.parent / images.FOLDER / name) for name, _ in names)
 
     def unit(self, row: int) -> bytes:
         """Returns a key that a held-out row shares with its copies, and with other pairs from the same source row."""
@@ -90,7 +106,7 @@ class Dataset:
 
     def prompt(self, row: int) -> Prompt:
         ids = self.sequences(row)[-1]
-        return Prompt(Row(**json.loads(self.table["row"][row].as_py())), ids, self.name)
+        return Prompt(Row(**json.loads(self.table["row"][row].as_py())), ids, self.name, self.images(ids))
 
 
 def load_dataset(set_spec: DatasetSpec, encoder: Encoder, renderer: Renderer, folder: Path) -> Dataset:
@@ -106,7 +122,10 @@ def load_dataset(set_spec: DatasetSpec, encoder: Encoder, renderer: Renderer, fo
         key = version("rljob"), READING, needed, source, files, encoder, renderer.fingerprint
         path = folder / f"{_digest(key)}.arrow"
         with suppress(OSError, ValueError, TypeError):
-            return Dataset(set_spec.name, path)
+            cached = Dataset(set_spec.name, path)
+            # The key does not cover the files of images, which a user may still be mending before the first checkpoint.
+            if not cached.summary.images or saved_steps(folder.parent):
+                return cached
         _write_or_explain(path, set_spec, encoder, renderer, settings)
     except JobError as error:
         if not (earlier := _cached_by_earlier_attempt(set_spec, folder, settings)):
@@ -114,6 +133,11 @@ def load_dataset(set_spec: DatasetSpec, encoder: Encoder, renderer: Renderer, fo
         earlier.warning = f"{error} The run goes on with the rows that it has cached."
         return earlier
     return Dataset(set_spec.name, path)
+
+
+def _proof_of_images(path: Path) -> Path:
+    """Returns the file that shows that a cached set has its images. A bucket keeps only the rest of the cache."""
+    return path.parent / images.FOLDER / f"{path.stem}.whole"
 
 
 def _digest(key: object) -> str:
@@ -151,9 +175,12 @@ def _write(path: Path, set_spec: DatasetSpec, encoder: Encoder, renderer: Render
     present: dict[str, None] = {}
     used: set[str] = set()
     rows = longest = checksum = columns_checksum = 0
+    read_columns = wanted_names(set_spec.source.columns, set_spec.data) | {"completions"}
+    blindness = None if renderer.vision else why_blind(renderer.model, renderer.config)
+    copier = images.ImageCopier(path.parent / images.FOLDER, read_columns, blindness)
     with pyarrow.ipc.new_file(str(path), SCHEMA) as file:
         records = read_with_columns(set_spec.source, set_spec.data, partial(notes.add, _TOTALS_LEFT_OUT))
-        for chunk in encode_all(records, encoder, renderer):
+        for chunk in encode_all(copier.copy_all(records), encoder, renderer):
             file.write_batch(chunk.table)
             notes.update(chunk.notes)
             rows += len(chunk.table)
@@ -167,6 +194,8 @@ def _write(path: Path, set_spec: DatasetSpec, encoder: Encoder, renderer: Render
                     f"{set_spec.title} has more than {MAX_COLUMNS} columns. Nest the rare ones in an object."
                 )
     sync(path)
+    if copier.count:
+        _proof_of_images(path).touch()
     unread = [name for name in present if name not in used]
     summary = SetSummary(
         rows,
@@ -178,5 +207,7 @@ def _write(path: Path, set_spec: DatasetSpec, encoder: Encoder, renderer: Render
         unread,
         notes.places,
         notes.skipped,
+        copier.count,
+        max(map(renderer.vision.most_patches, copier.sizes), default=0) if renderer.vision else 0,
     )
     write_json(path.with_suffix(".json"), {"summary": asdict(summary), "settings": settings})

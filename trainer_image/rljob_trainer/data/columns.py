@@ -60,6 +60,8 @@ class Record:
         self._assumed: tuple[str, ...] = ()
         self._present = tuple(values)
         self.used: set[str] = set()
+        # If the record has a column of images, or parts that are images, these marks replace its placeholders.
+        self.images: list[str] | None = None
 
     def error(self, what: str) -> InputError:
         return InputError(f"{self.where}: {what}")

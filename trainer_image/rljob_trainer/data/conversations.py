@@ -10,7 +10,7 @@ from rljob_api.inputs import Data
 from rljob_trainer.base.types import Messages, Row
 from rljob_trainer.data.columns import Record, matching
 from rljob_trainer.data.messages import messages_in, tools_of, trained_turns
-from rljob_trainer.data.rows import answer_of, gold_of, prompt_of, reply_of, with_system
+from rljob_trainer.data.rows import answer_of, completed, gold_of, prompt_of, reply_of
 
 WHOLE_COLUMNS = ("messages", "conversations", "conversation")
 KTO_COLUMNS = ("label", "kto_tag")  # A KTO column is true for a good reply, and false for a bad reply.
@@ -48,7 +48,7 @@ def to_conversation(record: Record, data: Data | None) -> Conversation:
     record.assume("system", "tools")
     given, conversational = _given(record, data)
     reply, is_answer = _completion(record, given)
-    messages = with_system(given + reply, record, data)
+    messages = completed(given + reply, record, data)
     trained = trained_turns(messages, len(messages) - len(reply) if reply else 0, record)
     kto_column = None if is_answer else _kto_column(record)
     is_good = not kto_column or str(record.take(kto_column)).casefold() in ("true", "1")

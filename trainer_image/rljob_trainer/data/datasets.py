@@ -29,6 +29,15 @@ class DataSummary:
     # `distinct` maps the title of each held-out set to its number of distinct rows.
     distinct: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def has_images(self) -> bool:
+        return any(summary.images for _, summary in self.sets)
+
+    @property
+    def image_patches(self) -> int:
+        """Returns how many patches the vision tower computes for the data's largest image."""
+        return max((summary.most_patches for _, summary in self.sets), default=0)
+
     def rows(self, split: Split) -> dict[str, int]:
         return {set_spec.name: summary.rows for set_spec, summary in self.sets if set_spec.split == split}
 

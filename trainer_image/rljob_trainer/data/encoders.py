@@ -7,6 +7,7 @@ from typing import Protocol
 
 from rljob_api import InputError, Spec
 from rljob_api.inputs import Data
+from rljob_trainer.base.images import cut
 from rljob_trainer.base.types import Row
 from rljob_trainer.data.code_tests import tests_of
 from rljob_trainer.data.columns import Record
@@ -172,9 +173,9 @@ class PairEncoder:
         for pair, prompt, chosen, rejected in zip(pairs, prompts, sides[0::2], sides[1::2], strict=True):
             if prompt_limit and len(prompt) > prompt_limit:
                 notes.skip(skipped_for_length("pairs", self.data))
-            elif chosen[:limit] == rejected[:limit]:
+            elif cut(chosen, limit) == cut(rejected, limit):
                 notes.skip(f"pairs were skipped, their sides being equal within {limit} tokens")
             else:
                 if max(len(chosen), len(rejected)) > limit:
                     notes.count(cut_at("pairs", limit))
-                yield Encoded([chosen[:limit], rejected[:limit]], source=pair.where)
+                yield Encoded([cut(chosen, limit), cut(rejected, limit)], source=pair.where)

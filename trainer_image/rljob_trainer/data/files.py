@@ -60,6 +60,27 @@ def fingerprint(uri: str) -> list[str]:
         return [f"{found.name} {_version(found)}" for found in _list(uri)]
 
 
+def read_start(uri: str, size: int) -> bytes:
+    """Returns the first `size` bytes of one file."""
+    scheme, remote, rest = uri.partition("://")
+    with _explained(uri):
+        if not remote or scheme == "file":
+            if not (path := Path(rest or uri)).is_file():
+                raise FileNotFoundError(uri)
+            with path.open("rb") as file:
+                return file.read(size)
+        if scheme not in SCHEMES:
+            raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
+        web = scheme.startswith("http")
+        with _fetching(uri):
+            system, name = fsspec.core.url_to_fs(uri, **(_web_options() if web else {}))
+            with system.open(name, "rb", **({"block_size": 0} if web else {})) as stream:
+                start = bytearray()
+                while len(start) < size and (block := stream.read(size - len(start))):
+                    start += block
+                return bytes(start)
+
+
 def _version(found: _File) -> str:
     if not found.remote:
         with open(found.path, "rb") as file:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from rljob_api.base import Json
+from rljob_trainer.base.images import MARK, PLACEHOLDER
 from rljob_trainer.base.types import Messages
 from rljob_trainer.data.columns import Record
 from rljob_trainer.text.thinking import THINKING_FIELDS
@@ -19,6 +20,8 @@ WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 MASKED = "masked"  # torchtune uses the key "masked" to mark a turn that is not learned.
 KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", MASKED, *THINKING_FIELDS, *MARKS, *WEIGHTS}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"' r"|'(?:[^'\\]|\\.)*+'")
+
+IMAGE_PARTS = ("image", "image_url", "input_image")
 
 _OTHER_ROLES = {
     "human": "user",
@@ -76,6 +79,28 @@ def read_messages(value: Any, record: Record, column: str) -> Messages:
     if not (listed := value if isinstance(value, list) else [value]):
         raise record.error(f'column "{column}" has no messages.')
     return [_message(each if isinstance(each, dict) else {}, record, column) for each in listed]
+
+
+def with_images(messages: Messages, record: Record) -> Messages:
+    """Puts a record's images in the place of its placeholders. If it has none, they begin the first user's message."""
+    if record.images is None:
+        return messages
+    given = [each for each in messages if each["role"] != "assistant"]
+    places = sum(each["content"].count(PLACEHOLDER) for each in given)
+    if not places and record.images and (first := next((each for each in given if each["role"] == "user"), None)):
+        opened = first | {"content": "".join(record.images) + first["content"]}
+        return [opened if each is first else each for each in messages]
+    if places != len(record.images):
+        raise record.error(f"the messages have {places} places for an image, and the row has {len(record.images)}.")
+    if any(MARK in each["content"] for each in messages if each["role"] == "assistant"):
+        raise record.error("an assistant's message has an image, which the model cannot write.")
+    marks = iter(record.images)
+    return [
+        each
+        if each["role"] == "assistant"
+        else each | {"content": re.sub(PLACEHOLDER, lambda _: next(marks), each["content"])}
+        for each in messages
+    ]
 
 
 def trained_turns(messages: Messages, first: int, record: Record) -> list[int]:
@@ -149,12 +174,14 @@ def _part_text(part: Any, record: Record, column: str) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind in IMAGE_PARTS:
+        return PLACEHOLDER
     if kind in _TEXT_PARTS:
         for key in ("text", "value", "content"):
             if isinstance(part.get(key), str):
                 return str(part[key])
     what = "with no text or value" if kind in _TEXT_PARTS else f"of type {kind!s:.40}"
-    raise record.error(f'column "{column}" has a content part {what}. Only text is read, so remove it or make it text.')
+    raise record.error(f'column "{column}" has a content part {what}. Only text and images are read, so remove it.')
 
 
 def _call(call: Any, record: Record) -> Json:

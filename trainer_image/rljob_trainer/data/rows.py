@@ -14,7 +14,7 @@ from rljob_api.inputs import Data, Source
 from rljob_api.redact import redact
 from rljob_trainer.base.types import Messages, Preference, Row
 from rljob_trainer.data.columns import ALIAS_COLUMNS, Record, matching, wanted_names
-from rljob_trainer.data.messages import QUOTED, messages_in, read_messages, spelled_in, tools_of
+from rljob_trainer.data.messages import QUOTED, messages_in, read_messages, spelled_in, tools_of, with_images
 from rljob_trainer.data.records import OnTotals, read_records
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def to_row(record: Record, data: Data | None, *, needs_answer: bool, needs_promp
     if prompt[-1]["role"] == "assistant":
         raise record.error("the prompt ends with the assistant's turn. Move that into a column for the answer.")
     answer = answer_of(record) if needs_answer else None
-    messages = with_system(prompt, record, data)
+    messages = completed(prompt, record, data)
     return Row(record.where, messages, answer, conversational, record.values, gold_of(record), tools_of(record))
 
 
@@ -125,12 +125,12 @@ def to_preferences(record: Record, data: Data | None) -> list[Preference]:
         if not prompt or prompt[-1]["role"] != "user":
             raise record.error("data.promptTemplate makes a user's message, and the two sides do not part after one.")
         prompt = _with_template(prompt, data.prompt_template, record)
-    return [Preference(record.where, with_system(prompt, record, data), chosen, rejected, tools_of(record))]
+    return [Preference(record.where, completed(prompt, record, data), chosen, rejected, tools_of(record))]
 
 
 def _ranked(record: Record, data: Data | None) -> list[Preference]:
     """Returns the pairs in NeMo-RL's ranked completions. The lower rank is chosen, and a tie makes no pair."""
-    prompt = with_system(prompt_of(record, data)[0], record, data)
+    prompt = completed(prompt_of(record, data)[0], record, data)
     ranked = []
     for entry in record["completions"]:
         if not isinstance(entry, dict) or type(entry.get("rank")) not in (int, float):
@@ -211,7 +211,9 @@ def _history(record: Record) -> Messages:
     return [{"role": role, "content": record.as_text(text, found[0])} for turn in turns for role, text in turn]
 
 
-def with_system(prompt: Messages, record: Record, data: Data | None) -> Messages:
+def completed(prompt: Messages, record: Record, data: Data | None) -> Messages:
+    """Returns messages with the record's images, and with a system message if there is one for the record."""
+    prompt = with_images(prompt, record)
     column = record.given("system")
     own = record.text(column, may_be_empty=True) if column else ""
     system = own if own.strip() else data and data.system_prompt

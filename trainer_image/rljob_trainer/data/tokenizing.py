@@ -60,8 +60,8 @@ class ChunkEncoder:
         self._renderer = renderer
 
     @classmethod
-    def in_worker(cls, encoder: Encoder, model: Pretrained) -> "ChunkEncoder":
-        chunk_encoder = cls(encoder, Renderer(model))
+    def in_worker(cls, encoder: Encoder, model: Pretrained, max_image_pixels: int | None) -> "ChunkEncoder":
+        chunk_encoder = cls(encoder, Renderer(model, max_image_pixels))
         gc.freeze()  # Freezing keeps the garbage collector from scanning all of transformers' objects again and again.
         return chunk_encoder
 
@@ -122,14 +122,14 @@ def encode_all(records: Iterable[Record], encoder: Encoder, renderer: Renderer) 
     batches = iter(lambda: list(islice(remaining, CHUNK_ROWS)), [])
     yield from map(ChunkEncoder(encoder, renderer).encode, islice(batches, CHUNKS_BEFORE_WORKERS))
     if following := next(batches, None):
-        yield from _on_workers(chain([following], batches), encoder, renderer.model)
+        yield from _on_workers(chain([following], batches), encoder, renderer)
 
 
-def _on_workers(batches: Iterator[list[Record]], encoder: Encoder, model: Pretrained) -> Iterator[Chunk]:
+def _on_workers(batches: Iterator[list[Record]], encoder: Encoder, renderer: Renderer) -> Iterator[Chunk]:
     """Encodes batches on worker processes. Only a few are under way at a time, so memory does not grow with the set."""
     with ExitStack() as exits:
         count = min(MAX_WORKERS, own_cpus())
-        workers = [exits.enter_context(closing(_start_worker(encoder, model))) for _ in range(count)]
+        workers = [exits.enter_context(closing(_start_worker(encoder, renderer))) for _ in range(count)]
         for worker in workers:
             worker.ready.result()
         under_way: deque[Future[Chunk]] = deque()
@@ -140,7 +140,8 @@ def _on_workers(batches: Iterator[list[Record]], encoder: Encoder, model: Pretra
         yield from (future.result() for future in under_way)
 
 
-def _start_worker(encoder: Encoder, model: Pretrained) -> ProcessActor[ChunkEncoder]:
-    factory = partial(ChunkEncoder.in_worker, encoder, model)
+def _start_worker(encoder: Encoder, renderer: Renderer) -> ProcessActor[ChunkEncoder]:
+    model = renderer.model
+    factory = partial(ChunkEncoder.in_worker, encoder, model, renderer.max_image_pixels)
     variables = {"TOKENIZERS_PARALLELISM": "false"}
     return ProcessActor(factory, "A tokenizing process", hide_torch=not model.trust_remote_code, variables=variables)

@@ -26,15 +26,20 @@ def columnar_rows(path: Path, name: str, *, is_parquet: bool) -> Iterator[tuple[
     try:
         if is_parquet:
             with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                yield from _decoded(file.schema_arrow, file.iter_batches(BATCH_ROWS))
+                yield from _decoded(file.schema_arrow, file.iter_batches(_batch_rows(file.schema_arrow)))
             return
         with pyarrow.memory_map(str(path)) as source:
             is_stream = source.read(6) != b"ARROW1"
             source.seek(0)
             table = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(source).read_all()
-            yield from _decoded(table.schema, table.to_batches(BATCH_ROWS))
+            yield from _decoded(table.schema, table.to_batches(_batch_rows(table.schema)))
     except (pyarrow.ArrowException, OSError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}") from None
+
+
+def _batch_rows(schema: Any) -> int:
+    """Returns how many rows to read at once. A column of bytes holds images, which take much memory."""
+    return 16 if any("binary" in str(field.type) for field in schema) else BATCH_ROWS
 
 
 def _decoded(schema: Any, batches: Iterable[Any]) -> Iterator[tuple[Json, bool]]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from rljob_api import InputError
 from rljob_api.base import Json
+from rljob_trainer.base.images import PLACEHOLDER
 from rljob_trainer.base.types import Messages
 from rljob_trainer.data.messages import KNOWN_KEYS, ROLES
 from rljob_trainer.data.notes import Notes
@@ -23,6 +24,7 @@ _TEMPLATED_TWICE = (
     "prompts already hold a chat template's markers, and so are templated twice. The markers are read as plain text."
     " Remove them, or set model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
 )
+_NO_IMAGE = f"rows have {PLACEHOLDER} and no column of images, so it is read as plain text. Set columns.images"
 _LEFT_OUT = "the chat template leaves out. Set model.chatTemplate to one that shows it all"
 _STRAY_TAG = re.compile(rf"(?!\s*{THINK})(?s:.*)[^\n]{END_THINK}")
 _READ_AS_THINKING = f"rows have a reply with {END_THINK} inside a line, and all before it is read as thinking"
@@ -129,7 +131,9 @@ class Writer:
         return self._lost_by_shape[key]
 
     def _note_doubts(self, message: Json, where: str, within: str) -> None:
-        if message["role"] != "assistant" and self.renderer.has_markers(message["content"]):
+        if self.renderer.vision and message["role"] != "assistant" and PLACEHOLDER in message["content"]:
+            self.notes.add(_NO_IMAGE, where, within)
+        elif message["role"] != "assistant" and self.renderer.has_markers(message["content"]):
             self.notes.add(_TEMPLATED_TWICE, where, within)
         elif message["role"] == "assistant" and self.renderer.literals.are_in(message["content"]):
             self.notes.add(

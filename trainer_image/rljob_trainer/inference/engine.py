@@ -5,19 +5,22 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rljob_api import Grpo
+from rljob_trainer.base.images import Image
 from rljob_trainer.base.types import Completion
+from rljob_trainer.text.renderer import Renderer
 
 SERVED_NAME = "policy"  # Requests to vLLM call the model by this name.
 
 
 @dataclass(frozen=True)
 class Stops:
-    """Holds the token ids and strings that end a completion before its token limit."""
+    """Holds the token ids and strings that end a completion before its token limit, and the ids that it cannot have."""
 
     ids: Sequence[int]
     strings: Sequence[str] = ()
     # `spell` turns tokens into text, for an engine that has no tokenizer.
     spell: Callable[[list[int]], str] | None = None
+    banned: tuple[int, ...] = ()  # No completion may have one of these tokens.
 
     def end(self, completion: list[int]) -> bool:
         """Returns whether the last token ends the completion, given that no earlier token did."""
@@ -31,8 +34,8 @@ class Stops:
         return any(string in tail for string in self.strings)
 
 
-def stops_of(stop_ids: Sequence[int], grpo: Grpo | None) -> Stops:
-    return Stops(stop_ids, (grpo and grpo.stop_strings) or ())
+def stops_of(renderer: Renderer, grpo: Grpo | None) -> Stops:
+    return Stops(renderer.stop_ids, (grpo and grpo.stop_strings) or (), renderer.spell, renderer.banned_ids)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Request:
     cached_on: str | None = field(default=None, compare=False, repr=False)
     # If this is set, the completions have the routes of the tokens from this position on, where the engine has routes.
     routes_from: int | None = field(default=None, compare=False, repr=False)
+    # The prompt's token ids name these images, and perhaps not all of them.
+    images: Sequence[Image] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from rljob_api.buckets import is_address
 from rljob_api.errors import JobError
 from rljob_api.inputs import FrozenModel, Pretrained
 from rljob_trainer.base.cpus import with_thread_limits
-from rljob_trainer.base.pins import POLICY, TEACHER, at_commit, stored_pins
+from rljob_trainer.base.pins import HAS_IMAGES, POLICY, TEACHER, at_commit, stored_pins
 from rljob_trainer.base.pod_context import PodContext
 from rljob_trainer.base.processes import die_with_parent
 from rljob_trainer.inference import model_flags
@@ -38,7 +38,9 @@ def find_vllm() -> str:
     raise InputError("vllm is not on PATH. Install rljob[vllm], or set spec.generation.engine=transformers.")
 
 
-def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = ()) -> list[str]:
+def arguments(
+    spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[str] = (), *, has_images: bool = False
+) -> list[str]:
     """Returns vLLM's arguments for the policy. `sizes` holds a colocated server's flags, from the trainer's plan.
 
     The spec's own arguments come last, because vLLM takes the last value of a repeated flag.
@@ -51,7 +53,7 @@ def arguments(spec: Spec, dtype: str, address: str, port: int, sizes: Sequence[s
         "worker-extension-cls": "rljob_vllm.worker_extension.WorkerExtension",
     }
     flags = ["--enable-sleep-mode"] if spec.colocated and spec.vllm_gpus else []
-    flags += model_flags.of_policy(spec, load_config(spec.model))
+    flags += model_flags.of_policy(spec, load_config(spec.model), has_images)
     common = _serve(spec.model, spec.vllm_gpus, dtype, address, port)
     return [*common, *_words(options), *flags, *sizes, *spec.generation.args]
 
@@ -112,7 +114,7 @@ def wait_for_checks(marker: str, run: Path) -> None:
         store_at(run).pull(MODEL_INPUTS)
 
 
-def teacher_arguments(spec: Spec, dtype: str, address: str, port: int) -> list[str]:
+def teacher_arguments(spec: Spec, dtype: str, address: str, port: int, *, has_images: bool = False) -> list[str]:
     """Returns vLLM's arguments for a teacher.
 
     vLLM does not plan memory for the log-probabilities of a whole prompt, so a larger share of the GPU is left free.
@@ -121,7 +123,7 @@ def teacher_arguments(spec: Spec, dtype: str, address: str, port: int) -> list[s
     options: dict[str, object] = {"max-model-len": "auto"}
     if spec.teacher.gpus:
         options["gpu-memory-utilization"] = 0.8
-    flags = [*_words(options), *model_flags.of_any_model(load_config(spec.model)), *spec.teacher.args]
+    flags = [*_words(options), *model_flags.of_any_model(spec, load_config(spec.model), has_images), *spec.teacher.args]
     return [*_serve(spec.model, spec.teacher.gpus, dtype, address, port), *flags]
 
 
@@ -167,7 +169,7 @@ def _keep_compile_cache(role: str, model: Pretrained | FrozenModel) -> None:
             os._exit(1)
 
 
-def _become_vllm(spec: Spec, field: str, gpus: int, arguments_of: Callable[[Spec, str, str, int], list[str]]) -> None:
+def _become_vllm(spec: Spec, field: str, gpus: int, arguments_of: Callable[..., list[str]]) -> None:
     """Replaces this process with vLLM, which serves `spec.model` at the commit that the trainer pinned for `field`."""
     dtype: str = spec.model.dtype
     if dtype == "auto":
@@ -184,7 +186,7 @@ def _become_vllm(spec: Spec, field: str, gpus: int, arguments_of: Callable[[Spec
         pins = stored_pins(run)
         spec = spec.replace(model=as_vllm_loads_it(at_commit(field, spec.model, pins), is_trained=field == POLICY))
         port = int(os.environ.get(pod.PORT, pod.GENERATION_PORT))
-        command = [program, *arguments_of(spec, dtype, os.environ[pod.ADDRESS], port)]
+        command = [program, *arguments_of(spec, dtype, os.environ[pod.ADDRESS], port, has_images=HAS_IMAGES in pins)]
     except JobError as error:
         sys.exit(f"{type(error).__name__}: {error}")
     os.execve(program, command, variables(spec.model, gpus, os.environ))

@@ -1,10 +1,12 @@
 """Chooses the settings of vLLM that depend on what kind of model it serves."""
 
+import json
 import re
 from typing import Any
 
 from rljob_api import Spec
 from rljob_trainer.model_files.pretrained import has_experts, has_towers
+from rljob_trainer.model_files.vision import vision_of
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's --max-lora-rank accepts only these values.
 # vLLM may refuse to start if it is told to report routes together with one of these flags.
@@ -14,8 +16,8 @@ _AGAINST_ROUTES = re.compile(
 )
 
 
-def of_policy(spec: Spec, config: Any) -> list[str]:
-    flags = of_any_model(config)
+def of_policy(spec: Spec, config: Any, has_images: bool = False) -> list[str]:
+    flags = of_any_model(spec, config, has_images)
     if spec.model.lora and spec.sends_adapter(has_experts=has_experts(config)):
         rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora.rank)
         flags += [
@@ -30,9 +32,13 @@ def of_policy(spec: Spec, config: Any) -> list[str]:
     return flags
 
 
-def of_any_model(config: Any) -> list[str]:
-    """Returns the flags for a policy or a teacher. Prompts are text, so vLLM needs no memory for a vision tower."""
-    return ["--language-model-only"] if has_towers(config) else []
+def of_any_model(spec: Spec, config: Any, has_images: bool) -> list[str]:
+    """Returns the flags for a policy or a teacher. In a job without images, vLLM needs no memory for a vision tower."""
+    vision = vision_of(spec.model, config, spec.data.max_image_pixels) if has_images else None
+    if not vision:
+        return ["--language-model-only"] if has_towers(config) else []
+    options = vision.options | {"backend": "pil"}  # The trainer also scales images with Pillow.
+    return ["--enable-scale-out", '--limit-mm-per-prompt={"video": 0}', f"--mm-processor-kwargs={json.dumps(options)}"]
 
 
 def _reports_routes(spec: Spec, config: Any) -> bool:

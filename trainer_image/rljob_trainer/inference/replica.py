@@ -65,7 +65,7 @@ class Replica:
         return list(reply["results"]) if reply else []
 
     async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
-        is_completion = route == "/v1/completions"
+        is_completion = route in ("/v1/completions", "/inference/v1/generate")
         timeout = aiohttp.ClientTimeout(None if is_completion else CONTROL_SECONDS, sock_connect=10)
         options: dict[str, Any] = {"json": body, "params": query, "headers": self._headers, "timeout": timeout}
         try:

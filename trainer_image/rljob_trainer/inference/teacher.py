@@ -14,6 +14,7 @@ from rljob_trainer.base import replica_pool
 from rljob_trainer.base.replica_pool import ReplicaPool, route
 from rljob_trainer.base.types import TrainingSample
 from rljob_trainer.inference.engine import SERVED_NAME
+from rljob_trainer.inference.image_requests import ROUTE, ImageRequests
 from rljob_trainer.inference.replica import Replica, Unreachable
 from rljob_trainer.inference.retries import send_with_retries
 from rljob_trainer.text.renderer import Renderer
@@ -48,7 +49,8 @@ def check_teacher(model: Pretrained, student: Renderer, longest: int) -> None:
 class VllmTeacher:
     """Queries a teacher that vLLM serves. Its weights never change, so any replica that answers can take a request."""
 
-    def __init__(self, addresses: list[str], token: str) -> None:
+    def __init__(self, addresses: list[str], token: str, images: ImageRequests | None = None) -> None:
+        self._images = images
         self._token = token
         self._pool: ReplicaPool[Replica] = ReplicaPool(addresses, self._monitor)
 
@@ -61,14 +63,24 @@ class VllmTeacher:
 
     async def _logprobs_of(self, sample: TrainingSample) -> NDArray[np.float32]:
         ids = sample.token_ids.tolist()
-        body = {"model": SERVED_NAME, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        images = self._images if sample.images else None
+        if images:
+            path, body = (
+                ROUTE,
+                await asyncio.to_thread(images.prompt, ids, sample.images) | {"sampling_params": sampling},
+            )
+        else:
+            path, body = "/v1/completions", {"prompt": ids, **sampling}
         reply = await send_with_retries(
             self._pool,
             choose=lambda failed_on: route(self._pool.members, avoid=failed_on),
-            send=lambda replica: replica.post("/v1/completions", body),
+            send=lambda replica: replica.post(path, body | {"model": SERVED_NAME}),
             service="the teacher",
         )
-        by_position = reply["choices"][0]["prompt_logprobs"]
+        if images:
+            images.check(ids, reply)
+        by_position = (reply if images else reply["choices"][0])["prompt_logprobs"]
         return np.array(
             [by_position[at][str(ids[at])]["logprob"] for at in np.flatnonzero(sample.loss_mask)], np.float32
         )

@@ -11,6 +11,7 @@ import logging
 import time
 from collections.abc import Coroutine
 from contextlib import aclosing
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from rljob_trainer.base import replica_pool
 from rljob_trainer.base.replica_pool import ReplicaPool, route
 from rljob_trainer.base.types import Completion, Routes
 from rljob_trainer.inference.engine import Request, Response, Stops
+from rljob_trainer.inference.image_requests import ROUTE, ImageRequests
 from rljob_trainer.inference.replica import CONTROL_SECONDS, Replica, ReplicaError, Unreachable
 from rljob_trainer.inference.retries import send_with_retries
 from rljob_trainer.inference.weight_receiver import WeightReceiver
@@ -28,12 +30,21 @@ log = logging.getLogger(__name__)
 MAX_LOAD_FAILURES = 5
 LOADING_GRACE_SECONDS = 10.0  # Once one replica is ready, requests wait this long for replicas that are still loading.
 NO_VERSION = -1
+LOWEST_BIAS = -100  # vLLM takes no lower bias for a token's logit.
 
 
 class VllmEngine:
     """Sends each request to a replica that holds the newest weights. Replicas may come and go."""
 
-    def __init__(self, addresses: list[str], token: str, receiver: WeightReceiver, stops: Stops) -> None:
+    def __init__(
+        self,
+        addresses: list[str],
+        token: str,
+        receiver: WeightReceiver,
+        stops: Stops,
+        images: ImageRequests | None = None,
+    ) -> None:
+        self._images = images
         self._token = token
         self._receiver = receiver
         self._stops = stops
@@ -112,7 +123,7 @@ class VllmEngine:
         async def send(replica: Replica) -> Response:
             version = self._offered
             with self._receiver.using(version):
-                reply = await replica.post("/v1/completions", self._body(request, version))
+                reply = await self._post(replica, request, version)
             return Response([_completion(choice, request) for choice in reply["choices"]], version, replica.name)
 
         return await send_with_retries(self._pool, choose, send, service="vLLM")
@@ -148,15 +159,22 @@ class VllmEngine:
 
         await asyncio.gather(*map(tell, self._newest_at))
 
-    def _body(self, request: Request, version: int) -> Json:
-        """Builds a completion request, which has no seed.
+    async def _post(self, replica: Replica, request: Request, version: int) -> Any:
+        names = {"model": self._receiver.model_name(version), "cache_salt": self._receiver.label(version)}
+        if not self._images or not request.images or min(request.prompt) >= 0:
+            prompt = {"prompt": request.prompt, "return_token_ids": True}
+            return await replica.post("/v1/completions", names | prompt | self._sampling(request))
+        prompt = await asyncio.to_thread(self._images.prompt, request.prompt, request.images, names["cache_salt"])
+        reply = await replica.post(ROUTE, names | prompt | {"sampling_params": self._sampling(request)})
+        self._images.check(request.prompt, reply)
+        return reply
+
+    def _sampling(self, request: Request) -> Json:
+        """Returns a request's sampling settings, which have no seed.
 
         vLLM samples seeded requests one at a time, and a long seeded prompt crashes its CPU build.
         """
         return {
-            "model": self._receiver.model_name(version),
-            "cache_salt": self._receiver.label(version),
-            "prompt": request.prompt,
             "n": request.count,
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -165,7 +183,7 @@ class VllmEngine:
             "stop": [*self._stops.strings, *request.stop_strings],
             "skip_special_tokens": False,  # A stop string may be a special token.
             "logprobs": 0,
-            "return_token_ids": True,
+            "logit_bias": dict.fromkeys(map(str, self._stops.banned), LOWEST_BIAS) or None,
             "routed_experts_prompt_start": len(request.prompt) if request.routes_from is None else request.routes_from,
         }
 
@@ -244,7 +262,9 @@ def _completion(choice: Json, request: Request) -> Completion:
             f"vLLM cut a completion at {len(ids)} tokens, short of maxNewTokens: its --max-model-len is too small"
             f" for a prompt of {len(request.prompt)}."
         )
-    return Completion(ids, choice["logprobs"]["token_logprobs"], reason == "length", _routes(choice, request))
+    given = choice["logprobs"]  # The two routes spell log-probabilities differently.
+    logprobs = given.get("token_logprobs") or [token["logprob"] for token in given["content"]]
+    return Completion(ids, logprobs, reason == "length", _routes(choice, request))
 
 
 def _routes(choice: Json, request: Request) -> Routes | None:

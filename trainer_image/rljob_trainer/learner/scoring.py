@@ -1,10 +1,13 @@
 """Wraps a frozen reward model as a function from conversations to scores."""
 
+from collections.abc import Sequence
+
 import torch
 import transformers
 
 from rljob_api import InputError
 from rljob_api.inputs import Pretrained
+from rljob_trainer.base.images import Image, cut
 from rljob_trainer.base.types import Messages, TrainingSample
 from rljob_trainer.learner.mesh import Mesh
 from rljob_trainer.learner.model.loading import load_network
@@ -33,10 +36,10 @@ class ConversationScorer:
         self._network = load_network(model, world, Mesh(), sampling=None, trained=False, longest=longest)
         self._passes = Passes(world, min(micro_batch_tokens or MAX_MICRO_BATCH_TOKENS, MAX_MICRO_BATCH_TOKENS))
 
-    def score(self, conversations: list[Messages], where: str) -> list[float]:
+    def score(self, conversations: list[Messages], where: str, images: Sequence[Image] = ()) -> list[float]:
         renderer = self._renderer
         encoded = renderer.encode([renderer.render(messages, where) for messages in conversations])
-        samples = [TrainingSample.to_score(ids[: renderer.max_length]) for ids in encoded]
+        samples = [TrainingSample.to_score(cut(ids, renderer.max_length)).with_images(images) for ids in encoded]
         (rank_batch,) = self._network.packer(self._passes.micro_batch_tokens).pack([[sample] for sample in samples])
         scores = self._passes.evaluate(self._network, rank_batch)
         return [scores[sample].item() for sample in samples]

@@ -27,14 +27,17 @@ class Models:
     reference: Network | None  # `reference` is the frozen starting model, if the job needs a separate copy of it.
 
 
-def load_models(spec: Spec, world: World, longest: int, sampling: Distribution | None) -> Collective[Models]:
+def load_models(
+    spec: Spec, world: World, longest: int, sampling: Distribution | None, image_patches: int = 0
+) -> Collective[Models]:
     """Loads a policy if `sampling` is given, and otherwise a reward model. No sequence may be longer than `longest`."""
-    plan = plan_here(spec, longest, world)
+    plan = plan_here(spec, longest, world, image_patches)
     mesh = Mesh.of(world, plan.dims)
     if world.device.type == "cuda" and (world.size > 1 or spec.generation.weight_transfer == "nccl"):
         keep_free(world.device, NCCL_BYTES + VLLM_BYTES * spec.colocated)
     compile = compiles(spec.trainer.compile, world.device)
     load = partial(load_network, spec.model, world, mesh, sampling=sampling, longest=longest, compile=compile)
+    load = partial(load, max_image_pixels=spec.data.max_image_pixels)
     torch.manual_seed(spec.seed)  # All ranks must draw the same initial values for a new score head or adapter.
     network = load(trained=True, recompute=plan.activation_checkpointing)
     if spec.optimizer.router_balance and not network.routers.layers:

@@ -22,6 +22,7 @@ from rljob_trainer.base.sandbox_usage import SandboxUsage
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.data.harbor import with_local_tasks
 from rljob_trainer.inference.engine import Engine, stops_of
+from rljob_trainer.inference.image_requests import ImageRequests
 from rljob_trainer.inference.teacher import TeacherClient, VllmTeacher
 from rljob_trainer.inference.vllm_engine import VllmEngine
 from rljob_trainer.inference.weight_receiver import Tied, WeightReceiver
@@ -81,7 +82,7 @@ class Orchestrator:
         self._pod_context = pod_context
         self._code = code
         self._skipped_rewards: Collection[str] = ()
-        self.renderer = Renderer(spec.model)
+        self.renderer = Renderer(spec.model, spec.data.max_image_pixels)
         cache = pod_context.output / DATA_CACHE
         self.datasets = Datasets(spec.data, spec.seed, encoders_of(spec), self.renderer, cache)
 
@@ -103,8 +104,11 @@ class Orchestrator:
         attempt = secrets.token_hex(4)
         self.weight_receiver = _receiver(transport, attempt, self._pod_context.output / WEIGHTS_FOLDER, tied)
         addresses = [] if self._spec.colocated else self._pod_context[pod.GENERATION].split(",")
-        stops = stops_of(self.renderer.stop_ids, self._spec.grpo)
-        self.engine = self._own(VllmEngine(addresses, self._pod_context[pod.TOKEN], self.weight_receiver, stops))
+        stops = stops_of(self.renderer, self._spec.grpo)
+        images = self.renderer.images and ImageRequests(self.renderer.images, self._spec.model.train_vision)
+        self.engine = self._own(
+            VllmEngine(addresses, self._pod_context[pod.TOKEN], self.weight_receiver, stops, images)
+        )
         return attempt
 
     def start_embedded_engine(self, build: Callable[[], Engine]) -> None:
@@ -161,7 +165,8 @@ class Orchestrator:
     def teacher(self) -> TeacherClient | None:
         if not self._spec.teacher_replicas:
             return None
-        return self._own(VllmTeacher(self._pod_context[pod.TEACHER].split(","), self._pod_context[pod.TOKEN]))
+        images = self.renderer.images and ImageRequests(self.renderer.images)
+        return self._own(VllmTeacher(self._pod_context[pod.TEACHER].split(","), self._pod_context[pod.TOKEN], images))
 
     @cached_property
     def episodes(self) -> EpisodeRunner:

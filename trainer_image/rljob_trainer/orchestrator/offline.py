@@ -47,7 +47,7 @@ class OfflineSource:
             [
                 [replace(sample, origin=Origin(dataset.unit(row), row)) for sample in example]
                 for row in rows
-                for example in self.to_examples(dataset, row)
+                for example in self._examples(dataset, row)
             ]
         )
 
@@ -56,4 +56,8 @@ class OfflineSource:
         return -(-self.data.prompts_until_all_are_seen(max_steps * self.rows_per_step) // self.rows_per_step)
 
     def _pack(self, rows: Iterable[tuple[Dataset, int]], packer: Packer) -> list[RankBatch]:
-        return packer.pack([example for dataset, row in rows for example in self.to_examples(dataset, row)])
+        return packer.pack([example for dataset, row in rows for example in self._examples(dataset, row)])
+
+    def _examples(self, dataset: Dataset, row: int) -> list[Example]:
+        examples = self.to_examples(dataset, row)
+        return [[sample.with_images(dataset.images(sample.token_ids)) for sample in example] for example in examples]

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rljob_api.base import Json
 from rljob_trainer.base.disk import out_of_space, sync
+from rljob_trainer.base.image_files import preview_of
+from rljob_trainer.base.images import Image
 
 FOLDER = "validations"
+PREVIEWS = "images"  # This folder has a small copy of each image that an answer was given for.
 TEST_ANSWERS = "test.jsonl"
 
 
@@ -20,6 +24,22 @@ def answers_name(step: int) -> str:
 def answered_steps(run: Path) -> list[int]:
     names = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in run.glob(f"{FOLDER}/step-*"))
     return sorted(int(name[1]) for name in names if name)
+
+
+def preview_name(image: str) -> str:
+    return f"{PREVIEWS}/{image}.webp"
+
+
+def keep_previews(run: Path, images: Iterable[Image]) -> None:
+    for image in images:
+        if not (path := run / preview_name(image.name)).exists():
+            draft = path.with_name(f".{secrets.token_hex(8)}")
+            try:
+                path.parent.mkdir(exist_ok=True)
+                draft.write_bytes(preview_of(image))
+                draft.replace(path)
+            except OSError as error:
+                raise out_of_space(error, path.parent) or error from None
 
 
 @contextmanager

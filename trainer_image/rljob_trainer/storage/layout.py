@@ -8,7 +8,7 @@ COMMITTED_FOLDER = re.compile(r"(checkpoints/step-\d+|from-jobs/[^/.][^/]*)/")
 FOLDER_RECORDS = re.compile(COMMITTED_FOLDER.pattern + r"(state|stages)\.json")
 # These files say what a run has done, and which model it ships.
 RECORDS = re.compile(rf"(job|result|looks|sweep)\.json|(metrics|events)\.jsonl|{FOLDER_RECORDS.pattern}")
-ANSWERS = re.compile(r"(samples|test)\.jsonl|validations/step-\d+\.jsonl")
+ANSWERS = re.compile(r"(samples|test)\.jsonl|validations/step-\d+\.jsonl|images/[0-9a-f]+\.webp")
 CACHES = re.compile(r"(data-cache|tensorboard)/[^/.][^/]*|wandb/run-id")
 # Every pod that loads a model needs the pins in job.json, and the copies of other jobs' models.
 MODEL_INPUTS = re.compile(r"job\.json|from-jobs/[^/.][^/]*/.+")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 
 from rljob_api.base import Json
+from rljob_trainer.base.images import MARK, NAMED
 from rljob_trainer.base.types import Messages
 from rljob_trainer.text.thinking import (
     END_THINK,
@@ -83,6 +84,8 @@ class Dialect:
     def translate(self, message: Json) -> Json:
         if message["role"] == "assistant":
             message = self._with_calls(self._with_thinking(message))
+        if MARK in (message["content"] or ""):
+            return message | {"content": _as_parts(message["content"])}
         if self.has_parts and message["content"] is not None:
             return message | {"content": [{"type": "text", "text": message["content"]}]}
         return message
@@ -103,6 +106,11 @@ class Dialect:
         if self.has_text_arguments:
             calls = [call | {"function": _with_text_arguments(call["function"])} for call in calls]
         return message | {"content": message["content"] or self.empty_content, "tool_calls": calls}
+
+
+def _as_parts(content: str) -> list[Json]:
+    pieces = enumerate(NAMED.split(content))
+    return [{"type": "image"} if at % 2 else {"type": "text", "text": piece} for at, piece in pieces if piece]
 
 
 def with_linked_calls(messages: Messages) -> Messages:

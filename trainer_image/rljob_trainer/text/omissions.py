@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from rljob_api.base import Json
+from rljob_trainer.base.images import NAMED
 from rljob_trainer.base.types import Messages
 from rljob_trainer.text.dialect import PARAMETERS
 from rljob_trainer.text.thinking import END_THINK, THINKING_FIELDS, tagged, thought_and_said
@@ -35,7 +36,7 @@ def parts_of(messages: Messages, tools: list[Json] | None) -> Iterator[Part]:
         yield Part(TOOLS_INDEX, Kind.TOOLS, str(tool.get("function", tool).get("name", "")))
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
-            yield Part(index, Kind.TEXT, message["content"])
+            yield from (Part(index, Kind.TEXT, text) for text in NAMED.split(message["content"])[::2])
             continue
         thought, said = thought_and_said(message)
         yield Part(index, Kind.THINKING, thought)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from os.path import commonprefix
 
@@ -12,10 +12,13 @@ from transformers import AutoTokenizer, GenerationConfig
 from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.inputs import Pretrained
+from rljob_trainer.base.images import MARK, NAMED, marked
 from rljob_trainer.base.types import Messages
 from rljob_trainer.model_files.pretrained import load_config, loading, max_length_of
+from rljob_trainer.model_files.vision import vision_of, why_blind
 from rljob_trainer.text.chat_template import TEMPLATE_FAULTS, ChatTemplate
 from rljob_trainer.text.dialect import ANSWERED, ASKED, CALLED, RESULT, THOUGHT, TOOLS, with_linked_calls
+from rljob_trainer.text.image_tokens import ImageTokens
 from rljob_trainer.text.literals import Literals
 from rljob_trainer.text.thinking import TAGS
 
@@ -37,8 +40,9 @@ _OPENING_TOKENS = 16
 class Renderer:
     """Turns messages into token ids with the model's chat template, and sampled ids into text."""
 
-    def __init__(self, model: Pretrained) -> None:
+    def __init__(self, model: Pretrained, max_image_pixels: int | None = None) -> None:
         self.model = model
+        self.max_image_pixels = max_image_pixels
         self.config = load_config(model)
         with loading(model) as files:
             self.tokenizer = AutoTokenizer.from_pretrained(files.tokenizer, **files.options)
@@ -49,6 +53,9 @@ class Renderer:
         self.files = files
         self.max_length = max_length_of(self.config)
         self.template = ChatTemplate(self.tokenizer, model.chat_template_kwargs or {})
+        self.vision = vision_of(model, self.config, max_image_pixels)
+        self.images = self.vision and ImageTokens(self.vision, self.tokenizer, self._tokenize)
+        self.banned_ids = self.vision.reserved_ids if self.vision else ()  # The model must never sample these tokens.
 
     def render(
         self, messages: Messages, where: str, *, for_reply: bool = False, tools: list[Json] | None = None
@@ -57,6 +64,9 @@ class Renderer:
 
         Wherever a message spells a token that opens or ends a turn, the text contains a mark (see `literals.py`).
         """
+        names = [name for each in messages if MARK in each["content"] for name in NAMED.findall(each["content"])]
+        if names and not self.images:
+            raise InputError(f"{where}: there is an image, and {why_blind(self.model, self.config)}.")
         try:
             if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
                 messages = with_linked_calls(messages)
@@ -68,6 +78,11 @@ class Renderer:
             raise InputError(f"{where}: the chat template of {self.model.name} failed: {error}") from None
         if not text:
             raise InputError(f"{where}: the chat template of {self.model.name} wrote nothing.")
+        if names and self.images and not (text := self.images.with_marks(text, names) or ""):
+            raise InputError(
+                f"{where}: the chat template of {self.model.name} does not write {self.images.placeholder} once for"
+                " each image. Put the images into a user's message, or set model.chatTemplate."
+            )
         return text
 
     def as_read(self, message: Json) -> Json:
@@ -118,7 +133,12 @@ class Renderer:
         return self.spell([token for token in ids if token not in self._end_and_padding_ids])
 
     def spell(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+        """Decodes ids, with a mark for each image. No mark can come from the tokens that a model has sampled."""
+        chunks = self.images.chunks(ids) if self.images and min(ids, default=0) < 0 else [ids]
+        decode = partial(self.tokenizer.decode, skip_special_tokens=False)
+        return "".join(
+            marked(each) if isinstance(each, str) else str(decode(each)).replace(MARK, "\ufffd") for each in chunks
+        )
 
     def opening(self, prompt_ids: list[int]) -> str:
         """Returns the thinking tag that the template opens at the end of a prompt, or an empty text."""
@@ -133,13 +153,14 @@ class Renderer:
     def literals(self) -> Literals:
         """Returns the tokens that open or end a turn, which are read as plain text inside a message.
 
-        If the template adds no such tokens, the data must supply them, so the set is empty.
+        If the template adds no such tokens, the data must supply them, so the set has only those of images.
         """
+        of_images = self.images.reserved if self.images else []
         if (
             self.template.try_apply([ASKED], True, None).removeprefix(self.tokenizer.bos_token or "").strip()
             == ASKED["content"]
         ):
-            return Literals([])
+            return Literals(of_images)
         called = [ASKED, CALLED, RESULT]
         examples = [[ASKED], [*_EXCHANGE, ASKED], [_SYSTEM, ASKED], called, [*called, ANSWERED, ASKED]]
         frame = "".join(
@@ -147,11 +168,12 @@ class Renderer:
         )
         frame += "".join([self.template.example(_EXCHANGE), *self.turn_ends.values(), self.tokenizer.bos_token or ""])
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
-        return Literals(
+        of_turns = (
             token
             for token in added
             if token in frame and re.search(r"\W", token.strip()) and not _WITHIN_A_TURN.search(token)
         )
+        return Literals({*of_turns, *of_images})
 
     def warnings(self) -> list[str]:
         ignored = [name for name in self.template.variables if name not in self.template.source]
@@ -236,6 +258,8 @@ class Renderer:
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         """Tokenizes texts without adding special tokens, because the template has already written any BOS token."""
+        if self.images and any(MARK in text and NAMED.search(text) for text in texts):
+            return list(map(self.images.encode, texts))
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self.tokenizer(texts, **options).input_ids) if texts else []
 

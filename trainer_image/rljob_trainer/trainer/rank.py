@@ -117,7 +117,14 @@ class Rank:
         spec = pinned(spec, pins)
         # The leader's check also downloads the tokenizer, once for all ranks that share a cache.
         world.on_leader(lambda: refuse_untrainable(spec.model, reward_model=spec.algorithm.trains_reward_model))
-        parts = Renderer(spec.model), orchestrator, self._watchdog, self._stopping, self._notice, self._exits
+        parts = (
+            Renderer(spec.model, spec.data.max_image_pixels),
+            orchestrator,
+            self._watchdog,
+            self._stopping,
+            self._notice,
+            self._exits,
+        )
         return Context(spec, pins, pod_context, world, store, *parts)
 
     def _open(self, store: Store) -> str:

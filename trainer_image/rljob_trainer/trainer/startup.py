@@ -10,6 +10,7 @@ from typing import Any
 
 from rljob_api import InputError, RLJob, pod
 from rljob_trainer.base.disk import saved_steps
+from rljob_trainer.base.pins import HAS_IMAGES
 from rljob_trainer.base.types import StepRecord
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.learner.memory_plan.plan import TrainingPlan
@@ -163,7 +164,8 @@ def _check_and_claim(context: Context, job: RLJob, run: OpenRun | None) -> Colle
         """Claims the run folder, and returns the checksums in job.json and any warnings."""
         assert run
         inherited = resume_source.check_data(summary) if resume_source else Inherited()
-        checksums = run.folder.claim(job.metadata.name, job.spec, summary, inherited, context.pins)
+        pins = context.pins | ({HAS_IMAGES: True} if summary.has_images or spec.named_environments else {})
+        checksums = run.folder.claim(job.metadata.name, job.spec, summary, inherited, pins)
         store.push(pod.JOB_RECORD)
         if resume_source:
             resume_source.copy_into(store)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from rljob_api import InputError
 from rljob_trainer.base.types import Completion, Routes
 from rljob_trainer.batching.branches import parents_in
 from rljob_trainer.batching.packing import round_up
@@ -18,9 +19,10 @@ from rljob_trainer.inference.engine import Request, Stops
 from rljob_trainer.learner.model.attention import block_size
 from rljob_trainer.learner.model.context_parallel import Stretches
 from rljob_trainer.learner.model.head import Distribution
-from rljob_trainer.learner.model.network import Mixing, Network
+from rljob_trainer.learner.model.network import NEEDS_TREES, Mixing, Network
 from rljob_trainer.learner.model.recurrence import TreeRecurrence
 from rljob_trainer.learner.model.routers import Routing
+from rljob_trainer.learner.model.tower import TreeImages
 
 # Each entry holds the index and the completions of a request that the latest token has finished.
 Finished = list[tuple[int, list[Completion]]]
@@ -37,7 +39,8 @@ class DecodeState:
         self._requests = requests
         self._settings = requests[0]
         self._stops = stops
-        self._distribution = replace(of_model, temperature=self._settings.temperature or 1, top_p=self._settings.top_p)
+        temperature = self._settings.temperature or 1
+        self._distribution = replace(of_model, temperature=temperature, top_p=self._settings.top_p, banned=stops.banned)
         count = self._settings.count
         # Each sequence has its own random numbers, so its tokens do not depend on the rest of the batch.
         generators = (torch.Generator().manual_seed(request.seed) for request in requests)
@@ -102,10 +105,12 @@ def decode(network: Network, requests: Sequence[Request], stops: Stops) -> Itera
     def tensor(values: Sequence[Any]) -> Tensor:
         return network.tensor(np.array(values))
 
-    def run(token_ids: Sequence[Any], positions: Sequence[Any], mixing: Mixing) -> tuple[Tensor, Routes | None]:
+    def run(
+        token_ids: Sequence[Any], positions: Sequence[Any], mixing: Mixing, images: TreeImages | None = None
+    ) -> tuple[Tensor, Routes | None]:
         routers = network.routers
         routers.routing = Routing()
-        states = network.states(tensor(token_ids), tensor(positions), mixing)
+        states = network.states(np.array(token_ids), np.array(positions), mixing, images)
         keeps_routes = routers.layers and any(request.routes_from is not None for request in requests)
         return states, routers.routes().cpu().numpy() if keeps_routes else None
 
@@ -119,13 +124,16 @@ def decode(network: Network, requests: Sequence[Request], stops: Stops) -> Itera
     width = max(lengths)
     cache = KvCache(len(state.ids), width + requests[0].max_tokens)
     nodes = tensor([np.pad(path, (width - len(path), 0)) for path in tree.paths])
-    filling = cache.filling(network.tree_attention(tree.subtree_ends), nodes)
+    images = network.images_of(tree, [image for request in requests for image in request.images])
+    # A completion's positions go on from its prompt's last, which an image may have put before the prompt's length.
+    starts = [(images.positions if images else tree.positions)[..., path[-1]].max() + 1 for path in tree.paths]
+    filling = cache.filling(network.tree_attention(tree.subtree_ends, images), nodes)
     recurrent: PromptStates | StepStates | None = None
     if network.is_recurrent:
         last = np.array([path[-1] for path in tree.paths])
         whole = TreeRecurrence(parents_in(tree.subtree_ends, used), Stretches(len(tree)), network.device, last)
         recurrent = PromptStates(whole, last)
-    states, routes = run([tree.token_ids], [tree.positions], Mixing(filling, recurrent))
+    states, routes = run([tree.token_ids], [tree.positions], Mixing(filling, recurrent), images)
     states = states[0, nodes[:, -1]]
     if routes is not None:
         state.add_routes([routes[path] for path in tree.paths])
@@ -142,9 +150,10 @@ def decode(network: Network, requests: Sequence[Request], stops: Stops) -> Itera
             sources, targets = tensor(moves).T
             cache.copy(sources, targets, width + written)
         lengths = [lengths[parent] for parent, _ in branches]
+        starts = [starts[parent] for parent, _ in branches]
         mask = torch.arange(width + written + 1, device=network.device) >= width - tensor(lengths)[:, None]
         tokens = [[token] for _, token in branches]
-        positions = [[length + written] for length in lengths]
+        positions = [[start + written] for start in starts]
         recurrent = recurrent and StepStates(recurrent.states, tensor([parent for parent, _ in branches]))
         states, routes = run(tokens, positions, Mixing(cache.stepping(mask), recurrent))
         states = states[:, 0]
@@ -157,6 +166,8 @@ def decode_plainly(network: Network, requests: Sequence[Request], stops: Stops) 
 
     rljob still draws the tokens.
     """
+    if any(request.images for request in requests):
+        raise InputError(NEEDS_TREES)
     # Without a blank generation config, the model's own top_k and penalties would apply.
     network.model.generation_config = GenerationConfig()
     network.routers.routing = None

@@ -111,6 +111,7 @@ class Planner:
     reward_models: Sequence[ModelSize]
     longest: int  # `longest` is the number of tokens in the longest sequence.
     hardware: Hardware
+    tower_bytes: int = 0  # The vision tower needs `tower_bytes` beside its weights, in a job with images.
 
     def plan(self) -> TrainingPlan:
         """Returns the fastest plan that fits. If no plan fits, returns the smallest plan, with its `shortage` set."""
@@ -180,7 +181,7 @@ class Planner:
         model_bytes = self.hardware.value_bytes * self.size.parameters
         embedded = spec.generates and not spec.uses_vllm
         copy_bytes = model_bytes if embedded and not shares_model(spec, self.hardware.ranks) else 0
-        beside = copy_bytes + sum(map(self._reward_worker_bytes, self.reward_models))
+        beside = copy_bytes + self.tower_bytes + sum(map(self._reward_worker_bytes, self.reward_models))
         peak = estimate.peak_bytes(max(tokens, self.longest), recompute=recompute) + beside
 
         # `spare` is the memory that is free between updates. The bucket of weights that a checkpoint reads needs room
@@ -243,7 +244,8 @@ class Planner:
     def _short_of_training(self, peak: int, estimate: MemoryEstimate, beside: int, tokens: int) -> str:
         state = estimate.resting_bytes + estimate.gradient_bytes
         parts = [f"{_gib(state)} for weights, gradients and the optimizer"]
-        parts += [f"{_gib(beside)} for other models"] if beside else []
+        parts += [f"{_gib(self.tower_bytes)} for images"] if self.tower_bytes else []
+        parts += [f"{_gib(beside - self.tower_bytes)} for other models"] if beside > self.tower_bytes else []
         return (
             f"Training needs {_gib(peak)} on each rank, which has room for {_gib(self.room)}: {', '.join(parts)}, and"
             f" {_gib(peak - state - beside)} for a micro-batch of {tokens} tokens."

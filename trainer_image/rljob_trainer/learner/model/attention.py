@@ -65,11 +65,15 @@ def tree_attention(
     device: torch.device,
     tiles: Tiles = DEFAULT_TILES,
     windows: Collection[int | None] = (None,),
+    reach: NDArray[np.int32] | None = None,
 ) -> Attend:
-    """Returns the attention over one tree. `windows` lists the sliding windows that the model's layers have."""
+    """Returns the attention over one tree. `windows` lists the sliding windows that the model's layers have.
+
+    With `reach`, each node also attends to the later nodes up to its reach, which are those of its own image.
+    """
     if device.type == "cuda":
-        return FlexTreeAttention.of(subtree_ends, device, tiles, windows)
-    return BlockwiseTreeAttention.of(subtree_ends, device)
+        return FlexTreeAttention.of(subtree_ends, device, tiles, windows, reach)
+    return BlockwiseTreeAttention.of(subtree_ends, device, reach)
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,11 @@ class BlockwiseTreeAttention:
     tree: Tensor
 
     @classmethod
-    def of(cls, subtree_ends: NDArray[np.int32], device: torch.device) -> "BlockwiseTreeAttention":
-        return cls(mark_dynamic(upload(np.stack([subtree_ends, positions_in(subtree_ends)]), device), [1]))
+    def of(
+        cls, subtree_ends: NDArray[np.int32], device: torch.device, reach: NDArray[np.int32] | None = None
+    ) -> "BlockwiseTreeAttention":
+        reach = np.arange(len(subtree_ends), dtype=np.int32) if reach is None else reach
+        return cls(mark_dynamic(upload(np.stack([subtree_ends, positions_in(subtree_ends), reach]), device), [1]))
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         scale, window, cap, sinks = scoring
@@ -97,6 +104,7 @@ class FlexTreeAttention:
     # For each sliding window, `tables` holds the eight tensors of a BlockMask, in the order of its constructor.
     tables: dict[int | None, tuple[Tensor, ...]]
     tiles: Tiles
+    reach: Tensor | None = None
 
     @classmethod
     def of(
@@ -105,11 +113,13 @@ class FlexTreeAttention:
         device: torch.device,
         tiles: Tiles = DEFAULT_TILES,
         windows: Collection[int | None] = (None,),
+        reach: NDArray[np.int32] | None = None,
     ) -> "FlexTreeAttention":
         # A tensor that the mask function reads must keep its size, or inductor's templates may not compile.
         padding = (0, -len(subtree_ends) % FLEX_ENDS)
         ends, positions = (upload(np.pad(each, padding), device) for each in (subtree_ends, positions_in(subtree_ends)))
-        return cls(ends, positions, {window: _tables(subtree_ends, window, device) for window in windows}, tiles)
+        tables = {window: _tables(subtree_ends, window, reach, device) for window in windows}
+        return cls(ends, positions, tables, tiles, None if reach is None else upload(np.pad(reach, padding), device))
 
     def __call__(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         # torch.compiler.is_compiling is not used, because it is also true while another thread compiles.
@@ -121,7 +131,7 @@ class FlexTreeAttention:
 
 
 def visible_blocks(
-    subtree_ends: NDArray[np.int32], window: int | None = None
+    subtree_ends: NDArray[np.int32], window: int | None = None, reach: NDArray[np.int32] | None = None
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """Returns two masks of [query block, key block]: the partly visible blocks, and the fully visible blocks.
 
@@ -130,7 +140,8 @@ def visible_blocks(
     ends = subtree_ends.reshape(-1, FLEX_BLOCK)
     blocks = np.arange(len(ends))
     first_query = blocks[:, None] * FLEX_BLOCK
-    some = (blocks <= blocks[:, None]) & (first_query < ends.max(1))
+    last_seen = blocks if reach is None else reach.reshape(-1, FLEX_BLOCK).max(1) // FLEX_BLOCK
+    some = (blocks <= last_seen[:, None]) & (first_query < ends.max(1))
     every = (blocks < blocks[:, None]) & (first_query + FLEX_BLOCK <= ends.min(1))
     if window:
         positions = positions_in(subtree_ends).reshape(-1, FLEX_BLOCK)
@@ -139,8 +150,10 @@ def visible_blocks(
     return some & ~every, every
 
 
-def _tables(subtree_ends: NDArray[np.int32], window: int | None, device: torch.device) -> tuple[Tensor, ...]:
-    partial, full = visible_blocks(subtree_ends, window)
+def _tables(
+    subtree_ends: NDArray[np.int32], window: int | None, reach: NDArray[np.int32] | None, device: torch.device
+) -> tuple[Tensor, ...]:
+    partial, full = visible_blocks(subtree_ends, window, reach)
     tables = []
     for blocks in (partial, full, partial.T, full.T):
         counts = blocks.sum(1, dtype=np.int32)
@@ -158,10 +171,11 @@ def _flex(tree: FlexTreeAttention, query: Tensor, key: Tensor, value: Tensor, sc
         )
     ends = tree.subtree_ends
     positions = tree.positions
+    reach = tree.reach
     scale, window, cap, sinks = scoring
 
     def sees(batch: Tensor, head: Tensor, node: Tensor, other: Tensor) -> Tensor:
-        is_ancestor = (other <= node) & (node < ends[other])
+        is_ancestor = (other <= (node if reach is None else reach[node])) & (node < ends[other])
         return is_ancestor & (positions[node] - positions[other] < window) if window else is_ancestor
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:

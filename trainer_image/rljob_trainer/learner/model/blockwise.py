@@ -23,7 +23,7 @@ def blockwise_attention(
     """Computes tree attention in float32. `attention.Scoring` explains the sinks, the window and the cap.
 
     The query, key and value are [1, heads, nodes, width]. The key and value may have fewer heads than the query. `tree`
-    has two rows: the end of each node's subtree, and each node's position.
+    has three rows: the end of each node's subtree, each node's position, and the last node that each node attends to.
     """
     output = query.new_empty(*query.shape[:-1], value.shape[-1])
     with torch.autocast(query.device.type, enabled=False):
@@ -74,17 +74,18 @@ def _blocks(
 ) -> Iterator[_Block]:
     """Yields each block of queries.
 
-    The nodes are in depth-first order, so a block sees only itself and the ancestors of its first node.
+    The nodes are in depth-first order, so a block sees only the ancestors of its first node, itself, and the rest of an
+    image that it ends in.
     """
-    ends, positions = tree
+    ends, positions, reach = tree
     nodes = torch.arange(len(ends), device=ends.device)
     for start in range(0, len(ends), QUERIES_AT_ONCE):
         block = slice(start, start + QUERIES_AT_ONCE)
         is_seen = ends[:start] > start
         if window:
             is_seen &= positions[block].min() - positions[:start] < window
-        seen = torch.cat([nodes[:start][is_seen], nodes[block]])
-        hidden = (seen > nodes[block, None]) | (nodes[block, None] >= ends[seen])
+        seen = torch.cat([nodes[:start][is_seen], nodes[start : reach[block][-1] + 1]])
+        hidden = (seen > reach[block, None]) | (nodes[block, None] >= ends[seen])
         if window:
             hidden |= positions[block, None] - positions[seen] >= window
         scores = _by_key_head(query, block, key) * scale @ key[0, :, seen].float().mT

@@ -20,6 +20,7 @@ class Distribution:
 
     temperature: float = 1.0
     top_p: float = 1.0
+    banned: tuple[int, ...] = ()  # The tokens in `banned` are never sampled.
     scale: float = 1.0  # `scale` is the factor by which the model's own configuration multiplies the logits.
     cap: float | None = None  # `cap` is the soft cap that the model's own configuration puts on the logits.
 
@@ -33,6 +34,8 @@ class Distribution:
             logits = (logits * (self.scale / self.cap)).tanh() * (self.cap / self.temperature)
         elif self.scale != self.temperature:
             logits = logits * (self.scale / self.temperature)
+        for token in self.banned:
+            logits = logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) == token, -torch.inf)
         if self.top_p < 1:
             logits = logits.masked_fill(self._outside_nucleus(logits.detach(), drawn), -torch.inf)
         return logits.log_softmax(-1)

@@ -26,9 +26,11 @@ from rljob_trainer.learner.model.parallelize import parallelize
 from rljob_trainer.learner.model.rounding import in_precision
 from rljob_trainer.learner.model.shards import corner_of, local, shard_of, sharded
 from rljob_trainer.learner.model.shortcuts import choose_shortcuts, distribution_of
+from rljob_trainer.learner.model.tower import Tower
 from rljob_trainer.learner.model.unused_weights import unused_weights
 from rljob_trainer.learner.world import Collective, World
 from rljob_trainer.model_files.pretrained import folder_of, load_config, loading
+from rljob_trainer.model_files.vision import vision_of, why_blind
 
 # A module of experts in transformers sets its count of experts before it makes its parameters. Nearly every model calls
 # that attribute num_experts, and LongCat-Flash has the other two names.
@@ -45,6 +47,7 @@ def load_network(
     longest: int,
     compile: bool = False,
     recompute: bool = False,
+    max_image_pixels: int | None = None,
 ) -> Collective[Network]:
     """Loads a policy if `sampling` is given, and otherwise a reward model. No sequence may be longer than `longest`.
 
@@ -66,7 +69,10 @@ def load_network(
     network = Network(model, compute_dtype(source.dtype, world.device), world.device, distribution)
     network.unused_weights = unused
     stored = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    if trained:
+    if vision := vision_of(plain, model.config, max_image_pixels):
+        network.tower = Tower(model, vision, world.device)
+        network.tower.keeps_outputs &= not source.train_vision  # An engine's copy of a trained tower gets new weights.
+    if trained and not source.train_vision:
         network.original_weights = {name: stored[name] for name in tower_weights(model)}
     _empty_parameters(network)
     parallelize(network, mesh, compile=compile, recompute=recompute)
@@ -122,9 +128,11 @@ def _replace_parameters(module: nn.Module, parameters: dict[str, nn.Parameter]) 
 def _prepare(model: Any, source: Pretrained, *, reward_model: bool, trained: bool) -> None:
     if reward_model and not isinstance(getattr(model, "score", None), nn.Linear):
         raise InputError(f"{source.name} is not a decoder with a linear head named score, as a reward model must be.")
+    if trained and source.train_vision and not vision_of(source, model.config):
+        raise InputError(f"model.trainVision is set, and {why_blind(source, model.config)}.")
     model.requires_grad_(trained)
     for weight in tower_weights(model).values():
-        weight.requires_grad_(False)
+        weight.requires_grad_(trained and source.train_vision)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         decoder_of(model).set_attn_implementation("eager")  # transformers' default kernel silently drops the cap.
     if trained and source.lora:

@@ -1,7 +1,7 @@
 """Wraps a pretrained model as a function from a micro-batch to log-probabilities or scores."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,9 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rljob_api import InputError
+from rljob_trainer.base.images import Image
 from rljob_trainer.base.types import MicroBatch
 from rljob_trainer.batching.branches import parents_in
 from rljob_trainer.batching.packing import Packer, padded_outputs
+from rljob_trainer.batching.tree import Tree
 from rljob_trainer.learner.hardware import upload
 from rljob_trainer.learner.model import attention
 from rljob_trainer.learner.model.architecture import decoder_layers, decoder_of, layer_kinds, window_of
@@ -26,8 +29,10 @@ from rljob_trainer.learner.model.peers import Peers
 from rljob_trainer.learner.model.recurrence import CALLS_OF_LAYER, Recurrence, TreeRecurrence
 from rljob_trainer.learner.model.routers import Routers, Routing
 from rljob_trainer.learner.model.tiles import DEFAULT_TILES
+from rljob_trainer.learner.model.tower import Tower, TreeImages
 from rljob_trainer.learner.world import Collective
 
+NEEDS_TREES = "Images need prefix trees, and this model cannot take them here. The log says why."
 _UNCOMPILED = ContextVar("uncompiled", default=False)
 
 
@@ -91,6 +96,7 @@ class Network(nn.Module):
         self.unused_weights: dict[str, Tensor] = {}
         # `original_weights` are a frozen tower's weights as they were loaded. They are saved in their own precision.
         self.original_weights: dict[str, Tensor] = {}
+        self.tower: Tower | None = None  # A model has a tower if rljob can give it images.
         self.execution = Execution()
         self.collectives = Collectives()
         self.context: Peers | None = None  # Under context parallelism, these ranks share each micro-batch.
@@ -108,15 +114,25 @@ class Network(nn.Module):
         block = math.lcm(attention.block_size(self.device), self.context.size if self.context else 1)
         return Packer(budget, self.takes_trees, block, data_ranks)
 
-    def tree_attention(self, subtree_ends: NDArray[np.int32]) -> attention.Attend:
+    def tree_attention(self, subtree_ends: NDArray[np.int32], images: TreeImages | None = None) -> attention.Attend:
         windows = dict.fromkeys([None, *(window_of(self.config, kind) for kind in self.kinds)])
-        return attention.tree_attention(subtree_ends, self.device, self.tiles, windows)
+        return attention.tree_attention(subtree_ends, self.device, self.tiles, windows, images and images.reach)
 
-    def tree_mixing(self, batch: MicroBatch, attend: attention.Attend | None = None) -> Mixing:
+    def images_of(self, tree: Tree | MicroBatch, images: Sequence[Image]) -> TreeImages | None:
+        """Lays out the images that a tree's token ids name, or returns None if there are no images."""
+        if not images:
+            return None
+        if not self.tower or tree.subtree_ends is None:
+            raise InputError(NEEDS_TREES)
+        return self.tower.lay_out(tree.token_ids.ravel(), tree.positions.ravel(), tree.subtree_ends, images)
+
+    def tree_mixing(
+        self, batch: MicroBatch, attend: attention.Attend | None = None, images: TreeImages | None = None
+    ) -> Mixing:
         """Returns the mixing for this rank's nodes of a prefix tree. `attend` replaces the attention's kernel."""
         assert batch.subtree_ends is not None
         stretches = self._stretches(batch)
-        attend = stretches.attention(attend or self.tree_attention(batch.subtree_ends))
+        attend = stretches.attention(attend or self.tree_attention(batch.subtree_ends, images))
         if not self.is_recurrent:
             return Mixing(attend)
         return Mixing(attend, TreeRecurrence(parents_in(batch.subtree_ends, batch.used_nodes), stretches, self.device))
@@ -141,17 +157,18 @@ class Network(nn.Module):
         """
         stretches = self._stretches(batch)
         self._begin_routing(batch, stretches.own, replay)
+        images = self.images_of(batch, [image for sample in batch.samples for image in sample.images])
         is_own = stretches.is_own(batch.output_nodes)
         nodes = self.tensor(padded_outputs(batch.output_nodes[is_own] - stretches.own.start))
         targets = self.tensor(padded_outputs(batch.output_targets[is_own]))
         if self.distribution is None:
-            values = self._scores(self._states_of(batch, mixing).index_select(0, nodes))
+            values = self._scores(self._states_of(batch, mixing, images).index_select(0, nodes))
             predicted = values, torch.zeros_like(values), torch.zeros_like(values, dtype=torch.bool)
         elif self.makes_own_logits:
-            plain = Distribution(self.distribution.temperature, self.distribution.top_p)
+            plain = Distribution(self.distribution.temperature, self.distribution.top_p, self.distribution.banned)
             predicted = plain.pick(self._own_logits(batch, nodes), targets)
         else:
-            states = self._states_of(batch, mixing).index_select(0, nodes).to(self.dtype)
+            states = self._states_of(batch, mixing, images).index_select(0, nodes).to(self.dtype)
             head = self.model.get_output_embeddings()
             predicted = token_logprobs(
                 states,
@@ -168,10 +185,33 @@ class Network(nn.Module):
         outputs = self.tensor(batch.token_outputs)
         return Prediction(*(each.index_select(0, outputs) for each in predicted))
 
-    def states(self, token_ids: Tensor, positions: Tensor, mixing: Mixing) -> Collective[Tensor]:
-        """Returns hidden states of shape [rows, tokens, width], using rljob's attention. Call it inside `precision`."""
-        options = {"attend": mixing.attend} | ({"seq_idx": mixing.recurrence} if mixing.recurrence else {})
-        output = decoder_of(self.model)(input_ids=token_ids, position_ids=positions, use_cache=False, **options)
+    def states(
+        self,
+        token_ids: NDArray[np.int64],
+        positions: NDArray[np.int64],
+        mixing: Mixing,
+        images: TreeImages | None = None,
+        own: range | None = None,
+    ) -> Collective[Tensor]:
+        """Returns hidden states of shape [rows, tokens, width], using rljob's attention. Call it inside `precision`.
+
+        With `own`, only that stretch of the tokens is computed.
+        """
+        own = own or range(token_ids.shape[1])
+        ids, places = (
+            self.tensor(each[..., own.start : own.stop])
+            for each in (token_ids, images.positions if images else positions)
+        )
+        options: dict[str, Any] = {"attend": mixing.attend} | (
+            {"seq_idx": mixing.recurrence} if mixing.recurrence else {}
+        )
+        if self.tower and (images or self.tower.is_trained):
+            options["inputs_embeds"] = self.tower.embed(
+                self.model.get_input_embeddings()(ids.clamp(min=0)), images, own
+            )
+        else:
+            options["input_ids"] = ids
+        output = decoder_of(self.model)(position_ids=places, use_cache=False, **options)
         return output.last_hidden_state  # type: ignore[no-any-return]
 
     def _stretches(self, batch: MicroBatch) -> Stretches:
@@ -184,18 +224,15 @@ class Network(nn.Module):
             counted = self.tensor(batch.samples_by_node()[own.start : own.stop])
             self.routers.routing = Routing(counted, None if routes is None else self.tensor(routes))
 
-    def _states_of(self, batch: MicroBatch, mixing: Mixing | None) -> Collective[Tensor]:
+    def _states_of(self, batch: MicroBatch, mixing: Mixing | None, images: TreeImages | None) -> Collective[Tensor]:
         """Returns the hidden states of this rank's nodes, as [nodes, width]."""
         with self.precision():
             if batch.subtree_ends is None:
                 output = decoder_of(self.model)(input_ids=self.tensor(batch.token_ids), use_cache=False)
                 states: Tensor = output.last_hidden_state
             else:
-                own = self._stretches(batch).own
-                ids, positions = (
-                    self.tensor(each[:, own.start : own.stop]) for each in (batch.token_ids, batch.positions)
-                )
-                states = self.states(ids, positions, mixing or self.tree_mixing(batch))
+                mixing = mixing or self.tree_mixing(batch, images=images)
+                states = self.states(batch.token_ids, batch.positions, mixing, images, self._stretches(batch).own)
         return states.flatten(0, 1)
 
     def _scores(self, states: Tensor) -> Tensor:

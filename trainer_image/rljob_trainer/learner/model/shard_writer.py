@@ -150,3 +150,5 @@ def _describe(weights: Weights, renderer: Renderer, folder: Path) -> None:
     config.save_pretrained(folder)
     renderer.tokenizer.save_pretrained(folder)
     copy_processor_files(renderer.files, folder)
+    if renderer.vision:
+        renderer.vision.save_options(folder)

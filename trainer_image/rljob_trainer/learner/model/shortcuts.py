@@ -141,7 +141,7 @@ def _probe(network: Network, longest: int, layers: list[Heads] | None = None) ->
         return kernel(module, query, key, value, scoring)
 
     mixing = network.tree_mixing(batch, attend) if network.takes_trees else None
-    network.distribution = sampling and replace(sampling, temperature=1.0, top_p=1.0)
+    network.distribution = sampling and replace(sampling, temperature=1.0, top_p=1.0, banned=())
     try:
         with uncompiled():
             values: Tensor = network(batch, mixing).values

@@ -3,15 +3,18 @@
 import asyncio
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from rljob_api import InputError, Spec
 from rljob_api.environment import ENVIRONMENT, Environment
 from rljob_api.redact import redact
+from rljob_trainer.base.images import Image, used_by
 from rljob_trainer.base.types import Messages, Prompt, Transcript
 from rljob_trainer.inference.engine import Engine, Request
 from rljob_trainer.orchestrator.episodes.base import Sampling
+from rljob_trainer.orchestrator.episodes.shown_images import ShownImages
 from rljob_trainer.text.history import History, NextPrompt
 from rljob_trainer.text.renderer import CHARACTERS_PER_TOKEN, Renderer
 from rljob_trainer.text.tool_calls import Parsed, ToolCallParser, plain_message, reply_text
@@ -85,10 +88,17 @@ class Episode:
     """Runs one try of an episode. A ScoringError is the environment's failure, and any other error ends the attempt."""
 
     def __init__(
-        self, rules: EpisodeRules, engine: Engine, sampling: Sampling, name: str, lease: Lease | None = None
+        self,
+        rules: EpisodeRules,
+        engine: Engine,
+        sampling: Sampling,
+        name: str,
+        lease: Lease | None = None,
+        images: Sequence[Image] = (),
     ) -> None:
         """Sets up an episode. `name` gives it other random seeds than the other episodes with the same `sampling`."""
         self.history = History(rules.renderer, rules.max_tokens)
+        self.images = ShownImages(images)
         self.out_of_tokens = False
         self._rules = rules
         self._engine = engine
@@ -192,6 +202,7 @@ class Episode:
                     continue
                 match receiving.result():
                     case End() as end:
+                        end.messages = await self.images.take_from(end.messages)
                         return end
                     case Failure() as failure:
                         error = failure.error()
@@ -201,6 +212,7 @@ class Episode:
                     case WantSandbox() as wanted:
                         answering.add(asyncio.create_task(self._give_sandbox(channel, wanted)))
                     case Ask() as ask:
+                        ask.messages = await self.images.take_from(ask.messages)
                         admitted = self._admit(ask)
                         if isinstance(admitted, AtLimit):
                             await channel.send(admitted)
@@ -253,6 +265,7 @@ class Episode:
             tuple(ask.stop_strings),
             cached_on,
             sampling.routes_from(prompt.shared),
+            used_by(prompt.ids, self.images.all),
         )
         response = await self._engine.generate(request)
         (completion,) = response.completions

@@ -46,7 +46,8 @@ class _Played:
             )
         else:
             score = Score(None, error=self.error, failed=frozenset([ENVIRONMENT]), first_error=self.first_error)
-        return Trajectory(self.episode.history.turns, score, self.transcript, self.episode.out_of_tokens)
+        episode = self.episode
+        return Trajectory(episode.history.turns, score, self.transcript, episode.out_of_tokens, episode.images.all)
 
 
 def failure_at(prompt: Prompt, error: ScoringError) -> ScoringError:
@@ -132,7 +133,7 @@ class MultiTurnRunner:
     async def _try(
         self, prompt: Prompt, sampling: Sampling, index: int, replay: Replay, lease: Lease | None, *, alone: bool
     ) -> _Played:
-        episode = Episode(self._rules, replay, sampling, f"{index}/0", lease)
+        episode = Episode(self._rules, replay, sampling, f"{index}/0", lease, prompt.images)
         try:
             async with self._slots, self._workers.connect(alone=alone) as channel:
                 end = await episode.play(channel, self._rules.start(prompt))
@@ -150,6 +151,7 @@ class MultiTurnRunner:
             dataset=prompt.dataset,
             opening=ended[0].episode.open_thinking,
             outcomes=[each.episode.outcome(each.end) for each in ended if each.end],
+            images=list({image for each in ended for image in each.episode.images.all}),
         )
 
 

@@ -31,6 +31,7 @@ class SingleTurnRunner:
             sampling.top_p,
             sampling.seed,
             routes_from=sampling.routes_from(0),
+            images=prompt.images,
         )
         response = await self.engine.generate(request)
         ids = [completion.ids for completion in response.completions]
@@ -38,10 +39,12 @@ class SingleTurnRunner:
         parser = self._parser if prompt.row.tools else None
         parsed = [parser.parse(prompt.ids, each, prompt.row.tools or [], 0).message for each in ids if parser]
         opening = self.renderer.opening(prompt.ids)
-        group = RewardInput(prompt.row, texts, ids, step, self.max_steps, prompt.dataset, opening, parsed=parsed)
+        group = RewardInput(
+            prompt.row, texts, ids, step, self.max_steps, prompt.dataset, opening, parsed=parsed, images=prompt.images
+        )
         scores = await self.scorer.score(group)
         return [
-            Trajectory([Turn(prompt.ids, completion, response.version, response.worker)], score)
+            Trajectory([Turn(prompt.ids, completion, response.version, response.worker)], score, images=prompt.images)
             for completion, score in zip(response.completions, scores, strict=True)
         ]
 

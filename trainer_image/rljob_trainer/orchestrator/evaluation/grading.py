@@ -15,6 +15,7 @@ from rljob_api.redact import redact
 from rljob_api.rewards import TERM_METRIC
 from rljob_api.stop_rule import Goal
 from rljob_api.training import TEACHER_KL
+from rljob_trainer.base.images import readable
 from rljob_trainer.base.stats import Mean, Stats
 from rljob_trainer.base.types import Prompt, Score, Trajectory
 from rljob_trainer.text.renderer import Renderer
@@ -177,7 +178,7 @@ def answer_line(prompt: Prompt, index: int, trajectory: Trajectory, renderer: Re
     if trajectory.transcript:
         said = trajectory.transcript.to_line()
     else:
-        said = {"prompt": row.prompt_text, "completion": renderer.decode(trajectory.turns[-1].completion.ids)}
+        said = {"prompt": readable(row.prompt_text), "completion": renderer.decode(trajectory.turns[-1].completion.ids)}
     line = {
         "dataset": prompt.dataset,
         "index": index,
@@ -189,4 +190,5 @@ def answer_line(prompt: Prompt, index: int, trajectory: Trajectory, renderer: Re
         "correct": score.correct,
         "truncated": trajectory.truncated,
     }
+    line |= {"images": [image.name for image in trajectory.images]} if trajectory.images else {}
     return line | ({"error": redact(str(score.error))} if score.error else {})

@@ -30,7 +30,7 @@ from rljob_trainer.orchestrator.episodes.base import EpisodeRunner, Sampling
 from rljob_trainer.orchestrator.evaluation.grading import Answer, AnsweredRow, Grading, Rubric, answer_line
 from rljob_trainer.orchestrator.monitors.error_policy import ErrorMonitor, Tally
 from rljob_trainer.orchestrator.monitors.error_rates import commonest
-from rljob_trainer.run.answers import TEST_ANSWERS, answers_name, writing_answers
+from rljob_trainer.run.answers import TEST_ANSWERS, answers_name, keep_previews, writing_answers
 from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.workers.errors import Unscored
 
@@ -194,6 +194,8 @@ class Validator:
         """
         settings = self.settings
         trajectories = drawn = await self._sample(prompt, row, version, settings.sampling)
+        if images := {image for trajectory in trajectories for image in trajectory.images}:
+            await asyncio.to_thread(keep_previews, self.run, images)
         if not self.teacher:
             return trajectories, None
         if settings.sampling.temperature != settings.training_sampling.temperature:

@@ -53,7 +53,15 @@ def probe_requests(groups: Sequence[Group], config: Grpo) -> list[Request]:
         tokens = min(PROBE_TOKENS, len(sample.token_ids) - start)
         prompt = sample.token_ids[:start].tolist()
         requests.append(
-            Request(prompt, PROBE_COMPLETIONS, tokens, config.temperature, config.top_p, group.prompt_index)
+            Request(
+                prompt,
+                PROBE_COMPLETIONS,
+                tokens,
+                config.temperature,
+                config.top_p,
+                group.prompt_index,
+                images=sample.images,
+            )
         )
     return requests
 

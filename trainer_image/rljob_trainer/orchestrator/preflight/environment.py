@@ -122,7 +122,7 @@ async def _first_prompt(
     try:
         async with slots, workers.connect() as channel:
             with lease_from(sandboxes) as lease:
-                episode = Episode(rules, _NoEngine(), Sampling(1, 1, 0, 1, 0), "dry run", lease)
+                episode = Episode(rules, _NoEngine(), Sampling(1, 1, 0, 1, 0), "dry run", lease, prompt.images)
                 await episode.play(channel, rules.start(prompt))
     except _Asked as asked:
         return asked.ids

@@ -62,7 +62,16 @@ async def dry_run_rewards(scorer: RewardScorer, spec: Spec, data: Datasets, rend
         if is_formula and any(term.math for term in spec.terms_for(prompt.dataset).values()):
             right.append(f"\\boxed{{{answer}}}")
         texts = [*right, NON_ANSWER]
-        group = RewardInput(row, texts, renderer.encode(texts), 0, spec.max_steps, prompt.dataset, is_extracted=True)
+        group = RewardInput(
+            row,
+            texts,
+            renderer.encode(texts),
+            0,
+            spec.max_steps,
+            prompt.dataset,
+            is_extracted=True,
+            images=prompt.images,
+        )
         left_out = users_own if spec.environment_name(prompt.dataset) else []
         by_text = await scorer.score_terms(group, retries=0, without=left_out)
         *scores, wrong = (scorer.combine(terms, group) for terms in by_text)

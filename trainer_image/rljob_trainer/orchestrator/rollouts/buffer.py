@@ -1,10 +1,12 @@
 """Chooses the groups that a step trains on, and stores the waiting groups in a checkpoint."""
 
+import base64
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
 from rljob_api.base import Json
+from rljob_trainer.base.images import Image
 from rljob_trainer.base.stats import Stats
 from rljob_trainer.base.types import Group
 from rljob_trainer.run.stored_samples import sample_from_json, sample_to_json
@@ -54,7 +56,9 @@ def select(
 
 
 def group_to_json(group: Group) -> Json:
-    return {
+    images = {image.name: image for sample in group.samples for image in sample.images}
+    files = {name: base64.b64encode(image.read()).decode() for name, image in images.items()}
+    return ({"images": files} if files else {}) | {
         "ticket": group.prompt_index,
         "version": group.version,
         "samples": list(map(sample_to_json, group.samples)),
@@ -67,7 +71,8 @@ def group_to_json(group: Group) -> Json:
 
 
 def group_from_json(data: Json) -> Group:
-    samples = map(sample_from_json, data["samples"])
+    images = [Image(name, base64.b64decode(file)) for name, file in data.get("images", {}).items()]
+    samples = (sample_from_json(each).with_images(images) for each in data["samples"])
     counts = data.get("sample_counts") or [1] * len(data["rewards"])
     return Group(
         prompt_index=data["ticket"],

@@ -10,6 +10,7 @@ from rljob_api.base import Json
 from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.training import ErrorPolicy
+from rljob_trainer.base.images import readable
 from rljob_trainer.base.stats import Stats, Total
 from rljob_trainer.base.types import Group, Prompt, RankBatch, TrainingSample
 from rljob_trainer.batching.packing import Packer
@@ -156,7 +157,11 @@ class RolloutSource:
         responses = await asyncio.gather(*map(self._engine.generate, requests))
         return packer.pack(
             [
-                [TrainingSample.of_completion(request.prompt, completion.ids, completion.logprobs, 0)]
+                [
+                    TrainingSample.of_completion(request.prompt, completion.ids, completion.logprobs, 0).with_images(
+                        request.images
+                    )
+                ]
                 for request, response in zip(requests, responses, strict=True)
                 if response.version == version
                 for completion in response.completions
@@ -259,7 +264,7 @@ class RolloutSource:
             said = group.transcripts[index]
         else:
             completion = self._renderer.decode(sample.token_ids[sample.loss_mask].tolist())
-            said = {"prompt": row.prompt_text, "completion": completion}
+            said = {"prompt": readable(row.prompt_text), "completion": completion}
         return {
             "dataset": prompt.dataset,
             **said,

@@ -35,7 +35,7 @@ class DpoAlgorithm(Algorithm[Dpo]):
         self._settings = settings
         context.begin_stage("loading the model")
         longest = data.longest(context.spec, context.renderer.max_length)
-        self.models = load_models(context.spec, context.world, longest, Distribution())
+        self.models = load_models(context.spec, context.world, longest, Distribution(), data.image_patches)
         self._batches = Batches(context, data, self.models.learner)
         self._reference = Reference(context, self.models.learner, self._all_rank_batches())
 

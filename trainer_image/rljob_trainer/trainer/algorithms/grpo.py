@@ -43,7 +43,8 @@ class GrpoAlgorithm(Algorithm[Grpo]):
 
         context.begin_stage("loading the model")
         longest = data.longest(spec, context.renderer.max_length)
-        self.models = load_models(spec, context.world, longest, Distribution(settings.temperature, settings.top_p))
+        sampling = Distribution(settings.temperature, settings.top_p, context.renderer.banned_ids)
+        self.models = load_models(spec, context.world, longest, sampling, data.image_patches)
 
         self._inference = Inference(context, self.models)
         context.orchestrator.start_rollouts(self._position)

@@ -31,7 +31,7 @@ class RewardModelAlgorithm(Algorithm[RewardModel]):
         context.renderer.choose_pad_for_scoring()
         context.begin_stage("loading the model")
         longest = data.longest(context.spec, context.renderer.max_length)
-        self.models = load_models(context.spec, context.world, longest, sampling=None)
+        self.models = load_models(context.spec, context.world, longest, sampling=None, image_patches=data.image_patches)
         self._batches = Batches(context, data, self.models.learner)
 
     def step(self, step: int, max_steps: int) -> Collective[StepRecord]:

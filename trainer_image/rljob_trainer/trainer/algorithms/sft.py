@@ -31,7 +31,7 @@ class SftAlgorithm(Algorithm[Sft]):
         self._context = context
         context.begin_stage("loading the model")
         longest = data.longest(spec, context.renderer.max_length)
-        self.models = load_models(spec, context.world, longest, Distribution())
+        self.models = load_models(spec, context.world, longest, Distribution(), data.image_patches)
         self._batches = Batches(context, data, self.models.learner)
         self._inference = Inference(context, self.models) if spec.generates else None
 

@@ -1,10 +1,11 @@
 """Drives the embedded engine, and loads an embedded teacher."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 
 import torch
 
+from rljob_api import Spec
 from rljob_api.inputs import Pretrained
 from rljob_api.resources import shares_model
 from rljob_trainer.base.actors import Handle
@@ -31,8 +32,8 @@ class EmbeddedDriver(Driver):
         self._engine: Handle[EmbeddedEngine] = context.orchestrator.engine
         self._weights = None if shares_model(spec, world.size) else Weights(network)
         if self._weights and world.is_leader:
-            network = _load_whole(spec.model, world.device, network.distribution, plan)
-        stops = replace(stops_of(context.renderer.stop_ids, spec.grpo), spell=context.renderer.spell)
+            network = _load_whole(spec, spec.model, world.device, network.distribution, plan)
+        stops = stops_of(context.renderer, spec.grpo)
         context.orchestrator.start_embedded_engine(
             lambda: EmbeddedEngine(network, stops, plan.cache_bytes, ThreadPoolExecutor(1), context.stopping)
         )
@@ -47,10 +48,15 @@ class EmbeddedDriver(Driver):
         self._orchestrator.short_call(lambda: self._engine.call(EmbeddedEngine.publish, joined(copy.items()), version))
 
 
-def load_teacher(model: Pretrained, device: torch.device, plan: TrainingPlan) -> EmbeddedTeacher:
-    return EmbeddedTeacher(_load_whole(model, device, Distribution(), plan), plan.micro_batch_tokens)
+def load_teacher(spec: Spec, device: torch.device, plan: TrainingPlan) -> EmbeddedTeacher:
+    assert spec.teacher
+    model = spec.teacher.as_pretrained(spec.model)
+    return EmbeddedTeacher(_load_whole(spec, model, device, Distribution(), plan), plan.micro_batch_tokens)
 
 
-def _load_whole(model: Pretrained, device: torch.device, sampling: Distribution | None, plan: TrainingPlan) -> Network:
+def _load_whole(
+    spec: Spec, model: Pretrained, device: torch.device, sampling: Distribution | None, plan: TrainingPlan
+) -> Network:
     """Loads an unsharded, frozen model on one device. Its world has one rank, so no other rank takes part."""
-    return load_network(model, World(device=device), Mesh(), sampling=sampling, trained=False, longest=plan.longest)
+    load = partial(load_network, longest=plan.longest, max_image_pixels=spec.data.max_image_pixels)
+    return load(model, World(device=device), Mesh(), sampling=sampling, trained=False)

@@ -6,9 +6,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rljob_api.base import Json
+from rljob_api.base import Json, map_texts
 from rljob_api.errors import JobError
 from rljob_api.inputs import TRAIN
+from rljob_trainer.base.images import Image, with_placeholders
 from rljob_trainer.base.types import Messages, Row
 from rljob_trainer.text.thinking import THINK, Form, with_think_tags, with_thinking_apart
 from rljob_trainer.workers.errors import UserCodeBug, WrongCount
@@ -57,6 +58,7 @@ class RewardInput:
     outcomes: Sequence[EpisodeOutcome] = ()  # If the completions are episodes, each has an outcome.
     sandboxes: Sequence[Connection] = ()  # If a reward takes sandboxes, each completion has one.
     parsed: Sequence[Json] = ()  # If the row has tools, each completion is also parsed into a message with tool calls.
+    images: Sequence[Image] = ()  # Only a reward model is given the images. Other rewards see a placeholder for each.
 
     def only(self, indices: Sequence[int]) -> "RewardInput":
         outcomes = [self.outcomes[index] for index in indices if self.outcomes]
@@ -100,7 +102,7 @@ class RewardInput:
         if self.outcomes:
             keywords["prompts"] = [deepcopy(outcome.prompt) for outcome in self.outcomes]
             keywords["environments"] = [outcome.attributes for outcome in self.outcomes]
-        return keywords
+        return dict(map_texts(with_placeholders, keywords)) if self.images else keywords
 
     def _as_messages(self, form: Form) -> list[Messages]:
         if self.outcomes:

@@ -2,9 +2,11 @@
 
 import logging
 import re
+from collections.abc import Sequence
 
 from rljob_api.base import Json
 from rljob_api.inputs import Pretrained
+from rljob_trainer.base.images import Image
 from rljob_trainer.workers.rewards.extraction import last_match
 from rljob_trainer.workers.rewards.math_match import math_match
 
@@ -41,5 +43,5 @@ class LearnedReward:
 
         self._scorer = ConversationScorer(model, on_gpu, micro_batch_tokens)
 
-    def score(self, conversations: list[list[Json]], where: str) -> list[float]:
-        return self._scorer.score(conversations, where)
+    def score(self, conversations: list[list[Json]], where: str, images: Sequence[Image]) -> list[float]:
+        return self._scorer.score(conversations, where, images)

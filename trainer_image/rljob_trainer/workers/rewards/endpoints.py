@@ -10,6 +10,7 @@ from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.inputs import Columns
 from rljob_api.rewards import Http, Judge
+from rljob_trainer.base.images import with_placeholders
 from rljob_trainer.data.columns import Record, placeholders
 from rljob_trainer.workers.errors import CompletionBug, ScoringError, UserCodeBug
 from rljob_trainer.workers.rewards.base import Loaded, RewardFn, RewardInput, TermScore, as_values
@@ -69,7 +70,7 @@ class JudgeReward(RewardFn):
     def _question(self, group: RewardInput, completion: str) -> str:
         row = group.row
         template = self._config.prompt
-        known = {"completion": contained(completion, template), "prompt": row.prompt_text}
+        known = {"completion": contained(completion, template), "prompt": with_placeholders(row.prompt_text)}
         if row.gold is not None:
             known["answer"] = row.gold if isinstance(row.gold, str) else json.dumps(row.gold, ensure_ascii=False)
         try:

@@ -198,7 +198,7 @@ class ModelReward(RewardFn):
         conversations = group.conversations()
         try:
             values = await self._pool.call(
-                lambda worker: worker.call(LearnedReward.score, conversations, row.where), self._seconds
+                lambda worker: worker.call(LearnedReward.score, conversations, row.where, group.images), self._seconds
             )
         except RewardTimeout:
             raise Outage("the reward model did not answer within trainer.stepTimeoutSeconds") from None

@@ -2,13 +2,13 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field
 
 from rljob_api.base import Json
-from rljob_trainer.workers.envs.adapters.openai_format import MODEL, ChatRequest, Conversations, named_events
+from rljob_trainer.workers.envs.adapters.openai_format import MODEL, ChatRequest, Conversations, ImageUrl, named_events
 from rljob_trainer.workers.envs.protocol import Reply
 from rljob_trainer.workers.errors import UserCodeBug
 
@@ -27,6 +27,15 @@ class _Text(BaseModel):
     text: str
 
 
+def _as_url(source: object) -> object:
+    return source.get("url") or f"data:;base64,{source.get('data')}" if isinstance(source, dict) else source
+
+
+class _Image(BaseModel):
+    type: Literal["image"]
+    text: Annotated[ImageUrl, BeforeValidator(_as_url)] = Field(alias="source")
+
+
 class _Thinking(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -42,12 +51,12 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Blocks[_Text] = []
+    content: _Blocks[Annotated[_Text | _Image, Field(discriminator="type")]] = []
 
 
 class _Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: _Blocks[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
+    content: _Blocks[Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
 
     def as_chat(self) -> Iterator[Json]:
         """Yields a message for each tool's result, and then one for the rest."""
@@ -58,7 +67,7 @@ class _Message(BaseModel):
             uses = (block for block in self.content if isinstance(block, _ToolUse))
             yield {
                 "role": self.role,
-                "content": _joined([block for block in self.content if isinstance(block, _Text)]),
+                "content": _joined([block for block in self.content if isinstance(block, _Text | _Image)]),
                 "reasoning_content": "".join(each.thinking for each in self.content if isinstance(each, _Thinking))
                 or None,
                 "tool_calls": [{"id": use.id, "function": {"name": use.name, "arguments": use.input}} for use in uses],
@@ -153,7 +162,7 @@ class AnthropicFormat:
         return {"type": "error", "error": {"type": "invalid_request_error", "message": why}}
 
 
-def _joined(blocks: list[_Text]) -> str:
+def _joined(blocks: Sequence[_Text | _Image]) -> str:
     return "\n".join(block.text for block in blocks)
 
 

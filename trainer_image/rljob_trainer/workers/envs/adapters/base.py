@@ -1,12 +1,13 @@
 """Defines the interface of an environment adapter, and the classes through which an adapter talks to the model."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
 from rljob_api.base import Json
 from rljob_api.sandbox import SANDBOX
+from rljob_trainer.workers.envs.adapters.content import as_content
 from rljob_trainer.workers.envs.protocol import (
     MAX_ERROR_TEXTS,
     Ask,
@@ -22,8 +23,6 @@ from rljob_trainer.workers.envs.protocol import (
 from rljob_trainer.workers.errors import brief
 from rljob_trainer.workers.sandboxes.client import Connection, Sandbox, takes_sandbox
 
-# A message is cut to this length. That is more than any context holds, so the model could not read the rest.
-MAX_CHARACTERS = 4_000_000
 _ENDED = "This episode has ended."
 
 
@@ -104,15 +103,15 @@ class Dialogue:
         """Appends `content` to the last message of the prompt, unless `content` is None."""
         last = self._unsent[-1]
         if content is not None:
-            last["content"] += (separator if last["content"] else "") + as_text(content)
+            last["content"] += (separator if last["content"] else "") + as_content(content)
 
     def tell(self, observation: object) -> None:
-        self._unsent.append({"role": "user", "content": "" if observation is None else as_text(observation)})
+        self._unsent.append({"role": "user", "content": "" if observation is None else as_content(observation)})
 
     def tell_result(self, call: Json | None, result: object, *, failed: bool = False) -> None:
         """Adds a tool's result in TRL's format. A `call` of None stands for a call that was malformed."""
         whose = {"name": call["function"]["name"], "tool_call_id": call["id"]} if call else {}
-        self._unsent.append({"role": "tool", **whose, "content": as_text({"error": result} if failed else result)})
+        self._unsent.append({"role": "tool", **whose, "content": as_content({"error": result} if failed else result)})
         if failed:
             self._tool_errors.append(brief(f"{call['function']['name']}: {result}" if call else str(result)))
 
@@ -146,14 +145,3 @@ class Dialogue:
             attributes=attributes or {},
             solved=solved,
         )
-
-
-def as_text(content: object) -> str:
-    """Returns the joined text of a list of text blocks, or the str() of any other value, up to MAX_CHARACTERS."""
-    if isinstance(content, list) and content and all(map(_is_text_block, content)):
-        content = "".join(block["text"] for block in content)
-    return str(content)[:MAX_CHARACTERS]
-
-
-def _is_text_block(block: object) -> bool:
-    return isinstance(block, Mapping) and block.get("type") == "text" and isinstance(block.get("text"), str)

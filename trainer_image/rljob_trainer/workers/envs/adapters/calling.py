@@ -10,6 +10,7 @@ from typing import Any
 
 from rljob_api.base import Json
 from rljob_trainer.workers.envs.adapters.base import Policy
+from rljob_trainer.workers.envs.adapters.content import is_image
 from rljob_trainer.workers.envs.adapters.leaks import OWN_THREAD
 from rljob_trainer.workers.envs.protocol import Start
 from rljob_trainer.workers.errors import MAX_SCORE, CompletionBug, UserCodeBug, sandbox_advice
@@ -74,11 +75,15 @@ def as_reward(value: Any, source: str) -> float | None:
 
 
 def as_observation(value: object, source: str) -> object:
-    """Refuses a value that has no readable text, such as bytes or an array. Numbers and lists are accepted."""
+    """Refuses a value that is no image and has no readable text. Numbers and lists are accepted."""
+    if is_image(value):
+        return value
     has_no_text = type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__
     dimensions = getattr(value, "ndim", 0)
     if has_no_text or dimensions or isinstance(value, bytes | bytearray | Iterator | AsyncIterator):
-        raise UserCodeBug(f"{source} gave a value of type {type(value).__name__}. An observation must be text")
+        raise UserCodeBug(
+            f"{source} gave a value of type {type(value).__name__}. An observation must be text or an image"
+        )
     return value
 
 

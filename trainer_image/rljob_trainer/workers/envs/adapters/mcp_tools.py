@@ -11,6 +11,7 @@ from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND
 from rljob_api.base import Json
 from rljob_api.redact import redact
 from rljob_trainer.workers.envs.adapters.base import Dialogue, Policy
+from rljob_trainer.workers.envs.adapters.content import of_data_url
 from rljob_trainer.workers.envs.adapters.toolbox import ToolUse
 from rljob_trainer.workers.envs.protocol import End, Start
 from rljob_trainer.workers.errors import Outage, ScoringError, UserCodeBug, brief
@@ -93,6 +94,11 @@ def _text_of(result: Any) -> str:
     if not result.content and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
     blocks = (getattr(block, "resource", block) for block in result.content)
-    return "\n".join(
-        getattr(block, "text", None) or f"[{getattr(block, 'type', 'binary')} content]" for block in blocks
-    )
+    return "\n".join(map(_content_of, blocks))
+
+
+def _content_of(block: Any) -> str:
+    kind = getattr(block, "type", "binary")
+    if kind == "image":
+        return of_data_url(f"data:;base64,{block.data}")
+    return getattr(block, "text", None) or f"[{kind} content]"

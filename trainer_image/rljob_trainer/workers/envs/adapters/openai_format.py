@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, AliasPath, BaseModel, Field
 from pydantic_core import from_json
 
 from rljob_api.base import Json
+from rljob_trainer.workers.envs.adapters.content import of_data_url
 from rljob_trainer.workers.envs.protocol import Reply
 
 MODEL = "policy"  # /models lists this name, but a request may name any model.
@@ -21,6 +22,15 @@ Conversations = dict[str, list[Json]]
 class _TextPart(BaseModel):
     type: Literal["text"]
     text: str
+
+
+# An image's URL is validated into the content that stands for the image.
+ImageUrl = Annotated[str, AfterValidator(of_data_url)]
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    text: ImageUrl = Field(validation_alias=AliasPath("image_url", "url"))
 
 
 class _Function(BaseModel):
@@ -42,7 +52,7 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: str
-    content: list[_TextPart] | str | None = None
+    content: list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -13,6 +13,7 @@ from rljob_trainer.workers.envs.adapters.openai_format import (
     ChatFormat,
     ChatRequest,
     Conversations,
+    ImageUrl,
     as_message,
     named_events,
 )
@@ -25,10 +26,18 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["input_image"]
+    text: ImageUrl = Field(alias="image_url")
+
+
+_Content = list[Annotated[_Text | _Image, Field(discriminator="type")]] | str
+
+
 class _Message(BaseModel):
     type: Literal["message"]
     role: str
-    content: list[_Text] | str
+    content: _Content
 
 
 class _Call(BaseModel):
@@ -41,7 +50,7 @@ class _Call(BaseModel):
 class _Output(BaseModel):
     type: Literal["function_call_output"]
     call_id: str
-    output: list[_Text] | str
+    output: _Content
 
 
 class _Reasoning(BaseModel):
@@ -168,7 +177,7 @@ def _as_messages(items: list[_Item]) -> list[Json]:
     return messages
 
 
-def _text_of(content: list[_Text] | str) -> str:
+def _text_of(content: Sequence[_Text | _Image] | str) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content)
 
 

@@ -14,8 +14,9 @@ from rljob_api import InputError
 from rljob_api.base import Json
 from rljob_api.errors import causes_of
 from rljob_api.sandbox import SANDBOX
-from rljob_trainer.workers.envs.adapters.base import MAX_CHARACTERS, Dialogue, Policy
+from rljob_trainer.workers.envs.adapters.base import Dialogue, Policy
 from rljob_trainer.workers.envs.adapters.calling import Caller
+from rljob_trainer.workers.envs.adapters.content import MAX_CHARACTERS, is_image
 from rljob_trainer.workers.envs.protocol import End, Start
 from rljob_trainer.workers.errors import Outage, SandboxLost, brief, sandbox_advice
 from rljob_trainer.workers.sandboxes.client import takes_sandbox
@@ -33,7 +34,7 @@ class ToolUse:
 
     def add(self, name: str, call_id: str, result: object) -> None:
         self.worked.add(name)
-        if isinstance(result, list):
+        if isinstance(result, list) and not any(map(is_image, result)):
             with suppress(TypeError, ValueError, RecursionError):
                 if len(text := json.dumps(result, default=str)) <= self._room:
                     self._room -= len(text)

@@ -17,7 +17,8 @@ from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 from verifiers.v1.runtimes import ProgramResult, Runtime, SubprocessRuntimeInfo
 
 from rljob_api.base import Json
-from rljob_trainer.workers.envs.adapters.base import Policy, as_text
+from rljob_trainer.workers.envs.adapters.base import Policy
+from rljob_trainer.workers.envs.adapters.content import as_content
 from rljob_trainer.workers.envs.adapters.shell import shell_tool
 from rljob_trainer.workers.envs.adapters.toolbox import Toolbox
 from rljob_trainer.workers.sandboxes.client import Connection
@@ -125,7 +126,7 @@ class InProcessHarness(vf.Harness[InProcessConfig]):  # type: ignore[misc]
 
             async def result_of(name: str, arguments: Json) -> str:
                 if name in routes:
-                    return as_text(await call_mcp(clients, routes, name, arguments))
+                    return as_content(await call_mcp(clients, routes, name, arguments))
                 if shell and name == "bash" and isinstance(arguments.get("command"), str):
                     return await shell(arguments["command"])
                 return f"There is no tool {name:.100} with these arguments."

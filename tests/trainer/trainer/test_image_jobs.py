@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import Idefics3ImageProcessorPil
 
 from tests.helpers import engine_errors, read_lines
+from tests.trainer.inference.test_vllm_models import WIDE_STATES
 from tests.trainer.vision import file_of, make_model, picture
 from tools.tiny import dpo_job, patched, policy_job, reward_model_job, sft_job
 
@@ -129,9 +130,10 @@ def test_check_counts_the_images_and_the_towers_memory(runner, on_images, vision
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
 def test_vllm_sees_what_the_trainer_sees(runner, on_images, tmp_path, family):
-    # vLLM's CPU build computes the gated delta rule only in bfloat16, so this Qwen has attention in every layer.
-    changes = {"layer_types": ["full_attention"] * 2} if family == "qwen3_5" else {}
-    model = make_model(tmp_path / "model", family, **changes)
-    settings = {"model": {"trainVision": True}, "data": {"maxImagePixels": 4096}, "generation": {"engine": "vllm"}}
+    # vLLM's CPU build computes the gated delta rule only in bfloat16, and only for wide heads.
+    is_qwen = family == "qwen3_5"
+    model = make_model(tmp_path / "model", family, **WIDE_STATES if is_qwen else {})
+    trained = {"trainVision": True, "dtype": "bfloat16" if is_qwen else "float32"}
+    settings = {"model": trained, "data": {"maxImagePixels": 4096}, "generation": {"engine": "vllm"}}
     run = succeeded(runner(on_images(policy_job, model, maxSteps=3, **settings)))
-    assert max(engine_errors(run.lines).values()) < 1.0001
+    assert max(engine_errors(run.lines).values()) < (1.01 if is_qwen else 1.0001)

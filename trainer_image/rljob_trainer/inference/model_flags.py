@@ -37,7 +37,8 @@ def of_any_model(spec: Spec, config: Any, has_images: bool) -> list[str]:
     vision = vision_of(spec.model, config, spec.data.max_image_pixels) if has_images else None
     if not vision:
         return ["--language-model-only"] if has_towers(config) else []
-    options = vision.options | {"backend": "pil"}  # The trainer also scales images with Pillow.
+    # The trainer scales images with Pillow. vLLM can do so too, but not for a model whose processor also takes videos.
+    options = vision.options | ({} if hasattr(config, "video_token_id") else {"backend": "pil"})
     return ["--enable-scale-out", '--limit-mm-per-prompt={"video": 0}', f"--mm-processor-kwargs={json.dumps(options)}"]
 
 

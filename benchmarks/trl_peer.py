@@ -10,8 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 
 from rljob_trainer.workers.rewards.math_match import math_match
@@ -108,7 +115,15 @@ def main(job: dict[str, Any], output: Path) -> None:
         config = RewardConfig(**common, max_length=None, train_sampling_strategy="sequential")
         trainer = RewardTrainer(model, config, train_dataset=train, processing_class=tokenizer)
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        has_images = "image" in train.column_names
+        model = (AutoModelForImageTextToText if has_images else AutoModelForCausalLM).from_pretrained(
+            name, dtype=torch.float32
+        )
+        if has_images:
+            train = train.cast_column("image", Image())
+            tokenizer = AutoProcessor.from_pretrained(name, backend="pil", **job["processor"])
+            for tower in (model.model.vision_model, model.model.connector):
+                tower.requires_grad_(False)
 
         def reward(completions: list[Any], completion_ids: Any, answer: Any = None, **_: Any) -> list[float]:
             recorder.generated(completion_ids)

@@ -28,7 +28,7 @@ def job_on(folder: Path, rows: int, steps: int) -> RLJob:
         policy_job(
             MODEL,
             data={"train": train, "validation": [], "shuffle": False, "maxImagePixels": 512**2},
-            grpo={"promptsPerStep": PROMPTS, "generationsPerPrompt": 8, "maxNewTokens": 3},
+            grpo={"promptsPerStep": PROMPTS, "generationsPerPrompt": 8, "maxNewTokens": 4},
             optimizer={"learningRate": 1e-6},
             maxSteps=steps,
         )

@@ -11,15 +11,15 @@ from PIL import Image, ImageDraw
 
 SIDE = 256
 COLOURS = ("red", "green", "blue", "orange", "purple")
-QUESTION = "Does this part pass the inspection? Answer yes or no."
+QUESTION = "Which bin does this part go into: 1, 2 or 3?"
+CORNERS = (64, 4, 3)  # Circles go into bin 1, squares into bin 2, and triangles into bin 3.
 
 
-def draw(chance: random.Random, is_round: bool) -> Image.Image:
+def draw(chance: random.Random, corners: int) -> Image.Image:
     picture = Image.new("RGB", (SIDE, SIDE), "white")
-    size = chance.randint(70, 150)
-    left, top = (chance.randint(5, SIDE - size - 5) for _ in range(2))
-    pen = ImageDraw.Draw(picture)
-    (pen.ellipse if is_round else pen.rectangle)((left, top, left + size, top + size), chance.choice(COLOURS))
+    radius = chance.randint(45, 85)
+    x, y = (chance.randint(radius, SIDE - radius) for _ in range(2))
+    ImageDraw.Draw(picture).regular_polygon((x, y, radius), corners, fill=chance.choice(COLOURS))
     return picture
 
 
@@ -28,12 +28,12 @@ def write(folder: Path, name: str, count: int) -> None:
     (folder / "pictures").mkdir(exist_ok=True)
     with (folder / f"{name}.jsonl").open("w") as rows:
         for number in range(count):
-            is_round = number % 2 == 0
+            shape = number % len(CORNERS)
             path = f"pictures/{name}-{number}.png"
-            draw(chance, is_round).save(folder / path)
-            print(json.dumps({"prompt": QUESTION, "image": path, "answer": "yes" if is_round else "no"}), file=rows)
+            draw(chance, CORNERS[shape]).save(folder / path)
+            print(json.dumps({"prompt": QUESTION, "image": path, "answer": str(shape + 1)}), file=rows)
 
 
 if __name__ == "__main__":
     write(Path(__file__).parent, "train", 48)
-    write(Path(__file__).parent, "validation", 32)
+    write(Path(__file__).parent, "validation", 36)

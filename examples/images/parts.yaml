@@ -1,4 +1,4 @@
-# A small vision-language model learns which parts pass an inspection. See docs/images.md. It needs no GPU.
+# A small vision-language model learns to sort parts into bins. See docs/images.md. It needs no GPU.
 #   python examples/images/draw.py
 #   rljob run examples/images/parts.yaml --output runs/parts
 apiVersion: rljob.dev/v1alpha1
@@ -15,7 +15,7 @@ spec:
     maxImagePixels: 262144  # This is one tile of 512 by 512. The model would otherwise make 17 tiles of each picture.
   rewards:
     - exactMatch: {}
-  grpo: {promptsPerStep: 8, generationsPerPrompt: 8, maxNewTokens: 3}
+  grpo: {promptsPerStep: 8, generationsPerPrompt: 8, maxNewTokens: 4}
   optimizer: {learningRate: 1.0e-5}
   validation: {everySteps: 4}
   stop: {metric: accuracy, threshold: 0.8}

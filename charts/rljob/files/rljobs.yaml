@@ -139,8 +139,14 @@ spec:
                         type: array
                         description: "The linear layers with these names, such as q_proj, get adapters.\n\nThe name all-linear stands for all linear layers of the language model but the output head, and the name experts\nfor the experts of a mixture of experts. By default, both get adapters."
                     type: object
+                  trainVision:
+                    default: false
+                    description: If true, the vision tower is trained too. By default it stays frozen.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
+                - message: trainVision trains the tower's own weights, so it cannot be combined with lora
+                  rule: '!self.trainVision || !has(self.lora)'
                 - message: set exactly one of name, fromJob
                   rule: has(self.name) != has(self.fromJob)
               data:
@@ -226,6 +232,11 @@ spec:
                             minLength: 1
                             type: string
                             description: This column holds the rejected reply of each pair.
+                          images:
+                            maxLength: 2048
+                            minLength: 1
+                            type: string
+                            description: "This column holds each row's image or list of images: paths, addresses, data URLs, or the bytes of files.\n\nIf this is unset, a column named image or images is read."
                         type: object
                         default: {}
                       limit:
@@ -327,6 +338,11 @@ spec:
                               minLength: 1
                               type: string
                               description: This column holds the rejected reply of each pair.
+                            images:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: "This column holds each row's image or list of images: paths, addresses, data URLs, or the bytes of files.\n\nIf this is unset, a column named image or images is read."
                           type: object
                         limit:
                           maximum: 2147483647
@@ -445,6 +461,11 @@ spec:
                               minLength: 1
                               type: string
                               description: This column holds the rejected reply of each pair.
+                            images:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: "This column holds each row's image or list of images: paths, addresses, data URLs, or the bytes of files.\n\nIf this is unset, a column named image or images is read."
                           type: object
                         limit:
                           maximum: 2147483647
@@ -556,6 +577,11 @@ spec:
                               minLength: 1
                               type: string
                               description: This column holds the rejected reply of each pair.
+                            images:
+                              maxLength: 2048
+                              minLength: 1
+                              type: string
+                              description: "This column holds each row's image or list of images: paths, addresses, data URLs, or the bytes of files.\n\nIf this is unset, a column named image or images is read."
                           type: object
                         limit:
                           maximum: 2147483647
@@ -600,6 +626,10 @@ spec:
                     minimum: 1
                     type: integer
                     description: "Prompts with more tokens than this are skipped and counted.\n\nIf this is unset, a prompt that is too long for the model is an error."
+                  maxImagePixels:
+                    minimum: 4096
+                    type: integer
+                    description: The model sees each image at up to about this many pixels. By default, the model's own processor decides.
                   shuffle:
                     default: true
                     description: If true, each epoch goes through the training rows in a new order.

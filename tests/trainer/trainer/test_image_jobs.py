@@ -105,6 +105,22 @@ def test_two_ranks_train_the_tower_as_one_does_and_save_the_size_of_images(runne
     assert Idefics3ImageProcessorPil.from_pretrained(saved).size.longest_edge == 64
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_ranks_that_share_a_sequence_train_as_one_does(runner, on_images, vision_model_of, family):
+    job = on_images(sft_job, vision_model_of(family), model={"trainVision": True}, sft={"samplesPerStep": 4})
+    alone = succeeded(runner(job, output="one"))
+    two = succeeded(runner(patched(job, {"spec": {"trainer": {"replicas": 2, "contextParallel": 2}}}), output="two"))
+    for ours, theirs in zip(alone.lines[1:], two.lines[1:], strict=True):
+        assert ours["train"]["grad_norm"] == pytest.approx(theirs["train"]["grad_norm"], rel=1e-3)
+
+
+def test_a_teacher_sees_the_same_images_as_its_student(runner, on_images, vision_model_of):
+    model = vision_model_of("qwen3_5")
+    run = succeeded(runner(on_images(policy_job, model, grpo={"teacher": {"name": str(model)}}, rewards=None)))
+    assert run.lines[1]["train"]["teacher_kl"] == pytest.approx(0, abs=1e-5)
+
+
 def game_job(on_images, model, **changes):
     code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "game"}, "data": {"game.py": GAME}}
     data = {"train": {"uri": None, "seeds": {"count": 8}}, "validation": None}

@@ -51,14 +51,14 @@ class Vision(ABC):
             processor = getattr(transformers, self.processor_class).from_pretrained(
                 files.model, revision=files.revision
             )
-        for edge, value in self._limited_size(processor).items() if self._max_pixels else ():
+        for edge, value in self._limited_size(processor, self._max_pixels).items() if self._max_pixels else ():
             processor.size[edge] = value
         return processor
 
     @property
     def options(self) -> Json:
         """Returns the settings in which the job's processor differs from the model's own."""
-        size = self._limited_size(self.processor) if self._max_pixels else None
+        size = self._limited_size(self.processor, self._max_pixels) if self._max_pixels else None
         return {"size": size} if size else {}
 
     def save_options(self, folder: Path) -> None:
@@ -83,7 +83,7 @@ class Vision(ABC):
         """Returns the rows and columns of an image's tokens, if the model's rotary positions follow that grid."""
         return None
 
-    def _limited_size(self, processor: Any) -> Json:
+    def _limited_size(self, processor: Any, most_pixels: int) -> Json:
         """Returns the processor's `size` under data.maxImagePixels. It is empty if all images get one size anyway."""
         return {}
 
@@ -111,8 +111,8 @@ class QwenVision(Vision):
         height, width = smart_resize(size[1], size[0], side, processor.size.shortest_edge, processor.size.longest_edge)
         return height // side, width // side
 
-    def _limited_size(self, processor: Any) -> Json:
-        most = min(processor.size.longest_edge, self._max_pixels)
+    def _limited_size(self, processor: Any, most_pixels: int) -> Json:
+        most = min(processor.size.longest_edge, most_pixels)
         return {"shortest_edge": min(processor.size.shortest_edge, most), "longest_edge": most}
 
 
@@ -154,9 +154,9 @@ class IdeficsVision(Vision):
         _, rows, columns = self.processor.get_number_of_image_patches(size[1], size[0], {})
         return rows, columns
 
-    def _limited_size(self, processor: Any) -> Json:
+    def _limited_size(self, processor: Any, most_pixels: int) -> Json:
         tile = processor.max_image_size["longest_edge"]
-        side = max(math.isqrt(self._max_pixels or 0) // tile, 1) * tile
+        side = max(math.isqrt(most_pixels) // tile, 1) * tile
         return {"longest_edge": min(processor.size.longest_edge, side)}
 
 

@@ -116,7 +116,8 @@ class Network(nn.Module):
 
     def tree_attention(self, subtree_ends: NDArray[np.int32], images: TreeImages | None = None) -> attention.Attend:
         windows = dict.fromkeys([None, *(window_of(self.config, kind) for kind in self.kinds)])
-        return attention.tree_attention(subtree_ends, self.device, self.tiles, windows, images and images.reach)
+        reach = images.reach if images else None
+        return attention.tree_attention(subtree_ends, self.device, self.tiles, windows, reach)
 
     def images_of(self, tree: Tree | MicroBatch, images: Sequence[Image]) -> TreeImages | None:
         """Lays out the images that a tree's token ids name, or returns None if there are no images."""

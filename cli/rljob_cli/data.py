@@ -8,9 +8,13 @@ from itertools import chain
 from typing import Any
 
 from rljob_api import InputError
+from rljob_api.base import map_texts
 from rljob_api.inputs import Columns, Source
+from rljob_trainer.base.images import readable
 from rljob_trainer.base.types import Messages
+from rljob_trainer.data.columns import Record, wanted_names
 from rljob_trainer.data.conversations import to_conversation
+from rljob_trainer.data.images import ImageCopier
 from rljob_trainer.data.rows import holds_preferences, read_with_columns, to_preferences, to_row
 
 
@@ -26,8 +30,12 @@ def source_of(file: str, settings: list[str]) -> Source:
     return Source(uri=file, columns=Columns(**columns))
 
 
+def records_of(source: Source) -> Iterator[Record]:
+    return ImageCopier(None, wanted_names(source.columns, None)).copy_all(read_with_columns(source))
+
+
 def rows_of(source: Source) -> Iterator[dict[str, Any]]:
-    records = read_with_columns(source)
+    records = records_of(source)
     first = next(records)
     if holds_preferences(first):
         for pair in (pair for record in chain([first], records) for pair in to_preferences(record, None)):
@@ -41,14 +49,14 @@ def rows_of(source: Source) -> Iterator[dict[str, Any]]:
 
 
 def conversations_of(source: Source) -> Iterator[dict[str, Any]]:
-    for conversation in (to_conversation(record, None) for record in read_with_columns(source)):
+    for conversation in (to_conversation(record, None) for record in records_of(source)):
         yield {"messages": conversation.messages, "trained": conversation.trained}
 
 
 def data(arguments: Namespace) -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     for row in (conversations_of if arguments.sft else rows_of)(source_of(arguments.file, arguments.column)):
-        print(json.dumps(row, ensure_ascii=False, default=str))
+        print(json.dumps(map_texts(readable, row), ensure_ascii=False, default=str))
 
 
 def _reply(messages: Messages) -> str | Messages:

@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 from rljob_trainer.base.image_files import as_image
@@ -99,6 +100,10 @@ def make_model(folder, family, **changes):
             torch.nn.init.normal_(parameter, std=0.2)
     for part in (model, tokenizer, processor):
         part.save_pretrained(folder)
+    if family == "gemma3":  # The published checkpoints have these names, and vLLM knows no others.
+        weights = load_file(folder / "model.safetensors")
+        named = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+        save_file(named, folder / "model.safetensors", {"format": "pt"})
     lengths = {"gemma3": {"image_seq_length": 16}, "idefics3": {"image_seq_len": 4}}
     (folder / "processor_config.json").write_text(json.dumps(lengths.get(family, {})))
     return folder

@@ -68,6 +68,7 @@ def user(*parts):
         ("jsonl", {"messages": user({"type": "image", "image": "a.png"}, ASKED)}),
         ("jsonl", {"messages": user({"type": "image_url", "image_url": {"url": DATA_URL}}, ASKED)}),
         ("jsonl", {"conversations": [{"from": "human", "value": "<image>What?"}], "images": ["a.png"]}),
+        ("jsonl", {"messages": user({"type": "image", "image": "a.png"}, ASKED), "image": "a.png"}),
         ("csv", {"prompt": "What?", "images": "['a.png']"}),
         ("csv", {"prompt": json.dumps(user({"type": "image", "url": "a.png"}, ASKED))}),
         ("parquet", {"prompt": "What?", "image": {"bytes": PNG, "path": "gone.png"}}),
@@ -133,6 +134,18 @@ def test_a_bad_image_is_refused_with_its_row(load, tmp_path, row, file, cause):
         load({"prompt": "What?"}, {"prompt": "What?"} | row)
 
 
+@pytest.mark.parametrize("cells", [["a.png", "a.pn"], ["a.pn", "a.png"], [["a.png", "a.pn"]]])
+def test_no_row_loses_its_image_to_an_odd_name(load, cells):
+    with pytest.raises(InputError, match="has pictures, and also 'a.pn'"):
+        load(*({"prompt": "What?", "image": cell} for cell in cells))
+
+
+def test_the_data_command_shows_the_images(runner, tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    (tmp_path / "rows.csv").write_text("prompt,image\nWhat?,a.png\n")
+    assert json.loads(runner.command("data", tmp_path / "rows.csv").out)["prompt"][0]["content"] == SHOWN
+
+
 def test_a_text_model_refuses_pictures_and_takes_the_name_of_a_containers_image(load, model):
     with pytest.raises(InputError, match="line 1: the row has an image, and model .* has no vision tower"):
         load({"prompt": "say", "image": "a.png"}, model=model)
@@ -150,3 +163,5 @@ def test_photos_come_upright_and_transparency_is_white():
     assert not turned.getexif()
     for mode, colour, seen in [("RGBA", (0, 0, 0, 0), 255), ("LA", (0, 0), 255), ("L", 9, 9), ("I;16", 0x4000, 64)]:
         assert decoded(as_image(file_of(PIL.Image.new(mode, (4, 4), colour)))).getpixel((0, 0)) == (seen,) * 3
+    clear = file_of(PIL.Image.new("I;16", (4, 4), 1000), transparency=1000)
+    assert decoded(as_image(clear)).getpixel((0, 0)) == (255,) * 3

@@ -137,6 +137,20 @@ def test_a_gym_shows_an_image_in_every_turn(runner, on_images, vision_model_of):
     ] == [1, 0, 1]
 
 
+@pytest.mark.parametrize(("column", "is_shown"), [("prompt", True), ("rejected", False)])
+def test_an_agent_gets_its_rows_image_in_the_prompt(runner, on_images, vision_model_of, column, is_shown):
+    source = f"""
+import openai
+def agent(base_url, api_key, {column}):
+    client = openai.OpenAI(base_url=base_url, api_key=api_key)
+    client.chat.completions.create(model="m", messages=[dict(role="user", content={column})])
+"""
+    code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "game"}, "data": {"game.py": source}}
+    job = on_images(policy_job, vision_model_of("gemma3"), environment={"agent": "game:agent", "configMap": "game"})
+    run = runner.command("check", runner.write(code, job))
+    assert ("<image " in run.out, "shows none to the model" in run.out + run.err) == (is_shown, not is_shown)
+
+
 def test_check_counts_the_images_and_the_towers_memory(runner, on_images, vision_model_of):
     out = succeeded(runner.command("check", runner.write(on_images(policy_job, vision_model_of("gemma3"))))).out
     assert "counting the tokens of 3 images" in out
@@ -151,5 +165,9 @@ def test_vllm_sees_what_the_trainer_sees(runner, on_images, tmp_path, family):
     model = make_model(tmp_path / "model", family, **WIDE_STATES if is_qwen else {})
     trained = {"trainVision": True, "dtype": "bfloat16" if is_qwen else "float32"}
     settings = {"model": trained, "data": {"maxImagePixels": 4096}, "generation": {"engine": "vllm"}}
+    if not is_qwen:
+        settings["grpo"] = {"teacher": {"name": str(model), "gpus": 0}}
     run = succeeded(runner(on_images(policy_job, model, maxSteps=3, **settings)))
     assert max(engine_errors(run.lines).values()) < (1.01 if is_qwen else 1.0001)
+    if not is_qwen:  # This teacher differs from its student only by the image token, which is one of about 110.
+        assert run.lines[1]["train"]["teacher_kl"] == pytest.approx(1 / 110, abs=0.003)

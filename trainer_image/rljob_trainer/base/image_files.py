@@ -87,7 +87,9 @@ def _opened(file: bytes) -> PIL.Image.Image:
 
 def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.mode.startswith("I"):  # Pillow would turn every 16-bit value above 255 into white.
-        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        values = np.asarray(picture)
+        grey = np.where(values == picture.info.get("transparency", -1), 255, values >> 8)
+        picture = PIL.Image.fromarray(grey.astype(np.uint8))
     if picture.has_transparency_data:
         picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

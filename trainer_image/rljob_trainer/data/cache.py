@@ -175,7 +175,7 @@ def _write(path: Path, set_spec: DatasetSpec, encoder: Encoder, renderer: Render
     present: dict[str, None] = {}
     used: set[str] = set()
     rows = longest = checksum = columns_checksum = 0
-    read_columns = wanted_names(set_spec.source.columns, set_spec.data) | {"completions"}
+    read_columns = wanted_names(set_spec.source.columns, set_spec.data)
     blindness = None if renderer.vision else why_blind(renderer.model, renderer.config)
     copier = images.ImageCopier(path.parent / images.FOLDER, read_columns, blindness)
     with pyarrow.ipc.new_file(str(path), SCHEMA) as file:

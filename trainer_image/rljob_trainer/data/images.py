@@ -24,7 +24,7 @@ MAX_IMAGES = 64  # A row may have this many images.
 AT_ONCE = 8  # This many rows have their images fetched and decoded at the same time.
 # A column named image may also hold a container's image, which is no picture.
 _PICTURE = re.compile(
-    r"\s*(?:(?:data:|https?://|s3://|hf://)|.*\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic|avif)\s*\Z)", re.I
+    r"\s*(?:(?:data:|https?://|s3://|hf://)|.*\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif)\s*\Z)", re.I
 )
 _SPELLED_PART = re.compile(r"""["']type["']\s*:\s*["'](?:input_)?image""")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
@@ -33,20 +33,41 @@ _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
 class ImageCopier:
     """Replaces the images in records by their marks, and copies them into a folder."""
 
-    def __init__(self, folder: Path, read_columns: Set[str], blindness: str | None) -> None:
-        """`read_columns` may hold messages. If the model takes no images, `blindness` says why."""
+    def __init__(self, folder: Path | None, read_columns: Set[str], blindness: str | None = None) -> None:
+        """`read_columns` may hold messages. If the model takes no images, `blindness` says why.
+
+        Without a `folder`, the images are checked and named, and not copied.
+        """
         self.count = 0
         self.sizes: set[tuple[int, int]] = set()
         self._folder = folder
-        self._read_columns = tuple(read_columns)
+        self._read_columns = (*read_columns, "completions")
         self._blindness = blindness
+        self._with_pictures: set[str] = set()
+        self._doubts: dict[str, InputError] = {}
 
     def copy_all(self, records: Iterable[Record]) -> Iterator[Record]:
         remaining = iter(records)
         with ThreadPoolExecutor(AT_ONCE) as threads:
             while batch := list(islice(remaining, 4 * AT_ONCE)):
+                for record in batch:
+                    self._refuse_a_mixed_column(record)
                 self.count += sum(threads.map(self._copy, filter(self._may_have_images, batch)))
                 yield from batch
+
+    def _refuse_a_mixed_column(self, record: Record) -> None:
+        """Stops at a column that has both pictures and other values, since some rows would lose their images."""
+        for column in () if record.names("images") else matching(tuple(record.values), USUAL_COLUMNS):
+            for source in _sources_in(record[column]):
+                if _is_picture(source):
+                    self._with_pictures.add(column)
+                elif column not in self._doubts:
+                    self._doubts[column] = record.error(
+                        f'column "{column}" has pictures, and also {redact(str(source))!r:.80}, which is not named like'
+                        " one. Correct that value, or name the column in columns.images to read all of it as images."
+                    )
+            if column in self._with_pictures and column in self._doubts:
+                raise self._doubts[column]
 
     def _may_have_images(self, record: Record) -> bool:
         return bool(_column_of(record)) or any(map(_has_parts, record.values.values()))
@@ -95,7 +116,7 @@ class ImageCopier:
             raise record.error(f"{f'the image {redact(address):.300}' if address else 'an image'} {error}.") from None
         except InputError as error:
             raise record.error(f"the image {error}") from None
-        if not (path := self._folder / image.name).exists():
+        if self._folder and not (path := self._folder / image.name).exists():
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = path.with_name(f".{secrets.token_hex(8)}")
             draft.write_bytes(image.read())

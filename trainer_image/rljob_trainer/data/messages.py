@@ -88,7 +88,8 @@ def with_images(messages: Messages, record: Record) -> Messages:
     given = [each for each in messages if each["role"] != "assistant"]
     places = sum(each["content"].count(PLACEHOLDER) for each in given)
     if not places and record.images and (first := next((each for each in given if each["role"] == "user"), None)):
-        opened = first | {"content": "".join(record.images) + first["content"]}
+        unplaced = (mark for mark in record.images if not any(mark in each["content"] for each in given))
+        opened = first | {"content": "".join(unplaced) + first["content"]}
         return [opened if each is first else each for each in messages]
     if places != len(record.images):
         raise record.error(f"the messages have {places} places for an image, and the row has {len(record.images)}.")

@@ -24,7 +24,10 @@ _TEMPLATED_TWICE = (
     "prompts already hold a chat template's markers, and so are templated twice. The markers are read as plain text."
     " Remove them, or set model.chatTemplate to one that adds nothing: {{ messages[-1].content }}"
 )
-_NO_IMAGE = f"rows have {PLACEHOLDER} and no column of images, so it is read as plain text. Set columns.images"
+_NO_IMAGE = (
+    f"rows have {PLACEHOLDER} with no image for it, so it is read as plain text. Set columns.images, and keep"
+    f" {PLACEHOLDER} out of the system prompt"
+)
 _LEFT_OUT = "the chat template leaves out. Set model.chatTemplate to one that shows it all"
 _STRAY_TAG = re.compile(rf"(?!\s*{THINK})(?s:.*)[^\n]{END_THINK}")
 _READ_AS_THINKING = f"rows have a reply with {END_THINK} inside a line, and all before it is read as thinking"

@@ -25,7 +25,7 @@ class Inference:
         context.begin_stage("starting the engine")
         self.driver = context.exits.enter_context(closing(_start_driver(context, models)))
         if spec.teacher and not spec.teacher_replicas:
-            load = partial(load_teacher, spec, context.world.device, models.plan)
+            load = partial(load_teacher, spec, context.world.device, models.plan, context.renderer.banned_ids)
             context.orchestrator.start_embedded_teacher(load)
 
     def measure(self, step: int, split: Split) -> Collective[Metrics]:

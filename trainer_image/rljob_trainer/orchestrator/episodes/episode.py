@@ -70,9 +70,9 @@ class EpisodeRules:
         row = prompt.row
         own_prompt = {"prompt": row.prompt if row.conversational else row.prompt_text} if row.prompt_text else {}
         wants_attributes = prompt.dataset in self.sets_with_own_rewards
-        return Start(
-            row=own_prompt | row.keywords, prompt=row.prompt, tools=row.tools, wants_attributes=wants_attributes
-        )
+        # A column named prompt is passed on as it is, unless it would then lack the row's images.
+        keywords = row.keywords | own_prompt if prompt.images else own_prompt | row.keywords
+        return Start(row=keywords, prompt=row.prompt, tools=row.tools, wants_attributes=wants_attributes)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ async def preflight(job: RLJob, spec: Spec, parts: Parts, dry_run: bool) -> Pref
         terms = (loaded[name] for name in spec.terms_for(set_spec.name) if name in loaded)
         if columns := unused_columns(summary, [column for term in terms for column in term.columns]):
             unused.setdefault(tuple(columns), []).append(set_spec.title)
-    warnings += (_unused_warning(columns, titles) for columns, titles in unused.items())
+    warnings += (_unused_warning(columns, titles, bool(renderer.vision)) for columns, titles in unused.items())
     code = {name: term.code for name, term in loaded.items() if term.code}
     found = [*findings(spec, dry_runs), *environment.findings, *map(Finding, warnings)]
     if dry_run and (unprovable := why_unprovable(spec, data.distinct_rows("validation").get(spec.watched_set, 0))):
@@ -115,8 +115,10 @@ def _unplayed_sets(spec: Spec) -> list[str]:
     ]
 
 
-def _unused_warning(columns: tuple[str, ...], titles: list[str]) -> str:
+def _unused_warning(columns: tuple[str, ...], titles: list[str], takes_images: bool) -> str:
     return (
         f"Unused columns in {' and '.join(titles)}: {', '.join(columns):.300}. The model does not see them, and no"
         f" reward names them. To show one, put it in data.promptTemplate, as {{{columns[0]:.60}}}."
+        + " A column of pictures belongs in columns.images."
+        * takes_images
     )

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from rljob_api import InputError, Spec
 from rljob_api.errors import JobError
+from rljob_trainer.base.images import images_in
 from rljob_trainer.base.types import Prompt
 from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.inference.engine import Request, Response
@@ -87,6 +89,13 @@ async def dry_run_environment(
     findings = [Finding(f"{str(error).rstrip('.')}. That was in a dry run.", True, is_final) for error in errors[:1]]
     asked = [(title, tuple(ids)) for (title, _), ids in zip(prompts, results, strict=True) if isinstance(ids, list)]
     findings += map(Finding, _copies(asked, data))
+    unseen = (
+        f"{prompt.row.where}: the row has an image, and the environment's first prompt shows none to the model. Only"
+        " the parameters prompt and messages hold the row's images."
+        for (_, prompt), ids in zip(prompts, results, strict=True)
+        if prompt.images and isinstance(ids, list) and not images_in(ids)
+    )
+    findings += map(Finding, islice(unseen, 1))
     return EnvironmentDryRun({name: description.code} if description.code else {}, first_prompts, findings)
 
 

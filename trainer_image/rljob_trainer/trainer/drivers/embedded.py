@@ -48,10 +48,11 @@ class EmbeddedDriver(Driver):
         self._orchestrator.short_call(lambda: self._engine.call(EmbeddedEngine.publish, joined(copy.items()), version))
 
 
-def load_teacher(spec: Spec, device: torch.device, plan: TrainingPlan) -> EmbeddedTeacher:
+def load_teacher(spec: Spec, device: torch.device, plan: TrainingPlan, banned: tuple[int, ...]) -> EmbeddedTeacher:
+    """Loads a teacher that gives no probability to the tokens that its student is `banned` from sampling."""
     assert spec.teacher
     model = spec.teacher.as_pretrained(spec.model)
-    return EmbeddedTeacher(_load_whole(spec, model, device, Distribution(), plan), plan.micro_batch_tokens)
+    return EmbeddedTeacher(_load_whole(spec, model, device, Distribution(banned=banned), plan), plan.micro_batch_tokens)
 
 
 def _load_whole(

@@ -83,6 +83,7 @@ def as_observation(value: object, source: str) -> object:
     if has_no_text or dimensions or isinstance(value, bytes | bytearray | Iterator | AsyncIterator):
         raise UserCodeBug(
             f"{source} gave a value of type {type(value).__name__}. An observation must be text or an image"
+            + (", and an image's array has the shape (height, width, 3) and the type uint8" if dimensions else "")
         )
     return value
 

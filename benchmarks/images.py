@@ -51,13 +51,14 @@ def against_trl(folder: Path, steps: int, splits: list[int]) -> Json:
     assert vision
     peers = [run_trl_on(job.spec, Peer(split), {"train": rows, "processor": vision.options}) for split in splits]
     theirs = min(peers, key=lambda run: run.step_seconds)
-    return {"speed": round(theirs.step_seconds / ours.step_seconds, 2), "rljob": figures(ours), "trl": figures(theirs)}
+    speed = round(theirs.step_seconds / ours.step_seconds, 2)
+    return {"speed": speed, "rljob": figures(ours), "trl": dict(zip(splits, map(figures, peers), strict=True))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--splits", type=int, nargs="*", default=[8], help="the micro-batch sizes to try for TRL")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--splits", type=int, nargs="*", default=[2, 8], help="the micro-batch sizes to try for TRL")
     parser.add_argument("--images", type=int, nargs="*", default=[1000, 10000], help="the sizes of data sets to read")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

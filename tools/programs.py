@@ -202,7 +202,7 @@ def install(groups: list[str]) -> None:
         elif name == "cuda-python":
             _cuda()
         elif name == "trl":
-            _link(_environment("trl", TRL, "math-verify", "pint") / "bin" / "trl")
+            _link(_environment("trl", TRL, "math-verify", "pint", "pillow") / "bin" / "trl")
         elif name == "bwrap":
             _link(TOOLS / "conda" / "bin" / name)  # rljob itself runs this program, and looks for it on PATH.
         elif name not in CONDA:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rljob_api import Loss
+from rljob_api import InputError, Loss
 from rljob_api.inputs import Pretrained
 from rljob_trainer.base.images import images_in, marked, tokens_of
 from rljob_trainer.base.types import TrainingSample
@@ -12,6 +12,7 @@ from rljob_trainer.batching.image_nodes import reach_in
 from rljob_trainer.batching.tree import build_tree
 from rljob_trainer.inference.embedded.decoding import decode
 from rljob_trainer.inference.engine import Request, Stops
+from rljob_trainer.inference.image_requests import ImageRequests
 from rljob_trainer.learner.model import attention
 from rljob_trainer.learner.model.architecture import tower_weights
 from rljob_trainer.selftest.train_step import accumulate
@@ -141,3 +142,11 @@ def test_a_prompt_is_spelled_as_it_was_written(vision_model_of, family):
         assert renderer.encode([renderer.literals.marked(typed).join(renderer.spell(ids).split(typed))]) == [ids]
         short = renderer.images.with_placeholders(ids)
         assert (min(short) >= 0, short.count(renderer.vision.placeholder_id)) == (True, len(images))
+
+
+def test_gemmas_images_go_to_vllm_only_on_a_gpu(vision_model_of):
+    renderer = Renderer(Pretrained(name=str(vision_model_of("gemma3"))))
+    prompt = prompt_of(renderer, PROMPTS[0])
+    assert len(ImageRequests(renderer.images, is_on_gpu=True).prompt(*prompt)["content_parts"]) == 1
+    with pytest.raises(InputError, match="vLLM's CPU build cannot"):
+        ImageRequests(renderer.images, is_on_gpu=False).prompt(*prompt)

@@ -17,10 +17,16 @@ class ImageRequests:
     """Builds the part of a request that holds a prompt with images."""
 
     tokens: ImageTokens
+    is_on_gpu: bool
     is_tower_trained: bool = False
 
     def prompt(self, ids: list[int], images: Sequence[Image], weights: str = "") -> Json:
         """Returns the prompt's fields. vLLM keeps a tower's output under the image's `uuid`, whatever the weights."""
+        if self.tokens.vision.sees_whole_image and not self.is_on_gpu:
+            raise InputError(
+                "In this model the tokens of an image all attend to each other, which vLLM's CPU build cannot compute."
+                " Give vLLM a GPU, or set generation.engine: transformers."
+            )
         version = weights if self.is_tower_trained else ""
         parts = [
             {"type": "image_url", "url": _data_url(image), "uuid": image.name + version}

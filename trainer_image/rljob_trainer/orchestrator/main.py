@@ -105,15 +105,15 @@ class Orchestrator:
         self.weight_receiver = _receiver(transport, attempt, self._pod_context.output / WEIGHTS_FOLDER, tied)
         addresses = [] if self._spec.colocated else self._pod_context[pod.GENERATION].split(",")
         stops = stops_of(self.renderer, self._spec.grpo)
-        images = self._image_requests(is_tower_trained=self._spec.model.train_vision)
+        images = self._image_requests(self._spec.vllm_gpus, is_tower_trained=self._spec.model.train_vision)
         self.engine = self._own(
             VllmEngine(addresses, self._pod_context[pod.TOKEN], self.weight_receiver, stops, images)
         )
         return attempt
 
-    def _image_requests(self, *, is_tower_trained: bool) -> ImageRequests | None:
+    def _image_requests(self, gpus: int, *, is_tower_trained: bool) -> ImageRequests | None:
         tokens = self.renderer.images
-        return ImageRequests(tokens, is_tower_trained) if tokens else None
+        return ImageRequests(tokens, gpus > 0, is_tower_trained) if tokens else None
 
     def start_embedded_engine(self, build: Callable[[], Engine]) -> None:
         """Takes an engine that works on the leader's tensors. The orchestrator must be a thread of the leader."""
@@ -169,7 +169,8 @@ class Orchestrator:
     def teacher(self) -> TeacherClient | None:
         if not self._spec.teacher_replicas:
             return None
-        images = self._image_requests(is_tower_trained=False)
+        assert self._spec.teacher
+        images = self._image_requests(self._spec.teacher.gpus, is_tower_trained=False)
         return self._own(VllmTeacher(self._pod_context[pod.TEACHER].split(","), self._pod_context[pod.TOKEN], images))
 
     @cached_property

@@ -84,7 +84,7 @@ def _blocks(
         is_seen = ends[:start] > start
         if window:
             is_seen &= positions[block].min() - positions[:start] < window
-        seen = torch.cat([nodes[:start][is_seen], nodes[start : reach[block][-1] + 1]])
+        seen = torch.cat([nodes[:start][is_seen], nodes[start : max(block.stop, int(reach[block][-1]) + 1)]])
         hidden = (seen > reach[block, None]) | (nodes[block, None] >= ends[seen])
         if window:
             hidden |= positions[block, None] - positions[seen] >= window

@@ -54,7 +54,7 @@ class Renderer:
         self.max_length = max_length_of(self.config)
         self.template = ChatTemplate(self.tokenizer, model.chat_template_kwargs or {})
         self.vision = vision_of(model, self.config, max_image_pixels)
-        self.images = self.vision and ImageTokens(self.vision, self.tokenizer, self._tokenize)
+        self.images = ImageTokens(self.vision, self.tokenizer, self._tokenize) if self.vision else None
         self.banned_ids = self.vision.reserved_ids if self.vision else ()  # The model must never sample these tokens.
 
     def render(

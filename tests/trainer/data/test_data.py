@@ -311,7 +311,7 @@ def test_a_role_is_read_in_any_letter_case_and_without_its_spaces(tmp_path, role
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ([{"type": "text", "text": "Hi"}, {"type": "image_url", "value": "a.png"}], "part of type image_url"),
+        ([{"type": "text", "text": "Hi"}, {"type": "audio_url", "value": "a.wav"}], "part of type audio_url"),
         ([{"type": "text", "body": "Hi"}], "part with no text"),
         ([7], "part of type int"),
         ([], "role and text content"),

@@ -69,6 +69,7 @@ def user(*parts):
         ("jsonl", {"messages": user({"type": "image_url", "image_url": {"url": DATA_URL}}, ASKED)}),
         ("jsonl", {"conversations": [{"from": "human", "value": "<image>What?"}], "images": ["a.png"]}),
         ("jsonl", {"messages": user({"type": "image", "image": "a.png"}, ASKED), "image": "a.png"}),
+        ("jsonl", {"messages": user({"type": "image_url", "value": "a.png"}, ASKED)}),
         ("csv", {"prompt": "What?", "images": "['a.png']"}),
         ("csv", {"prompt": json.dumps(user({"type": "image", "url": "a.png"}, ASKED))}),
         ("parquet", {"prompt": "What?", "image": {"bytes": PNG, "path": "gone.png"}}),

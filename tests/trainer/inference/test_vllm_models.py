@@ -88,7 +88,10 @@ def vllms_view(model_of, tmp_path_factory):
         write(learner, model_of(shape), folder / shape)
     request = Request([1, 6, 7], 1, 2, 1.0, 1.0, 0, routes_from=1)
     body = VllmEngine([], "", FileReceiver("a", folder, {}), Stops([2]))._sampling(request)
-    given = {"flags": flags_for(model_of("qwen3_5_moe"), model={"lora": {}}), "request": body}
+    given = {
+        "flags": flags_for(model_of("qwen3_5_moe"), model={"lora": {}}),
+        "request": body | {"prompt": request.prompt},
+    }
     (folder / "given.json").write_text(json.dumps(given))
     python = Path(program("vllm")).resolve().with_name("python")
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -27,7 +27,7 @@ _PICTURE = re.compile(
     r"\s*(?:(?:data:|https?://|s3://|hf://)|.*\.(?:png|jpe?g|jfif|webp|gif|bmp|tiff?|heic|avif)\s*\Z)", re.I
 )
 _SPELLED_PART = re.compile(r"""["']type["']\s*:\s*["'](?:input_)?image""")
-_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64")
+_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "value", "base64")
 
 
 class ImageCopier:

@@ -100,7 +100,7 @@ def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, keep_log
     logits = TopPLogitsWarper(top_p)(None, ((logits / cap).tanh() * cap if cap else logits) / temperature)
     plain = torch.distributions.Categorical(logits=logits)
     targets, weights = plain.sample(), torch.randn(6)
-    distribution = head.Distribution(temperature, top_p, scale, cap)
+    distribution = head.Distribution(temperature, top_p, scale=scale, cap=cap)
     logprobs, entropies, _ = head.token_logprobs(*inputs, targets, distribution, compile=False, keep_logits=keep_logits)
     torch.testing.assert_close(logprobs, plain.log_prob(targets))
     torch.testing.assert_close(entropies, plain.entropy())

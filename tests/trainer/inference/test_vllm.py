@@ -148,7 +148,7 @@ def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_
     runner, model, borrow, monkeypatch
 ):
     """The model has tied embeddings, its own top_k, and prompts that fill vLLM's prefix cache."""
-    load, body = FileReceiver.load, vllm_engine.VllmEngine._body
+    load, post = FileReceiver.load, vllm_engine.VllmEngine._post
 
     async def until_step_4(self, replica, version):
         return await load(self, replica, version) if version < 4 else version
@@ -156,7 +156,7 @@ def test_an_engine_that_keeps_an_old_cache_or_old_weights_is_warned_of_and_then_
     borrow("full")
     monkeypatch.setattr(FileReceiver, "load", until_step_4)
     monkeypatch.setattr(
-        vllm_engine.VllmEngine, "_body", lambda self, request, at: body(self, request, 2 if at == 3 else at)
+        vllm_engine.VllmEngine, "_post", lambda *given: post(*given[:-1], 2 if given[-1] == 3 else given[-1])
     )
     monkeypatch.setattr(agreement, "FAIL_AFTER", 5)
     run = runner(job(model, grpo=SAMPLING | {"topP": 1}, data={"systemPrompt": "please " * 300}, maxSteps=30))

@@ -7,6 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import hypothesis
 import pytest
+from s3fs import S3FileSystem
 
 from rljob_trainer.storage.bucket import _outage_of
 from tests.helpers import BucketFolder, Runner
@@ -106,6 +107,12 @@ def web_folder(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield folder, f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def new_s3_clients():
+    """fsspec reuses a client, and with it the endpoint that the environment named in an earlier test."""
+    S3FileSystem.clear_instance_cache()
 
 
 @pytest.fixture(scope="session")

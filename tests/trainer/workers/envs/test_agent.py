@@ -153,5 +153,6 @@ def test_what_an_episode_cannot_serve_is_refused_and_an_agent_that_gets_no_reply
     statuses, messages = zip(*stage.module.seen, strict=True)
     assert statuses == (400, 400, 401, 404)
     assert "n: Input should be 1" in messages[0]
-    assert "'text'" in messages[1]
+    assert "messages.0.content.0.image_url" in messages[1]
+    assert "is no data URL" in messages[1]
     assert "without asking the model" in str(episode.score.error)

@@ -142,7 +142,9 @@ class AgentApi:
             answer = await session.complete(exchange.request)
         except ValidationError as error:
             first = error.errors()[0]
-            why = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}"
+            # pydantic also lists the type that it tried, such as list[...], which is no part of the request.
+            field = ".".join(part for part in map(str, first["loc"]) if "[" not in part)
+            why = f"{field}: {first['msg'].removeprefix('Value error, ')}"
             raise _refusal(web.HTTPBadRequest, kind, why) from None
         except ScoringError as error:
             raise _refusal(web.HTTPBadRequest, kind, str(error)) from None

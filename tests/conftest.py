@@ -47,8 +47,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Marks tests as slow or unit, and splits them between the two processes of `make test`.
 
-    One process runs the tests of the cluster and of vLLM, and the other process runs the rest. Tests on the null GPU go
-    to whichever process is free.
+    One process runs the tests of the cluster and of vLLM. Every other file, and each test on the null GPU, goes to
+    whichever process is free.
     """
     for item in items:
         if item.get_closest_marker("null_gpu"):
@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(items):
             continue
         clustered = "cluster" in item.fixturenames
         serves = clustered or item.path.name in ("test_vllm.py", "test_tutorial.py")
-        item.add_marker(pytest.mark.xdist_group("servers" if serves else "rest"))
+        item.add_marker(pytest.mark.xdist_group("servers" if serves else item.path.stem))
         if clustered or item.get_closest_marker("long"):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("slow") and not {"runner", "graphs"} & set(item.fixturenames):

@@ -21,7 +21,7 @@ from rljob_trainer.data.datasets import Datasets
 from rljob_trainer.orchestrator.algorithms import encoders_of
 from rljob_trainer.text.renderer import Renderer
 from tests.trainer.vision import file_of, image, picture
-from tools.tiny import policy_job
+from tools.tiny import dpo_job, policy_job, sft_job
 
 PNG = file_of(picture(1))
 DATA_URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
@@ -34,7 +34,7 @@ def load(tmp_path, vision_model_of):
     """Returns a function that writes rows beside a.png, and loads them as a job's data."""
     (tmp_path / "a.png").write_bytes(PNG)
 
-    def loaded(*rows, kind="jsonl", model=None, held_out=None, **source):
+    def loaded(*rows, kind="jsonl", model=None, held_out=None, job=policy_job, **source):
         def written(name, rows):
             path, rows = tmp_path / f"{name}.{kind}", [{"answer": "x"} | row for row in rows]
             if kind == "parquet":
@@ -48,7 +48,7 @@ def load(tmp_path, vision_model_of):
 
         validation = held_out and [{"name": "held-out", "uri": written("held-out", held_out)["uri"]}]
         data = {"train": written("rows", rows), "validation": validation}
-        spec = parse_job(policy_job(model or vision_model_of("qwen3_5"), data=data)).spec
+        spec = parse_job(job(model or vision_model_of("qwen3_5"), data=data)).spec
         return Datasets(spec.data, 0, encoders_of(spec), Renderer(spec.model), tmp_path / "run/data-cache")
 
     return loaded
@@ -133,6 +133,14 @@ def test_a_bad_image_is_refused_with_its_row(load, tmp_path, row, file, cause):
     (tmp_path / "b.png").write_bytes(file)
     with pytest.raises(InputError, match=f"rows.jsonl, line 2: .*{cause}"):
         load({"prompt": "What?"}, {"prompt": "What?"} | row)
+
+
+@pytest.mark.parametrize("column", [{}, {"image": "a.png"}])
+@pytest.mark.parametrize(("job", "name"), [(sft_job, "completion"), (dpo_job, "chosen")])
+def test_no_reply_may_have_an_image(load, job, name, column):
+    reply = [{"role": "assistant", "content": [{"type": "image", "image": "a.png"}, ASKED]}]
+    with pytest.raises(InputError, match="line 1: an assistant's message has an image"):
+        load({"prompt": "What?", name: reply, "rejected": "No."} | column, job=job)
 
 
 @pytest.mark.parametrize("cells", [["a.png", "a.pn"], ["a.pn", "a.png"], [["a.png", "a.pn"]]])

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from rljob_api.base import Json
-from rljob_trainer.base.images import MARK, PLACEHOLDER
+from rljob_trainer.base.images import NAMED, PLACEHOLDER
 from rljob_trainer.base.types import Messages
 from rljob_trainer.data.columns import Record
 from rljob_trainer.text.thinking import THINKING_FIELDS
@@ -93,8 +93,6 @@ def with_images(messages: Messages, record: Record) -> Messages:
         return [opened if each is first else each for each in messages]
     if places != len(record.images):
         raise record.error(f"the messages have {places} places for an image, and the row has {len(record.images)}.")
-    if any(MARK in each["content"] for each in messages if each["role"] == "assistant"):
-        raise record.error("an assistant's message has an image, which the model cannot write.")
     marks = iter(record.images)
     return [
         each
@@ -162,6 +160,8 @@ def _message(fields: Json, record: Record, column: str) -> Json:
         role, content, calls = "assistant", "", content
     spoken = {"role": _OTHER_ROLES.get(role, role), "content": record.whole(content)}
     message = spoken | message | spoken  # The keys have a fixed order, because a template may print a message as JSON.
+    if message["role"] == "assistant" and NAMED.search(content):
+        raise record.error("an assistant's message has an image, which the model cannot write.")
     if not calls:
         return message
     if message["role"] != "assistant":

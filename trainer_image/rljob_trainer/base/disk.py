@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -51,6 +52,14 @@ def write_json(path: Path, data: Json) -> None:
     sync(draft)
     draft.replace(path)
     sync(path.parent)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Writes a file that several threads may write at once. No reader sees a part of the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}")
+    draft.write_bytes(content)
+    draft.replace(path)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 MARK = "\ufdd1"  # Unicode reserves U+FDD1 for a program's internal use.
 PLACEHOLDER = "<image>"  # Data files mark the place of an image in this way, and rewards see an image in this way.
+IMAGE_PARTS = ("image", "image_url", "input_image")  # A message's part is an image if it has one of these types.
 NAME_TOKENS = 3
 MAX_SIDE = 2**14 - 1  # A name has 14 bits for the width, and 14 for the height.
 DIGEST_BYTES = 7

@@ -69,16 +69,22 @@ def read_start(uri: str, size: int) -> bytes:
                 raise FileNotFoundError(uri)
             with path.open("rb") as file:
                 return file.read(size)
-        if scheme not in SCHEMES:
-            raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
-        web = scheme.startswith("http")
-        with _fetching(uri):
-            system, name = fsspec.core.url_to_fs(uri, **(_web_options() if web else {}))
-            with system.open(name, "rb", **({"block_size": 0} if web else {})) as stream:
-                start = bytearray()
-                while len(start) < size and (block := stream.read(size - len(start))):
-                    start += block
-                return bytes(start)
+        options = {"block_size": 0} if scheme.startswith("http") else {}
+        with _remote(uri) as (system, name), system.open(name, "rb", **options) as stream:
+            start = bytearray()
+            while len(start) < size and (block := stream.read(size - len(start))):
+                start += block
+            return bytes(start)
+
+
+@contextmanager
+def _remote(uri: str) -> Iterator[tuple[Any, str]]:
+    """Yields the fsspec file system of an address, and the address's path in that file system."""
+    scheme = uri.partition("://")[0]
+    if scheme not in SCHEMES:
+        raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
+    with _fetching(uri):
+        yield fsspec.core.url_to_fs(uri, **(_web_options() if scheme.startswith("http") else {}))
 
 
 def _version(found: _File) -> str:
@@ -101,16 +107,13 @@ def _list(uri: str) -> list[_File]:
         if Path(pattern).is_dir():
             names = _saved_dataset(fsspec.filesystem("file"), pattern, uri)
         files = [_File(name, name) for name in names]
-    elif scheme in SCHEMES:
+    else:
         web = scheme.startswith("http")  # In a web address, a question mark starts a query and is no glob.
-        with _fetching(uri):
-            system, path = fsspec.core.url_to_fs(uri, **(_web_options() if web else {}))
+        with _remote(uri) as (system, path):
             paths = sorted(system.glob(path)) if glob.has_magic(path) and not web else [path]
             if not web and paths == [path] and (uri.endswith("/") or not Path(path).suffix) and system.isdir(path):
                 paths = _saved_dataset(system, path, uri)
         files = [_File(path, path if web else f"{scheme}://{path}", system) for path in paths]
-    else:
-        raise InputError(f"{redact(uri)}: data comes from a path, https://, s3:// or hf://, not from {scheme}://.")
     if not files:
         raise FileNotFoundError(uri)
     return files

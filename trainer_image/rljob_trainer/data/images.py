@@ -1,7 +1,6 @@
 """Finds the images of a data set's records, and keeps a checked copy of each, so that a row needs only their names."""
 
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -11,11 +10,12 @@ from typing import Any
 from rljob_api.base import Json
 from rljob_api.errors import InputError
 from rljob_api.redact import redact
+from rljob_trainer.base.disk import write_whole
 from rljob_trainer.base.image_files import MAX_BYTES, BadImage, as_image, from_data_url
-from rljob_trainer.base.images import PLACEHOLDER, marked, size_of
+from rljob_trainer.base.images import IMAGE_PARTS, PLACEHOLDER, marked, size_of
 from rljob_trainer.data.columns import Record, matching
 from rljob_trainer.data.files import read_start
-from rljob_trainer.data.messages import IMAGE_PARTS, spelled_in
+from rljob_trainer.data.messages import spelled_in
 from rljob_trainer.data.rows import listed_in
 
 FOLDER = "images"  # The token cache has the copies in this folder.
@@ -117,10 +117,7 @@ class ImageCopier:
         except InputError as error:
             raise record.error(f"the image {error}") from None
         if self._folder and not (path := self._folder / image.name).exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{secrets.token_hex(8)}")
-            draft.write_bytes(image.read())
-            draft.rename(path)
+            write_whole(path, image.read())
         self.sizes.add(size_of(image.name))
         return marked(image.name)
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from rljob_api.base import Json
-from rljob_trainer.base.images import NAMED, PLACEHOLDER
+from rljob_trainer.base.images import IMAGE_PARTS, NAMED, PLACEHOLDER
 from rljob_trainer.base.types import Messages
 from rljob_trainer.data.columns import Record
 from rljob_trainer.text.thinking import THINKING_FIELDS
@@ -20,8 +20,6 @@ WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 MASKED = "masked"  # torchtune uses the key "masked" to mark a turn that is not learned.
 KNOWN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "name", MASKED, *THINKING_FIELDS, *MARKS, *WEIGHTS}
 QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"' r"|'(?:[^'\\]|\\.)*+'")
-
-IMAGE_PARTS = ("image", "image_url", "input_image")
 
 _OTHER_ROLES = {
     "human": "user",

@@ -9,8 +9,6 @@ from rljob_api.errors import InputError
 from rljob_trainer.base.images import Image, used_by
 from rljob_trainer.text.image_tokens import ImageTokens
 
-ROUTE = "/inference/v1/generate"
-
 
 @dataclass(frozen=True)
 class ImageRequests:

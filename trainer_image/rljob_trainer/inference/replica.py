@@ -9,6 +9,8 @@ import aiohttp
 from rljob_api.errors import InputError, JobError
 from rljob_trainer.base import replica_pool
 
+TEXT_ROUTE = "/v1/completions"
+IMAGE_ROUTE = "/inference/v1/generate"  # This route takes token ids together with images.
 HEALTH_SECONDS = 45  # A replica that does not answer a health check in this time counts as lost.
 # Every call but a completion has this deadline. The slowest call loads a large model from a slow volume.
 CONTROL_SECONDS = 900
@@ -65,7 +67,7 @@ class Replica:
         return list(reply["results"]) if reply else []
 
     async def _request(self, verb: str, route: str, body: Any, query: dict[str, str]) -> Any:
-        is_completion = route in ("/v1/completions", "/inference/v1/generate")
+        is_completion = route in (TEXT_ROUTE, IMAGE_ROUTE)
         timeout = aiohttp.ClientTimeout(None if is_completion else CONTROL_SECONDS, sock_connect=10)
         options: dict[str, Any] = {"json": body, "params": query, "headers": self._headers, "timeout": timeout}
         try:

@@ -14,8 +14,8 @@ from rljob_trainer.base import replica_pool
 from rljob_trainer.base.replica_pool import ReplicaPool, route
 from rljob_trainer.base.types import TrainingSample
 from rljob_trainer.inference.engine import SERVED_NAME
-from rljob_trainer.inference.image_requests import ROUTE, ImageRequests
-from rljob_trainer.inference.replica import Replica, Unreachable
+from rljob_trainer.inference.image_requests import ImageRequests
+from rljob_trainer.inference.replica import IMAGE_ROUTE, TEXT_ROUTE, Replica, Unreachable
 from rljob_trainer.inference.retries import send_with_retries
 from rljob_trainer.text.renderer import Renderer
 
@@ -66,12 +66,10 @@ class VllmTeacher:
         sampling = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         images = self._images if sample.images else None
         if images:
-            path, body = (
-                ROUTE,
-                await asyncio.to_thread(images.prompt, ids, sample.images) | {"sampling_params": sampling},
-            )
+            prompt = await asyncio.to_thread(images.prompt, ids, sample.images)
+            path, body = IMAGE_ROUTE, prompt | {"sampling_params": sampling}
         else:
-            path, body = "/v1/completions", {"prompt": ids, **sampling}
+            path, body = TEXT_ROUTE, {"prompt": ids, **sampling}
         reply = await send_with_retries(
             self._pool,
             choose=lambda failed_on: route(self._pool.members, avoid=failed_on),

@@ -21,8 +21,8 @@ from rljob_trainer.base import replica_pool
 from rljob_trainer.base.replica_pool import ReplicaPool, route
 from rljob_trainer.base.types import Completion, Routes
 from rljob_trainer.inference.engine import Request, Response, Stops
-from rljob_trainer.inference.image_requests import ROUTE, ImageRequests
-from rljob_trainer.inference.replica import CONTROL_SECONDS, Replica, ReplicaError, Unreachable
+from rljob_trainer.inference.image_requests import ImageRequests
+from rljob_trainer.inference.replica import CONTROL_SECONDS, IMAGE_ROUTE, TEXT_ROUTE, Replica, ReplicaError, Unreachable
 from rljob_trainer.inference.retries import send_with_retries
 from rljob_trainer.inference.weight_receiver import WeightReceiver
 
@@ -163,9 +163,9 @@ class VllmEngine:
         names = {"model": self._receiver.model_name(version), "cache_salt": self._receiver.label(version)}
         if not self._images or not request.images or min(request.prompt) >= 0:
             prompt = {"prompt": request.prompt, "return_token_ids": True}
-            return await replica.post("/v1/completions", names | prompt | self._sampling(request))
+            return await replica.post(TEXT_ROUTE, names | prompt | self._sampling(request))
         prompt = await asyncio.to_thread(self._images.prompt, request.prompt, request.images, names["cache_salt"])
-        reply = await replica.post(ROUTE, names | prompt | {"sampling_params": self._sampling(request)})
+        reply = await replica.post(IMAGE_ROUTE, names | prompt | {"sampling_params": self._sampling(request)})
         self._images.check(request.prompt, reply)
         return reply
 

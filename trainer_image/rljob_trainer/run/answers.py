@@ -2,13 +2,12 @@
 
 import json
 import re
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rljob_api.base import Json
-from rljob_trainer.base.disk import out_of_space, sync
+from rljob_trainer.base.disk import out_of_space, sync, write_whole
 from rljob_trainer.base.image_files import preview_of
 from rljob_trainer.base.images import Image
 
@@ -33,11 +32,8 @@ def preview_name(image: str) -> str:
 def keep_previews(run: Path, images: Iterable[Image]) -> None:
     for image in images:
         if not (path := run / preview_name(image.name)).exists():
-            draft = path.with_name(f".{secrets.token_hex(8)}")
             try:
-                path.parent.mkdir(exist_ok=True)
-                draft.write_bytes(preview_of(image))
-                draft.replace(path)
+                write_whole(path, preview_of(image))
             except OSError as error:
                 raise out_of_space(error, path.parent) or error from None
 

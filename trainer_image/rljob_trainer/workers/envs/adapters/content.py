@@ -4,12 +4,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from rljob_trainer.base.images import inline
+from rljob_trainer.base.images import IMAGE_PARTS, inline
 from rljob_trainer.workers.errors import UserCodeBug
 
 # A text is cut to this length. That is more than any context holds, so the model could not read the rest.
 MAX_CHARACTERS = 4_000_000
-_IMAGE_BLOCKS = ("image", "image_url", "input_image")
 _STARTS_OF_FILES = (b"\x89PNG", b"\xff\xd8\xff", b"RIFF")
 
 
@@ -32,7 +31,7 @@ def is_image(value: Any) -> bool:
         return value.startswith(_STARTS_OF_FILES)
     if isinstance(value, Mapping):
         # A search's result may also be of the type image, with a web address. That result stays text.
-        source = _source_in(value) if value.get("type") in _IMAGE_BLOCKS else None
+        source = _source_in(value) if value.get("type") in IMAGE_PARTS else None
         return source.startswith("data:") if isinstance(source, str) else is_image(source)
     pillow = sys.modules.get("PIL.Image")  # The value can be Pillow's only if users' code has imported Pillow.
     is_array = getattr(value, "ndim", 0) == 3 and str(value.dtype) == "uint8" and value.shape[2] in (3, 4)

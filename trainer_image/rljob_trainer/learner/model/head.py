@@ -34,8 +34,10 @@ class Distribution:
             logits = (logits * (self.scale / self.cap)).tanh() * (self.cap / self.temperature)
         elif self.scale != self.temperature:
             logits = logits * (self.scale / self.temperature)
-        for token in self.banned:
-            logits = logits.masked_fill(torch.arange(logits.shape[1], device=logits.device) == token, -torch.inf)
+        if self.banned:
+            vocabulary = torch.arange(logits.shape[1], device=logits.device)
+            is_banned = torch.stack([vocabulary == token for token in self.banned]).any(0)
+            logits = logits.masked_fill(is_banned, -torch.inf)
         if self.top_p < 1:
             logits = logits.masked_fill(self._outside_nucleus(logits.detach(), drawn), -torch.inf)
         return logits.log_softmax(-1)

@@ -111,7 +111,7 @@ def web_folder(tmp_path):
 
 @pytest.fixture(autouse=True)
 def new_s3_clients():
-    """fsspec reuses a client, and with it the endpoint that the environment named in an earlier test."""
+    """Drops the S3 clients that fsspec has cached, since each keeps the endpoint of the test that made it."""
     S3FileSystem.clear_instance_cache()
 
 

@@ -17,7 +17,7 @@ DATE_VARIABLE = "strftime_now"
 POLICY = "model"
 TEACHER = "grpo.teacher"
 ADAPTS_EXPERTS = "adaptsExperts"  # This pin says whether LoRA's default targets include the experts.
-HAS_IMAGES = "hasImages"  # This pin is there if the data has images, or if an environment may show some.
+HAS_IMAGES = "hasImages"  # A job has this pin if its data has images, or if it has an environment.
 
 
 def stored_pins(run: Path) -> Json:

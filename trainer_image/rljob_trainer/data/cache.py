@@ -136,7 +136,10 @@ def load_dataset(set_spec: DatasetSpec, encoder: Encoder, renderer: Renderer, fo
 
 
 def _proof_of_images(path: Path) -> Path:
-    """Returns the file that shows that a cached set has its images. A bucket keeps only the rest of the cache."""
+    """Returns the path of a file that exists once all images of a cached set are copied.
+
+    A bucket stores the cached tokens but not the images, so a new attempt may find the tokens alone.
+    """
     return path.parent / images.FOLDER / f"{path.stem}.whole"
 
 

@@ -123,7 +123,7 @@ class ImageCopier:
 
 
 def _column_of(record: Record) -> str | None:
-    """Returns the column that holds the record's images, which may be none in this row."""
+    """Returns the name of the record's column of images. That column may be empty in this record."""
     if record.names("images"):
         return record.find("images")
     columns = matching(tuple(record.values), USUAL_COLUMNS)

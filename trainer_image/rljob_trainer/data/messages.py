@@ -80,7 +80,7 @@ def read_messages(value: Any, record: Record, column: str) -> Messages:
 
 
 def with_images(messages: Messages, record: Record) -> Messages:
-    """Puts a record's images in the place of its placeholders. If it has none, they begin the first user's message."""
+    """Replaces the placeholders by the record's images. Without placeholders, the images open the first user turn."""
     if record.images is None:
         return messages
     given = [each for each in messages if each["role"] != "assistant"]

@@ -53,7 +53,7 @@ class Request:
     cached_on: str | None = field(default=None, compare=False, repr=False)
     # If this is set, the completions have the routes of the tokens from this position on, where the engine has routes.
     routes_from: int | None = field(default=None, compare=False, repr=False)
-    # The prompt's token ids name these images, and perhaps not all of them.
+    # `images` holds every image that the prompt's token ids name, and may hold others too.
     images: Sequence[Image] = field(default=(), compare=False, repr=False)
 
 

@@ -19,7 +19,11 @@ class ImageRequests:
     is_tower_trained: bool = False
 
     def prompt(self, ids: list[int], images: Sequence[Image], weights: str = "") -> Json:
-        """Returns the prompt's fields. vLLM keeps a tower's output under the image's `uuid`, whatever the weights."""
+        """Returns the fields of a request that hold the prompt.
+
+        vLLM caches the tower's output under each image's `uuid`, and keeps that cache when the weights change. If the
+        tower is trained, the `uuid` therefore also has the label of the `weights`.
+        """
         if self.tokens.vision.sees_whole_image and not self.is_on_gpu:
             raise InputError(
                 "In this model the tokens of an image all attend to each other, which vLLM's CPU build cannot compute."

@@ -71,7 +71,8 @@ def load_network(
     stored = {name: parameter.detach() for name, parameter in model.named_parameters()}
     if vision := vision_of(plain, model.config, max_image_pixels):
         network.tower = Tower(model, vision, world.device)
-        network.tower.keeps_outputs &= not source.train_vision  # An engine's copy of a trained tower gets new weights.
+        # An engine's frozen copy of a trained tower gets new weights at each step, so it must not keep its outputs.
+        network.tower.keeps_outputs &= not source.train_vision
     if trained and not source.train_vision:
         network.original_weights = {name: stored[name] for name in tower_weights(model)}
     _empty_parameters(network)

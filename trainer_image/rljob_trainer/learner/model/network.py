@@ -96,7 +96,7 @@ class Network(nn.Module):
         self.unused_weights: dict[str, Tensor] = {}
         # `original_weights` are a frozen tower's weights as they were loaded. They are saved in their own precision.
         self.original_weights: dict[str, Tensor] = {}
-        self.tower: Tower | None = None  # A model has a tower if rljob can give it images.
+        self.tower: Tower | None = None  # `tower` is set only if rljob can give images to this model.
         self.execution = Execution()
         self.collectives = Collectives()
         self.context: Peers | None = None  # Under context parallelism, these ranks share each micro-batch.

@@ -116,9 +116,8 @@ def _unplayed_sets(spec: Spec) -> list[str]:
 
 
 def _unused_warning(columns: tuple[str, ...], titles: list[str], takes_images: bool) -> str:
+    of_pictures = " A column of pictures belongs in columns.images." if takes_images else ""
     return (
         f"Unused columns in {' and '.join(titles)}: {', '.join(columns):.300}. The model does not see them, and no"
-        f" reward names them. To show one, put it in data.promptTemplate, as {{{columns[0]:.60}}}."
-        + " A column of pictures belongs in columns.images."
-        * takes_images
+        f" reward names them. To show one, put it in data.promptTemplate, as {{{columns[0]:.60}}}.{of_pictures}"
     )

@@ -49,7 +49,7 @@ class EmbeddedDriver(Driver):
 
 
 def load_teacher(spec: Spec, device: torch.device, plan: TrainingPlan, banned: tuple[int, ...]) -> EmbeddedTeacher:
-    """Loads a teacher that gives no probability to the tokens that its student is `banned` from sampling."""
+    """Loads a teacher that gives no probability to the `banned` tokens, since its student cannot sample them."""
     assert spec.teacher
     model = spec.teacher.as_pretrained(spec.model)
     return EmbeddedTeacher(_load_whole(spec, model, device, Distribution(banned=banned), plan), plan.micro_batch_tokens)

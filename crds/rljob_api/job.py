@@ -267,6 +267,11 @@ class Spec(Model):
         """Returns the names of the reward terms that apply to a data set, including the environment's own term."""
         return [*[ENVIRONMENT] * self.has_environment_term(dataset), *self.terms_for(dataset)]
 
+    def term_weights(self, dataset: str) -> dict[str, float]:
+        """Returns the weight of each of `term_names`. The environment's term has the weight 1."""
+        terms = self.terms_for(dataset)
+        return {name: terms[name].weight if name in terms else 1.0 for name in self.term_names(dataset)}
+
     def deciding(self, dataset: str) -> list[str]:
         """Returns the names of the reward terms that decide `accuracy` on a data set.
 

@@ -19,25 +19,38 @@ class Advantage(Model):
     """
     normalize: bool = True
     """If true, advantages are divided by the standard deviation of the group's rewards."""
+    per_reward: bool = False
+    """If true, each reward term is normalized within its group before the terms are weighted and summed, as in GDPO."""
+
+    rules = (
+        Rule(
+            "perReward normalizes each reward term, so it cannot go with normalize: false",
+            "!self.perReward || self.normalize",
+            lambda self: not self.per_reward or self.normalize,
+        ),
+    )
 
 
 class Loss(Model):
     """These settings configure the policy loss."""
 
-    objective: Literal["ppo", "cispo"] = "ppo"
-    """ppo clips the update. cispo clips only the importance weight of each token."""
+    objective: Literal["ppo", "cispo", "dppo", "sapo"] = "ppo"
+    """ppo clips the update. cispo clips only the importance weight of each token. dppo leaves out a token whose
+    probability has moved too far from the engine's. sapo replaces clipping by a smooth gate.
+    """
     ratio_level: Literal["token", "sequence"] = "token"
     """token gives each token its own probability ratio. sequence gives a whole completion one ratio, as GSPO does."""
     clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 - clipLow."""
+    """The probability ratio is clipped below at 1 - clipLow. With dppo, a probability may fall by this much."""
     clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped above at 1 + clipHigh."""
+    """The probability ratio is clipped above at 1 + clipHigh. With dppo, a probability may rise by this much."""
     dual_clip: float | None = Field(None, gt=1)
     """The loss of a token with a negative advantage is at most this multiple of the advantage's size."""
     importance_sampling: Literal["none", "full", "truncate", "mask"] | None = None
     """This chooses how the loss corrects for the difference between the engine's and the trainer's distributions.
 
-    The default is truncate if maxStaleness is above 0, and otherwise none.
+    With dppo, the default is full. With any other objective, it is truncate if maxStaleness is above 0, and otherwise
+    none.
     """
     importance_min: float | None = Field(None, ge=0)
     """With importanceSampling: mask, a token whose importance weight is below this is left out. The default is 0.5."""
@@ -47,6 +60,8 @@ class Loss(Model):
     """This weighs the KL penalty against the starting model. At 0, no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
     """The KL penalty uses this estimator of the KL divergence."""
+    entropy_coefficient: float = Field(0, ge=0)
+    """The mean entropy of the policy, times this weight, is subtracted from the loss. It keeps the model exploring."""
     normalize: Literal["token", "sequence"] = "token"
     """With token, every token weighs the same in the loss. With sequence, every completion does."""
 
@@ -55,6 +70,18 @@ class Loss(Model):
             "cispo takes neither dualClip nor ratioLevel: sequence",
             "self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')",
             lambda self: self.objective != "cispo" or (self.dual_clip is None and self.ratio_level == "token"),
+        ),
+        Rule(
+            "dppo and sapo take neither dualClip nor ratioLevel: sequence",
+            "!(self.objective in ['dppo', 'sapo']) || (!has(self.dualClip) && self.ratioLevel == 'token')",
+            lambda self: (
+                self.objective not in ("dppo", "sapo") or (self.dual_clip is None and self.ratio_level == "token")
+            ),
+        ),
+        Rule(
+            "sapo does not clip, so it takes neither clipLow nor clipHigh",
+            "self.objective != 'sapo' || (self.clipLow == 0.2 && self.clipHigh == 0.2)",
+            lambda self: self.objective != "sapo" or self.clip_low == self.clip_high == 0.2,
         ),
         Rule(
             "importanceMin needs importanceSampling: mask",
@@ -79,6 +106,16 @@ class Loss(Model):
     @property
     def importance_bounds(self) -> tuple[float, float]:
         return 0.5 if self.importance_min is None else self.importance_min, self.importance_max or 2.0
+
+    @property
+    def correction(self) -> str:
+        """Returns the kind of importance sampling. DPPO's ratio is by definition taken against the engine."""
+        return self.importance_sampling or ("full" if self.objective == "dppo" else "none")
+
+    @property
+    def needs_every_sample(self) -> bool:
+        """Returns whether even a sample with an advantage of 0 has a gradient."""
+        return bool(self.kl_coefficient or self.entropy_coefficient)
 
 
 class DynamicSampling(Model):
@@ -158,11 +195,16 @@ class Grpo(Model):
             "self.overlong.bufferTokens <= self.maxNewTokens",
             lambda self: self.overlong.buffer_tokens <= self.max_new_tokens,
         ),
+        Rule(
+            "advantage.perReward rescales a whole step's advantages, so it cannot go with a teacher",
+            "!self.advantage.perReward || !has(self.teacher)",
+            lambda self: not (self.advantage.per_reward and self.teacher),
+        ),
     )
 
     @property
     def effective_loss(self) -> Loss:
-        if self.max_staleness and self.loss.importance_sampling is None:
+        if self.max_staleness and self.loss.importance_sampling is None and self.loss.objective != "dppo":
             return self.loss.replace(importance_sampling="truncate")
         return self.loss
 

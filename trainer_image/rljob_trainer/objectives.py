@@ -7,7 +7,9 @@ whole optimizer step. The losses of the micro-batches therefore add up to the st
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +19,9 @@ from rljob_trainer.base import advantages as formulas
 from rljob_trainer.base.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
 
 LOGPROB_ERROR_BOUNDS = [1e-5, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0]
+# SAPO's gate closes a little faster for a negative advantage, whose update lifts many tokens that were not sampled.
+SAPO_TEMPERATURE_POSITIVE = 1.0
+SAPO_TEMPERATURE_NEGATIVE = 1.05
 
 
 def policy_loss(
@@ -25,16 +30,17 @@ def policy_loss(
     old_logprobs: Tensor,
     generation_logprobs: Tensor,
     reference_logprobs: Tensor | None = None,
+    entropies: Tensor | None = None,
     lengths: Tensor | Sequence[int],
     advantages: Tensor | Sequence[float],
     total_tokens: int,
     total_sequences: int,
     config: Loss,
 ) -> tuple[Tensor, Stats]:
-    """Returns the clipped surrogate loss of PPO, GSPO or CISPO, with any KL term, as a scalar, and its metrics.
+    """Returns the surrogate loss of `config.objective`, with any KL term and entropy bonus, and its metrics.
 
-    Each tensor of log-probabilities has one value for each trained token, and `lengths` has one value for each
-    sequence. `advantages` has one value for each sequence, or one value for each token.
+    `entropies` and each tensor of log-probabilities have one value for each trained token, and `lengths` has one value
+    for each sequence. `advantages` has one value for each sequence, or one value for each token.
     """
     current = logprobs
     old = old_logprobs.detach()
@@ -57,18 +63,17 @@ def policy_loss(
         log_ratio = zeros.index_add(0, owner, log_ratio.detach())[owner] / length + (current - current.detach())
         log_weight = zeros.index_add(0, owner, log_weight)[owner]
     ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     weight = _importance(log_weight.exp(), config)
 
-    if config.objective == "cispo":
-        term = -advantage * clipped.detach() * current
-    else:
-        term = torch.maximum(-advantage * ratio, -advantage * clipped)
-    if config.dual_clip is not None:
-        term = torch.where(advantage < 0, torch.minimum(term, -advantage * config.dual_clip), term)
-    if config.importance_sampling not in (None, "none"):
+    term, clipped, is_limited = _OBJECTIVES[config.objective](_Tokens(current, sampler, ratio, advantage), config)
+    if config.correction != "none":
         term = term * weight
     loss = (term * share).sum()
+
+    if config.entropy_coefficient:
+        if entropies is None:
+            raise ValueError("entropyCoefficient is above 0, so policy_loss needs entropies")
+        loss = loss - config.entropy_coefficient * (entropies * share).sum()
 
     penalty = current.new_zeros(())
     if config.kl_coefficient:
@@ -85,8 +90,57 @@ def policy_loss(
         "tokens": Total(len(current)),
         "sequences": Total(len(lengths)),
     }
-    tokens = (values.detach().double() for values in (current, old, sampler, ratio, clipped, weight))
+    tokens = (values.detach().double() for values in (current, old, sampler, ratio, clipped, is_limited, weight))
     return loss, _token_stats(config.kl_estimator, *tokens) | totals
+
+
+class _Tokens(NamedTuple):
+    """Holds what an objective knows of each trained token."""
+
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    ratio: Tensor  # The ratio compares the present weights with those at the start of the step.
+    advantage: Tensor
+
+
+class _Surrogate(NamedTuple):
+    """Holds what an objective makes of each trained token."""
+
+    loss: Tensor
+    clipped_ratio: Tensor
+    is_limited: Tensor  # A token is limited if it lies outside the objective's trust region.
+
+
+def _ppo(tokens: _Tokens, config: Loss) -> _Surrogate:
+    advantage = tokens.advantage
+    clipped = tokens.ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    loss = torch.maximum(-advantage * tokens.ratio, -advantage * clipped)
+    if config.dual_clip is not None:
+        loss = torch.where(advantage < 0, torch.minimum(loss, -advantage * config.dual_clip), loss)
+    return _Surrogate(loss, clipped, clipped != tokens.ratio)
+
+
+def _cispo(tokens: _Tokens, config: Loss) -> _Surrogate:
+    clipped = tokens.ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return _Surrogate(-tokens.advantage * clipped.detach() * tokens.logprobs, clipped, clipped != tokens.ratio)
+
+
+def _dppo(tokens: _Tokens, config: Loss) -> _Surrogate:
+    advantage = tokens.advantage
+    rise = tokens.logprobs.detach().exp() - tokens.sampler_logprobs.exp()
+    is_left_out = ((advantage > 0) & (rise > config.clip_high)) | ((advantage < 0) & (-rise > config.clip_low))
+    return _Surrogate(torch.where(is_left_out, 0, -advantage * tokens.ratio), tokens.ratio, is_left_out)
+
+
+def _sapo(tokens: _Tokens, config: Loss) -> _Surrogate:
+    ratio = tokens.ratio
+    temperature = torch.full_like(ratio, SAPO_TEMPERATURE_NEGATIVE)
+    temperature = temperature.masked_fill(tokens.advantage > 0, SAPO_TEMPERATURE_POSITIVE)
+    gate = 4 / temperature * (temperature * (ratio - 1)).sigmoid()
+    return _Surrogate(-tokens.advantage * gate, ratio, torch.zeros_like(ratio, dtype=torch.bool))
+
+
+_OBJECTIVES = {"ppo": _ppo, "cispo": _cispo, "dppo": _dppo, "sapo": _sapo}
 
 
 def preference_loss(chosen: Tensor, rejected: Tensor, *, total_pairs: int) -> tuple[Tensor, Stats]:
@@ -144,6 +198,19 @@ def group_advantages(rewards: Tensor, *, config: Advantage) -> Tensor:
     return _by_group(formulas.advantages, rewards, config)
 
 
+def per_reward_advantages(scores: Tensor, *, weights: Sequence[float], config: Advantage) -> Tensor:
+    """Returns GDPO's advantages for one step, as [groups, generations].
+
+    `scores` has the shape [groups, terms, generations], with NaN where a term gave no score.
+    """
+
+    def of_step(groups: formulas.Rewards, config: Advantage) -> formulas.Rewards:
+        summed = np.stack([formulas.per_reward_advantages(group, weights, config) for group in groups])
+        return summed * formulas.step_scale(summed)
+
+    return _by_group(of_step, scores, config)
+
+
 def _by_group(
     function: Callable[[formulas.Rewards, Advantage], formulas.Rewards], rewards: Tensor, config: Advantage
 ) -> Tensor:
@@ -177,7 +244,14 @@ def _error_bounds(device: torch.device) -> Tensor:
 
 
 def _token_stats(
-    estimator: str, current: Tensor, old: Tensor, sampler: Tensor, ratio: Tensor, clipped: Tensor, weight: Tensor
+    estimator: str,
+    current: Tensor,
+    old: Tensor,
+    sampler: Tensor,
+    ratio: Tensor,
+    clipped: Tensor,
+    is_limited: Tensor,
+    weight: Tensor,
 ) -> Stats:
     if not len(current):
         return Stats()
@@ -185,7 +259,7 @@ def _token_stats(
     middle = torch.logaddexp(old, sampler) - math.log(2)
     below = (error[:, None] <= _error_bounds(error.device)).sum(0)
     entries: dict[str, Statistic] = {
-        "clip_fraction": _mean(ratio != clipped),
+        "clip_fraction": _mean(is_limited),
         "token_mult_prob_error": _mean(error.exp()),
         "gen_kl_error": _mean(_kl(old - sampler, estimator)),
         "policy_kl_error": _mean(_kl(sampler - old, estimator)),

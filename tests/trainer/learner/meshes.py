@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import count, product
 from pathlib import Path
 
@@ -44,6 +45,7 @@ VARIANTS = {
     "balanced": {"balance": 0.5},
     "lora": {"source": {"lora": Lora(rank=2)}, "recompute": True},
     "bfloat16": {"source": {"dtype": "bfloat16"}},
+    "entropy": {"bonus": 0.5},
 }
 # Each failure names the rank that runs out of memory, the place in its last layer, and which call there fails.
 FAILURES = [(1, "forward", 1), (2, "backward", 1), (3, "forward", 2), (0, "backward", 2)]
@@ -65,15 +67,16 @@ def out_of_memory(network, where, nth):
         yield
 
 
-def update(folder, world=None, mesh=None, budget=4096, failure=None, **options):
+def update(folder, world=None, mesh=None, budget=4096, failure=None, bonus=0, **options):
     """Returns the gradient and the metrics of one update, and the learner after that update."""
     learner = learner_for(folder, world, budget, mesh=mesh, **options)
+    learner.network.distribution = replace(learner.network.distribution, trains_entropy=bonus > 0)
     for name, master in learner.network.masters.items():
         if "lora_B" in name:  # While these matrices are 0, the other half of each adapter has no gradient.
             values = torch.randn(master.parameter.shape, generator=torch.Generator().manual_seed(0)) / 20
             master.write(shard_of(values, master.parameter))
     with out_of_memory(learner.network, *failure) if failure else nullcontext():
-        stats = accumulate(learner, samples(LONGEST), Loss())
+        stats = accumulate(learner, samples(LONGEST), Loss(entropy_coefficient=bonus))
     gradient, metrics = gradient_of(learner), learner.apply(stats, 1, 1).summary()
     return gradient, {name: value for name, value in metrics.items() if not name.startswith("computed_")}, learner
 

@@ -92,7 +92,10 @@ def test_any_mask_and_an_advantage_for_each_token_give_the_plain_gradient(model)
 
 @pytest.mark.parametrize(("rows", "keep_logits"), [(2, False), (2, True), (100, False)])
 @pytest.mark.parametrize(("temperature", "top_p", "scale", "cap"), [(1, 1, 1, None), (0.7, 0.6, 0.5, 3.0)])
-def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, keep_logits, temperature, top_p, scale, cap):
+@pytest.mark.parametrize("bonus", [0, 0.3])
+def test_chunks_of_logits_give_what_one_softmax_does(
+    monkeypatch, rows, keep_logits, temperature, top_p, scale, cap, bonus
+):
     monkeypatch.setattr(head, "chunk_rows", lambda *_: rows)
     torch.manual_seed(0)
     inputs = [torch.randn(size, requires_grad=True) for size in ((6, 5), (24, 5), (24,))]
@@ -100,13 +103,12 @@ def test_chunks_of_logits_give_what_one_softmax_does(monkeypatch, rows, keep_log
     logits = TopPLogitsWarper(top_p)(None, ((logits / cap).tanh() * cap if cap else logits) / temperature)
     plain = torch.distributions.Categorical(logits=logits)
     targets, weights = plain.sample(), torch.randn(6)
-    distribution = head.Distribution(temperature, top_p, scale=scale, cap=cap)
+    distribution = head.Distribution(temperature, top_p, scale=scale, cap=cap, trains_entropy=bonus > 0)
     logprobs, entropies, _ = head.token_logprobs(*inputs, targets, distribution, compile=False, keep_logits=keep_logits)
     torch.testing.assert_close(logprobs, plain.log_prob(targets))
     torch.testing.assert_close(entropies, plain.entropy())
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each @ weights, inputs) for each in (logprobs, plain.log_prob(targets)))
-    )
+    ours, theirs = logprobs + bonus * entropies, plain.log_prob(targets) + bonus * plain.entropy()
+    torch.testing.assert_close(*(torch.autograd.grad(each @ weights, inputs) for each in (ours, theirs)))
 
 
 def test_a_token_outside_the_nucleus_has_a_probability_and_changes_no_siblings(model):

@@ -44,12 +44,14 @@ def test_a_job_stops_at_the_first_validation_that_passes_and_saves_that_step(run
     [
         {"grpo": {"updatesPerStep": 2, "loss": {"ratioLevel": "sequence", "normalize": "sequence"}}},
         {"grpo": {"updatesPerStep": 2, "loss": {"objective": "cispo"}}},
+        {"grpo": {"updatesPerStep": 2, "loss": {"objective": "dppo", "entropyCoefficient": 0.01}}},
+        {"grpo": {"updatesPerStep": 2, "loss": {"objective": "sapo"}, "advantage": {"perReward": True}}},
         {"grpo": {"dynamicSampling": {"maxRounds": 2}, "loss": {"klCoefficient": 0.01}}},
         {"model": {"lora": {"rank": 8}}, "grpo": {"loss": {"klCoefficient": 0.01}}},
         {"model": {"dtype": "bfloat16"}},
         pytest.param({"model": {"dtype": "auto"}, "trainer": {"gpus": 1}}, marks=pytest.mark.gpu),
     ],
-    ids=["gspo", "cispo", "dynamic sampling", "lora", "bfloat16", "gpu"],
+    ids=["gspo", "cispo", "dppo", "sapo", "dynamic sampling", "lora", "bfloat16", "gpu"],
 )
 def test_every_variant_learns(runner, model, changes):
     run = runner(policy_job(model, **changes, stop={"metric": "accuracy", "threshold": 0.7}, maxSteps=150))

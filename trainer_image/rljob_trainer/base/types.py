@@ -278,6 +278,11 @@ class TrainingSample:
         return int(self.loss_mask.sum())
 
     @property
+    def first_advantage(self) -> float:
+        """Returns the first trained token's advantage. Without a teacher, all of a sample's tokens have the same."""
+        return float(self.advantages[self.loss_mask][0])
+
+    @property
     def input_ids(self) -> NDArray[np.int32]:
         """Returns the model's input tokens. The last trained token is only predicted, and later tokens are unused."""
         return self.token_ids[: np.flatnonzero(self.loss_mask)[-1]]

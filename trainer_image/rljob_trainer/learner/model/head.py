@@ -12,6 +12,7 @@ from rljob_trainer.learner.model.compilation import compiled, mark_dynamic
 
 # CHUNK_VALUES gives the approximate number of logits in a chunk, for each type of device.
 CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**28}
+_LOWEST_LOGPROB = -1e30
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Distribution:
     banned: tuple[int, ...] = ()  # The tokens in `banned` are never sampled.
     scale: float = 1.0  # `scale` is the factor by which the model's own configuration multiplies the logits.
     cap: float | None = None  # `cap` is the soft cap that the model's own configuration puts on the logits.
+    trains_entropy: bool = False  # If true, the entropies carry a gradient, for an entropy bonus.
 
     def logprobs(self, raw: Tensor, drawn: Tensor | None = None) -> Tensor:
         """Returns float32 log-probabilities with the shape [rows, vocabulary].
@@ -47,17 +49,23 @@ class Distribution:
         logprobs = self.logprobs(raw, targets)
         # The log-probabilities are clamped, since the entropy's terms outside the top-p nucleus would be 0 times
         # infinity.
-        finite = logprobs.detach().clamp(min=-1e30)
+        finite = (logprobs if self.trains_entropy else logprobs.detach()).clamp(min=_LOWEST_LOGPROB)
         picked = logprobs.gather(1, targets[:, None])[:, 0]
-        return picked, -finite.exp().mul_(finite).sum(-1), picked >= finite.amax(-1)
+        terms = finite.exp() * finite if finite.requires_grad else finite.exp().mul_(finite)
+        return picked, -terms.sum(-1), picked >= finite.amax(-1)
 
-    def gradient(self, raw: Tensor, targets: Tensor, grad_picked: Tensor) -> Tensor:
-        """Returns the gradient with respect to `raw`, given the gradient of the log-probabilities from `pick`."""
+    def gradient(self, raw: Tensor, targets: Tensor, grad_picked: Tensor, grad_entropies: Tensor) -> Tensor:
+        """Returns the gradient with respect to `raw`, given those of the log-probabilities and entropies of `pick`."""
         is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
-        slope = self.logprobs(raw, targets).exp_().neg_().add_(is_target)
+        logprobs = self.logprobs(raw, targets)
+        factor = self.scale / self.temperature
+        of_entropy = _entropy_slope(logprobs).mul_(grad_entropies[:, None] * factor) if self.trains_entropy else None
+        slope = logprobs.exp_().neg_().add_(is_target).mul_(grad_picked[:, None] * factor)
+        if of_entropy is not None:
+            slope += of_entropy
         if self.cap:
             slope *= 1 - (raw.float() * (self.scale / self.cap)).tanh() ** 2
-        return slope.mul_(grad_picked[:, None] * (self.scale / self.temperature)).to(raw.dtype)
+        return slope.to(raw.dtype)
 
     def _outside_nucleus(self, logits: Tensor, drawn: Tensor | None) -> Tensor:
         rising, order = logits.sort(-1)
@@ -65,6 +73,13 @@ class Distribution:
         outside[:, -1] = False
         outside = outside.scatter(1, order, outside)
         return outside if drawn is None else outside.scatter(1, drawn[:, None], False)
+
+
+def _entropy_slope(logprobs: Tensor) -> Tensor:
+    """Returns the derivative of each row's entropy H by its logits, which is -p (log p + H)."""
+    finite = logprobs.clamp(min=_LOWEST_LOGPROB)
+    entropies = -finite.exp().mul_(finite).sum(-1, keepdim=True)
+    return finite.exp().mul_(finite.add_(entropies)).neg_()
 
 
 _compiled_pick = compiled(Distribution.pick, fullgraph=True)
@@ -99,7 +114,7 @@ def token_logprobs(
     compile: bool,
     keep_logits: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the results of `Distribution.pick` for all outputs. Only the log-probabilities carry a gradient.
+    """Returns the results of `Distribution.pick` for all outputs.
 
     `states` must already be in the precision to compute in.
     """
@@ -135,23 +150,21 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.kept.append(raw)
             del raw  # The chunk's logits are freed before the next chunk is computed.
         logprobs, entropies, are_likeliest = map(torch.cat, zip(*picked, strict=True))
-        ctx.mark_non_differentiable(entropies, are_likeliest)
+        ctx.mark_non_differentiable(are_likeliest, *([] if distribution.trains_entropy else [entropies]))
         return logprobs, entropies, are_likeliest
 
     @staticmethod
-    def backward(ctx: Any, grad_logprobs: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropies: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets = ctx.saved_tensors
         gradient = _compiled_gradient if ctx.compile else Distribution.gradient
         # The gradients are summed in float32, since there may be a hundred chunks.
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         grad_states = []
-        chunks = (tensor.split(ctx.rows) for tensor in (states, targets, grad_logprobs))
-        for chunk, own_targets, grad_picked in zip(*chunks, strict=True):
+        chunks = (tensor.split(ctx.rows) for tensor in (states, targets, grad_logprobs, grad_entropies))
+        for chunk, *by_row in zip(*chunks, strict=True):
             raw = ctx.kept.popleft() if ctx.kept else linear(chunk, weight, bias)
-            grad_raw = gradient(
-                ctx.distribution, _dynamic_rows(raw), _dynamic_rows(own_targets), _dynamic_rows(grad_picked)
-            )
+            grad_raw = gradient(ctx.distribution, _dynamic_rows(raw), *map(_dynamic_rows, by_row))
             del raw
             grad_states.append(grad_raw @ weight)
             if grad_weight is not None:

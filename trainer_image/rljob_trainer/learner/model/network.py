@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,7 +166,7 @@ class Network(nn.Module):
             values = self._scores(self._states_of(batch, mixing, images).index_select(0, nodes))
             predicted = values, torch.zeros_like(values), torch.zeros_like(values, dtype=torch.bool)
         elif self.makes_own_logits:
-            plain = Distribution(self.distribution.temperature, self.distribution.top_p, self.distribution.banned)
+            plain = replace(self.distribution, scale=1.0, cap=None)
             predicted = plain.pick(self._own_logits(batch, nodes), targets)
         else:
             states = self._states_of(batch, mixing, images).index_select(0, nodes).to(self.dtype)
@@ -182,7 +182,7 @@ class Network(nn.Module):
             )
         if stretches.peers:
             columns = stretches.gather(torch.stack(predicted, 1)[: is_own.sum()], batch.output_nodes)
-            predicted = columns[:, 0], columns[:, 1].detach(), columns[:, 2].bool()
+            predicted = columns[:, 0], columns[:, 1], columns[:, 2].bool()
         outputs = self.tensor(batch.token_outputs)
         return Prediction(*(each.index_select(0, outputs) for each in predicted))
 

@@ -66,11 +66,8 @@ class Rubric:
 
     @classmethod
     def of(cls, spec: Spec, dataset: str) -> "Rubric":
-        weights = dict.fromkeys(spec.term_names(dataset), 1.0)
-        weights |= {name: term.weight for name, term in spec.terms_for(dataset).items()}
-        return cls(
-            bool(spec.deciding(dataset)), weights, spec.error_policy.reward, ENVIRONMENT in spec.deciding(dataset)
-        )
+        deciding = spec.deciding(dataset)
+        return cls(bool(deciding), spec.term_weights(dataset), spec.error_policy.reward, ENVIRONMENT in deciding)
 
 
 class Grading:

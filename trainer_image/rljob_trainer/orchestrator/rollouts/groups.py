@@ -1,13 +1,13 @@
 """Turns scored trajectories into a group with statistics, and groups into a step's updates."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from rljob_api import Grpo, Loss
-from rljob_trainer.base.advantages import advantages, baselines
+from rljob_trainer.base.advantages import advantages, baselines, per_reward_advantages, step_scale
 from rljob_trainer.base.stats import Histogram, Max, Mean, Min, Statistic, Stats, Total
 from rljob_trainer.base.types import Group, RankBatch, TrainingSample, Trajectory
 from rljob_trainer.batching.packing import Packer
@@ -28,13 +28,18 @@ def length_penalty(trajectory: Trajectory, config: Grpo) -> float:
 
 
 def make_group(
-    prompt_index: int, trajectories: list[Trajectory], config: Grpo, started_on: int = 0, failure_reward: float = 0
+    prompt_index: int,
+    trajectories: list[Trajectory],
+    config: Grpo,
+    started_on: int = 0,
+    failure_reward: float = 0,
+    weights: Mapping[str, float] | None = None,
 ) -> Group:
     """Builds a group from the trajectories of one prompt.
 
     A trajectory that an outage left without a score is not trained on, and is no part of the baseline. A trajectory
     whose own reply caused the failure gets `failure_reward`, or the group's lowest reward if that is lower. If no token
-    was sampled at all, the group's version is `started_on`.
+    was sampled at all, the group's version is `started_on`. Only advantage.perReward needs the terms' `weights`.
     """
     scores = [trajectory.score for trajectory in trajectories]
     worked = working_terms(scores)
@@ -42,7 +47,8 @@ def make_group(
 
     def given(elsewhere: frozenset[str]) -> Group:
         blamed = [is_replys_own(each.score, bool(each.turns), worked, elsewhere) for each in trajectories]
-        return replace(_group(prompt_index, version, trajectories, blamed, config, failure_reward), worked=worked)
+        built = _group(prompt_index, version, trajectories, blamed, config, failure_reward, weights or {})
+        return replace(built, worked=worked)
 
     group = given(frozenset())
     if doubted := frozenset(name for score in scores for name in score.failed) - worked:
@@ -57,6 +63,7 @@ def _group(
     blamed: list[bool],
     config: Grpo,
     failure_reward: float,
+    weights: Mapping[str, float],
 ) -> Group:
     """Builds a group. `blamed` says for each trajectory whether its own reply caused a failure."""
     kept = [each for each, is_blamed in zip(trajectories, blamed, strict=True) if is_blamed or not each.score.error]
@@ -64,7 +71,10 @@ def _group(
     earned = [_earned(trajectory, config) for trajectory in kept]
     lowest = min([failure_reward, *(reward for reward in earned if reward is not None)])
     rewards = [lowest if reward is None else reward for reward in earned]
-    advantage_of = advantages(np.array(rewards, np.float64), config.advantage).tolist()
+    if config.advantage.per_reward:
+        advantage_of = _advantages_by_term(kept, config, failure_reward, weights)
+    else:
+        advantage_of = advantages(np.array(rewards, np.float64), config.advantage).tolist()
     error_texts = {
         "reply_error_rate": [str(each.score.error) for each in kept if each.score.error],
         "retry_rate": [str(each.score.first_error) for each in trajectories if each.score.first_error],
@@ -91,6 +101,28 @@ def _earned(trajectory: Trajectory, config: Grpo) -> float | None:
     """Returns the reward minus the length penalty, or None if the trajectory must get the reward of a failure."""
     score = trajectory.score
     return None if score.reward is None or score.gave_up else score.reward - length_penalty(trajectory, config)
+
+
+def _advantages_by_term(
+    kept: list[Trajectory], config: Grpo, failure_reward: float, weights: Mapping[str, float]
+) -> list[float]:
+    """Returns GDPO's advantages. The overlong penalty is one more term, and a failed reply is the worst in each term."""
+    has_failed = np.array([_earned(trajectory, config) is None for trajectory in kept], np.bool_)
+    by_term = [[trajectory.score.terms.get(name) for trajectory in kept] for name in weights]
+    scores = np.array([*by_term, [length_penalty(trajectory, config) for trajectory in kept]], np.float64)
+    all_weights = [*weights.values(), -config.overlong.penalty]
+    for term, weight in zip(scores, all_weights, strict=True):
+        known = term[~has_failed & ~np.isnan(term)]
+        worst = known.min(initial=failure_reward) if weight > 0 else known.max(initial=0)
+        term[has_failed] = worst if len(known) else np.nan
+    return list(map(float, per_reward_advantages(scores, all_weights, config.advantage)))
+
+
+def advantage_scale(groups: list[Group], config: Grpo) -> float:
+    """Returns the factor by which a step multiplies the advantages of all its groups."""
+    if not config.advantage.per_reward:
+        return 1
+    return step_scale(np.array([episode[0].first_advantage for group in groups for episode in group.episodes]))
 
 
 def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]) -> Stats:
@@ -125,8 +157,9 @@ def batch_stats(groups: list[Group], version: int, config: Grpo) -> Stats:
 
 
 def trained_samples(groups: list[Group], config: Grpo) -> list[TrainingSample]:
+    scale = advantage_scale(groups, config)
     return [
-        sample
+        sample if scale == 1 else replace(sample, advantages=sample.advantages * scale)
         for group in groups
         for episode, truncated in zip(group.episodes, group.truncated, strict=True)
         if not (config.overlong.filter and truncated)
@@ -143,9 +176,9 @@ def pack_updates(samples: list[TrainingSample], config: Grpo, packer: Packer) ->
 
 
 def pack_update(samples: list[TrainingSample], config: Loss, packer: Packer) -> list[RankBatch]:
-    """Packs one update. Without a KL term, a sample with an advantage of 0 has no gradient, and is only counted."""
+    """Packs one update. A sample that has no gradient is only counted."""
     computed = samples
-    if not config.kl_coefficient:
+    if not config.needs_every_sample:
         computed = [sample for sample in samples if sample.advantages.any()] or samples[:SAMPLES_FOR_METRICS]
     tokens = sum(sample.trained_tokens for sample in samples)
     rank_batches = packer.pack([[sample] for sample in computed])

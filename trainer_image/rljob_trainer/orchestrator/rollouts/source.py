@@ -32,6 +32,7 @@ from rljob_trainer.orchestrator.monitors.learning_signal import ZeroAdvantageMon
 from rljob_trainer.orchestrator.rollouts.buffer import BufferState
 from rljob_trainer.orchestrator.rollouts.dispatcher import Dispatcher, Selection
 from rljob_trainer.orchestrator.rollouts.groups import (
+    advantage_scale,
     batch_stats,
     dataset_stats,
     error_rate,
@@ -51,6 +52,7 @@ class RolloutSettings:
     error_policy: ErrorPolicy
     training_sets: Mapping[str, Source]
     logged_samples: int  # Each step writes this many rollouts to samples.jsonl.
+    term_weights: Mapping[str, Mapping[str, float]]  # Each training set maps to the weights of its reward terms.
 
     @classmethod
     def of(cls, spec: Spec) -> "RolloutSettings":
@@ -58,7 +60,8 @@ class RolloutSettings:
         assert grpo
         sampling = Sampling.of(spec, grpo.generations_per_prompt, grpo.max_new_tokens, grpo.temperature)
         sampling = replace(sampling, keeps_routes=grpo.router_replay)
-        return cls(grpo, sampling, spec.error_policy, spec.data.training, spec.logging.samples)
+        weights = {name: spec.term_weights(name) for name in spec.data.training}
+        return cls(grpo, sampling, spec.error_policy, spec.data.training, spec.logging.samples, weights)
 
 
 @dataclass(frozen=True)
@@ -208,9 +211,8 @@ class RolloutSource:
         prompt = self._prompt(prompt_index)
         trajectories = await self._episodes.run_group(prompt, sampling, version)
         self._faults.add(trajectories, version, prompt.row.where)
-        return await self._with_teacher(
-            make_group(prompt_index, trajectories, grpo, version, self._settings.error_policy.reward)
-        )
+        scoring = self._settings.error_policy.reward, self._settings.term_weights[prompt.dataset]
+        return await self._with_teacher(make_group(prompt_index, trajectories, grpo, version, *scoring))
 
     async def _with_teacher(self, group: Group) -> Group:
         """Adds the teacher's advantages, if the job has a teacher."""
@@ -254,9 +256,10 @@ class RolloutSource:
         groups = self._selection.groups
         indices = range(self._grpo.generations_per_prompt)
         picks = [(group, index) for index in indices for group in groups if index < len(group.episodes)]
-        return [self._describe(group, index) for group, index in picks[: self._settings.logged_samples]]
+        scale = advantage_scale(groups, self._grpo)
+        return [self._describe(group, index, scale) for group, index in picks[: self._settings.logged_samples]]
 
-    def _describe(self, group: Group, index: int) -> Json:
+    def _describe(self, group: Group, index: int, scale: float) -> Json:
         prompt = self._prompt(group.prompt_index)
         row = prompt.row
         sample = group.episodes[index][0]
@@ -269,7 +272,7 @@ class RolloutSource:
             "dataset": prompt.dataset,
             **said,
             "reward": group.rewards[index],
-            "advantage": float(sample.advantages[sample.loss_mask][0]),
+            "advantage": scale * sample.first_advantage,
             "answer": row.answer or row.gold,
             "row": row.where,
             "version": group.version,

@@ -43,7 +43,9 @@ class GrpoAlgorithm(Algorithm[Grpo]):
 
         context.begin_stage("loading the model")
         longest = data.longest(spec, context.renderer.max_length)
-        sampling = Distribution(settings.temperature, settings.top_p, context.renderer.banned_ids)
+        has_bonus = settings.loss.entropy_coefficient > 0
+        banned = context.renderer.banned_ids
+        sampling = Distribution(settings.temperature, settings.top_p, banned, trains_entropy=has_bonus)
         self.models = load_models(spec, context.world, longest, sampling, data.image_patches)
 
         self._inference = Inference(context, self.models)
@@ -158,6 +160,7 @@ def accumulate(learner: Learner, rank_batch: RankBatch, loss: Loss) -> Collectiv
             old_logprobs=old_logprobs,
             generation_logprobs=tensor(batch.trained(lambda sample: sample.sampler_logprobs)),
             reference_logprobs=reference_logprobs,
+            entropies=prediction.entropies,
             lengths=tensor(batch.lengths),
             advantages=tensor(batch.trained(lambda sample: sample.advantages)),
             total_tokens=rank_batch.total_tokens,

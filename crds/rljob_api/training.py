@@ -176,6 +176,10 @@ class Grpo(Model):
     """A step's completions are split into this many optimizer updates."""
     max_staleness: int = Field(0, ge=0, le=64)
     """Generation may run this many steps ahead of training. At 0, the job is synchronous."""
+    prompt_selection: Literal["uniform", "adaptive"] = "uniform"
+    """uniform takes every row once in each epoch. adaptive prefers the rows whose groups are likely to have unequal
+    rewards, since only such groups teach anything.
+    """
     dynamic_sampling: DynamicSampling | None = None
     overlong: Overlong = Overlong()
     advantage: Advantage = Advantage()

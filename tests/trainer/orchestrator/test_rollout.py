@@ -121,7 +121,7 @@ def test_dropped_groups_are_replaced_while_the_trainer_trains():
 def test_dynamic_sampling_refills_up_to_its_bound(flat, rows, dropped):
     selection = asyncio.run(dispatcher(flat=flat, promptsPerStep=2, dynamicSampling={"maxRounds": 3}).take(0))
     assert rows_of(selection) == rows
-    assert selection.dropped == dropped
+    assert len(selection.dropped) == dropped
 
 
 class Scripted:
@@ -136,7 +136,7 @@ class Scripted:
 
 
 class Rows:
-    def training_row(self, prompt_index):
+    def training_row(self, prompt_index, skipped=0):
         return SimpleNamespace(name="train"), prompt_index
 
     def prompt(self, dataset, row):

@@ -408,10 +408,21 @@ class Group:
     # Some reward terms may have failed without scoring any reply of the group. `in_doubt` then holds those terms, and
     # the group to train on if the terms turn out to work for other groups.
     in_doubt: tuple[frozenset[str], "Group"] | None = None
+    # If the prompt has passed a screen, these are the rewards of the screen's rollouts, which are not trained on.
+    screen: Sequence[float] = ()
+    is_screened_out: bool = False  # If true, the group has only the few rollouts of a screen, with equal rewards.
 
     def given(self, working: Set[str]) -> "Group":
         """Returns the group to train on if the `working` reward terms scored other replies, and so have no outage."""
         return self.in_doubt[1] if self.in_doubt and self.in_doubt[0] <= working else self
+
+    def changed(self, change: Callable[["Group"], "Group"]) -> "Group":
+        """Applies `change` to the group, and also to the group in `in_doubt`."""
+        return replace(change(self), in_doubt=self.in_doubt and (self.in_doubt[0], change(self.in_doubt[1])))
+
+    def without_rollouts(self) -> "Group":
+        """Returns a small copy of a group that will not be trained on, with only its rewards and statistics."""
+        return replace(self, episodes=[], truncated=[], transcripts=[], in_doubt=None)
 
     @property
     def samples(self) -> list[TrainingSample]:

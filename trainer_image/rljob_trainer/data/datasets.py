@@ -94,8 +94,11 @@ class Datasets:
     def of(self, split: Split) -> dict[str, Dataset]:
         return {set_spec.name: dataset for set_spec, dataset in self._loaded if set_spec.split == split}
 
-    def training_row(self, prompt_index: int) -> tuple[Dataset, int]:
-        """Returns the set and the row at a position in the endless stream of training prompts."""
+    def training_row(self, prompt_index: int, skipped: int = 0) -> tuple[Dataset, int]:
+        """Returns the set and the row at a position in the endless stream of training prompts.
+
+        With `skipped`, the row is the one that comes so many turns later in the same set.
+        """
         data = self._data
         seed: int | str = self._seed
         dataset = self.training[0]
@@ -103,7 +106,7 @@ class Datasets:
             which, prompt_index = position_in_mixture(prompt_index, tuple(source.weight for source in data.mixture))
             dataset = self.training[which]
             seed = f"{seed}/{dataset.name}"
-        return dataset, row_for(prompt_index, len(dataset), seed, data.shuffle)
+        return dataset, row_for(prompt_index + skipped, len(dataset), seed, data.shuffle)
 
     def prompts_until_all_are_seen(self, at_most: int) -> int:
         """Returns how many prompts it takes to see every training row once, up to `at_most`."""

@@ -29,7 +29,7 @@ _ALGORITHMS = (to_camel(row.field) for row in ALGORITHMS)
 IDENTITY = ("model", "data", *_ALGORITHMS, "rewards", "environment", "environments", "validation", "seed")
 # The _NOT_IDENTITY keys may change even inside the IDENTITY fields. A server may move, and so may data, since the
 # data's checksums are compared. Validations may become more or less frequent, since each one is counted. Router replay
-# only removes noise from the gradient.
+# only removes noise from the gradient. The choice of prompts and the early end of a validation only save tokens.
 _NOT_IDENTITY = (
     "uri",
     "configMap",
@@ -42,6 +42,8 @@ _NOT_IDENTITY = (
     "env",
     "everySteps",
     "routerReplay",
+    "promptSelection",
+    "endEarly",
 )
 # The _PLACEMENT keys say where an environment or a teacher runs, and may also change when a run resumes.
 _PLACEMENT = ("openEnv", "mcp", "harbor", "replicas", "template", "gpus", "args")

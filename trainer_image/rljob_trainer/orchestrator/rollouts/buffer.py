@@ -58,7 +58,8 @@ def select(
 def group_to_json(group: Group) -> Json:
     images = {image.name: image for sample in group.samples for image in sample.images}
     files = {name: base64.b64encode(image.read()).decode() for name, image in images.items()}
-    return ({"images": files} if files else {}) | {
+    optional = {"images": files, "screen": group.screen, "is_screened_out": group.is_screened_out}
+    return {key: value for key, value in optional.items() if value} | {
         "ticket": group.prompt_index,
         "version": group.version,
         "samples": list(map(sample_to_json, group.samples)),
@@ -82,4 +83,6 @@ def group_from_json(data: Json) -> Group:
         truncated=data["truncated"],
         stats=Stats.from_json(data.get("stats", {})),
         transcripts=data.get("transcripts", []),
+        screen=data.get("screen", ()),
+        is_screened_out=data.get("is_screened_out", False),
     )

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from bisect import insort
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 
 from rljob_api import Grpo
@@ -20,8 +20,10 @@ class Selection:
     """Holds the groups of rollouts that one step trains on."""
 
     groups: list[Group]
-    dropped: int  # Dynamic sampling has dropped this many groups since the previous step.
-    waiting: int  # The buffer keeps this many finished groups for later steps.
+    # Dynamic sampling has dropped these groups since the previous step. Their rollouts are not kept.
+    dropped: Sequence[Group] = ()
+    waiting: int = 0  # The buffer keeps this many finished groups for later steps.
+    given_up: Sequence[Group] = ()  # These spare groups were finished, but got no slot. Their rollouts are not kept.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +55,7 @@ class Dispatcher:
         self._running: list[_Rollout] = []
         self._spares: list[_Rollout] = []
         self._version = -1
-        self._dropped = 0
+        self._dropped: list[Group] = []
         self._working: set[str] = set()  # The named reward terms have scored a reply that no earlier step took.
         self._drops_per_group = 0.0  # The number of drops per group is a running mean over recent steps.
         self._failure: BaseException | None = None
@@ -66,15 +68,15 @@ class Dispatcher:
         """Removes and returns the groups to train weights `version` on. The engine must have been sent that version."""
         size = self._config.prompts_per_step
         self._version = version
-        self._give_up_spares()
+        given_up = self._give_up_spares()
         while len(self._running) + len(self._ready) < size * (self._config.max_staleness + 1):
             self._fill_slot(oldest=version)
         self._advance()
         groups = await self.preview(version)
         self._ready = [group for group in self._ready if group not in groups]
-        selection = Selection(groups, self._dropped, len(self._ready))
-        self._drops_per_group = (self._drops_per_group + self._dropped / size) / 2
-        self._dropped = 0
+        selection = Selection(groups, self._dropped, len(self._ready), given_up)
+        self._drops_per_group = (self._drops_per_group + len(self._dropped) / size) / 2
+        self._dropped = []
         self._working = {name for group in self._ready for name in group.worked}
         self._advance()
         return selection
@@ -143,14 +145,14 @@ class Dispatcher:
     def _accept(self, rollout: _Rollout) -> None:
         group = rollout.task.result().given(self._working)
         if group.zero_variance and not group.error and self._drops_left():
-            self._dropped += 1
+            self._dropped.append(group.without_rollouts())
             self._fill_slot(oldest=rollout.version)
         else:
             self._ready.append(group)
 
     def _drops_left(self) -> int:
         dynamic = self._config.dynamic_sampling
-        return self._config.prompts_per_step * (dynamic.max_rounds - 1) - self._dropped if dynamic else 0
+        return self._config.prompts_per_step * (dynamic.max_rounds - 1) - len(self._dropped) if dynamic else 0
 
     def _spares_wanted(self) -> int:
         if not self._config.max_staleness:
@@ -165,13 +167,16 @@ class Dispatcher:
             self._spares.remove(spare)
         self._running.append(spare or self._start())
 
-    def _give_up_spares(self) -> None:
-        """Cancels the spare groups that are too old for any slot, and queues their prompts again."""
+    def _give_up_spares(self) -> list[Group]:
+        """Cancels the spares that are too old for any slot, queues their prompts again, and returns the finished ones."""
+        finished = []
         oldest = min((rollout.version for rollout in self._running), default=self._version)
         for spare in [spare for spare in self._spares if spare.version < oldest]:
             self._spares.remove(spare)
-            spare.task.cancel()
+            if not spare.task.cancel() and not spare.task.exception():
+                finished.append(spare.task.result().without_rollouts())
             insort(self._again, spare.prompt_index)
+        return finished
 
     def _start(self) -> _Rollout:
         if self._again:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from rljob_trainer.base.stats import Histogram, Max, Mean, Min, Statistic, Stats
 from rljob_trainer.base.types import Group, RankBatch, TrainingSample, Trajectory
 from rljob_trainer.batching.packing import Packer
 from rljob_trainer.orchestrator.blame import failure_of, is_replys_own, working_terms
+from rljob_trainer.orchestrator.rollouts.dispatcher import Selection
 
 REWARD_BOUNDS = [-10, -5, -2, -1, -0.5, -0.1, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10]
 ADVANTAGE_BOUNDS = [-3, -2, -1, -0.5, -0.1, 0, 0.1, 0.5, 1, 2, 3]
@@ -137,13 +139,38 @@ def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]
 
 
 def error_rate(groups: list[Group], config: Grpo) -> Mean:
-    sampled = len(groups) * config.generations_per_prompt
+    sampled = sum(_size_of(group, config) for group in groups)
     return Mean(sampled - sum(len(group.episodes) for group in groups), sampled)
+
+
+def _size_of(group: Group, config: Grpo) -> int:
+    """Returns how many rollouts were sampled for a group, including those that an outage has cost it."""
+    return len(group.rewards) if group.is_screened_out else config.generations_per_prompt
+
+
+def token_counts(stats: Stats) -> Stats:
+    """Returns those of a group's statistics that count its sampled tokens."""
+    is_count = ("generated_tokens", "tokens_by_worker/")
+    return Stats({name: entry for name, entry in stats.entries.items() if name.startswith(is_count)})
+
+
+def sampled_stats(selection: Selection) -> Stats:
+    """Returns the statistics of everything that was sampled for a step, whether or not the step trains on it."""
+    sampled = [*selection.groups, *selection.dropped]
+    stats = sum((token_counts(group.stats) for group in (*sampled, *selection.given_up)), Stats())
+    stats |= {
+        "groups_dropped": Total(len(selection.dropped)),
+        "groups_screened_out": Total(sum(group.is_screened_out for group in sampled)),
+        "groups_waiting": Total(selection.waiting),
+        "reward_mean_all": Mean.of(fmean(group.rewards) for group in sampled if group.rewards),
+    }
+    verdicts = [mean for group in sampled if isinstance(mean := group.stats.entries.get("accuracy_all"), Mean)]
+    return stats | ({"accuracy_all": Mean.of(mean.value for mean in verdicts)} if verdicts else {})
 
 
 def batch_stats(groups: list[Group], version: int, config: Grpo) -> Stats:
     """Returns the statistics of the groups that weights `version` are trained on."""
-    ages = [version - group.version for group in groups for _ in range(config.generations_per_prompt)]
+    ages = [version - group.version for group in groups for _ in range(_size_of(group, config))]
     stats = sum((group.stats for group in groups), Stats())
     if stats.entries.get("tool_error_rate") == Mean(0, 0):  # No tool was called.
         stats |= {"tool_error_rate": Mean(0, 1)}
@@ -193,6 +220,7 @@ def _generation_stats(trajectories: list[Trajectory]) -> Stats:
         for turn in trajectory.turns
     )
     return sum(by_worker, Stats()) | {
+        "generated_tokens": Total(sum(lengths)),
         "gen_tokens_mean": Mean.of(lengths),
         "gen_tokens_max": Max(max(lengths)),
         "truncation_rate": Mean.of(trajectory.truncated for trajectory in trajectories),
@@ -225,6 +253,10 @@ def _reward_stats(scored: list[Trajectory], rewards: list[float], advantage_of: 
         "baseline": Histogram.of(baselines(np.array(rewards, np.float64), config.advantage).tolist(), REWARD_BOUNDS),
         "advantage": Histogram.of(advantage_of, ADVANTAGE_BOUNDS),
     }
+    if any(trajectory.score.correct is not None for trajectory in scored):
+        entries["accuracy_all"] = Mean.of(bool(each.score.correct and not each.score.error) for each in scored)
+    if of_truncated := [reward for reward, each in zip(rewards, scored, strict=True) if each.truncated]:
+        entries["reward_mean_truncated"] = Mean.of(of_truncated)
     for name in dict.fromkeys(name for trajectory in scored for name in trajectory.score.terms):
         values = (trajectory.score.terms.get(name) for trajectory in scored)
         entries[f"reward_by_name/{name}"] = Mean.of(value for value in values if value is not None)

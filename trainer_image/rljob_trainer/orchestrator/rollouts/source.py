@@ -11,7 +11,7 @@ from rljob_api.errors import JobError
 from rljob_api.inputs import Source
 from rljob_api.training import ErrorPolicy
 from rljob_trainer.base.images import readable
-from rljob_trainer.base.stats import Stats, Total
+from rljob_trainer.base.stats import Stats
 from rljob_trainer.base.types import Group, Prompt, RankBatch, TrainingSample
 from rljob_trainer.batching.packing import Packer
 from rljob_trainer.data.datasets import Datasets
@@ -38,8 +38,11 @@ from rljob_trainer.orchestrator.rollouts.groups import (
     error_rate,
     make_group,
     pack_updates,
+    sampled_stats,
+    token_counts,
     trained_samples,
 )
+from rljob_trainer.orchestrator.rollouts.prompts import PromptSelector, PromptState
 from rljob_trainer.text.renderer import Renderer
 
 
@@ -71,14 +74,21 @@ class RolloutState:
     buffer: BufferState = BufferState()
     signal: ZeroAdvantageMonitor = ZeroAdvantageMonitor()
     agreement: AgreementMonitor = AgreementMonitor()
+    prompts: PromptState = PromptState()
+
+    def compact(self) -> "RolloutState":
+        """Returns the state without its large parts, which are the finished groups and the rows' histories."""
+        return replace(self, buffer=self.buffer.without_groups(), prompts=replace(self.prompts, histories={}))
 
     def to_json(self) -> Json:
-        return {"buffer": self.buffer.to_json(), "signal": asdict(self.signal), "agreement": asdict(self.agreement)}
+        monitors = {"signal": asdict(self.signal), "agreement": asdict(self.agreement)}
+        return {"buffer": self.buffer.to_json(), "prompts": self.prompts.to_json()} | monitors
 
     @classmethod
     def from_json(cls, data: Json) -> "RolloutState":
         buffer = BufferState.from_json(data["buffer"])
-        return cls(buffer, ZeroAdvantageMonitor(**data["signal"]), AgreementMonitor(**data["agreement"]))
+        prompts = PromptState.from_json(data["prompts"]) if "prompts" in data else PromptState()
+        return cls(buffer, ZeroAdvantageMonitor(**data["signal"]), AgreementMonitor(**data["agreement"]), prompts)
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class StepReport:
     rollout: Stats
     samples: list[Json]
     warnings: list[str]
-    # The position omits the finished groups, but is enough to resume from if the orchestrator is lost.
+    # The position is a compact state, but is enough to resume from if the orchestrator is lost.
     position: RolloutState
     generating_seconds: float  # Groups were under way for this long since the previous step.
     wants_probe: bool  # If true, the next step must check that the engine has the newest weights.
@@ -124,11 +134,13 @@ class RolloutSource:
         self._episodes = episodes
         self._teacher = teacher
         self._state = state  # The state is as of the last finished step.
+        self._prompts = PromptSelector(settings.grpo, data, settings.sampling.seed, state.prompts)
+        self._prompts.resume([*state.buffer.unfinished, *(group.prompt_index for group in state.buffer.ready)])
         self._dispatcher = Dispatcher(settings.grpo, self._roll_out, state.buffer)
         self._errors = ErrorMonitor(settings.error_policy.max_rate)
         self._rates = RateMonitor()
         self._faults = EpisodeFaults(self._grpo.prompts_per_step * self._grpo.generations_per_prompt)
-        self._selection = Selection([], 0, 0)
+        self._selection = Selection([])
         self._packing: _Packing | None = None
         self._looking_ahead: asyncio.Task[None] | None = None
         self._probed_at = -math.inf  # The last probe of the engine checked this version of the weights.
@@ -147,7 +159,7 @@ class RolloutSource:
             error_rate([group for group in groups if group.error], self._grpo).total / self._grpo.generations_per_prompt
         )
         error = next(filter(None, (group.error for group in groups)), None)
-        self._errors.check_and_warn(Tally(len(groups) + selection.dropped, failed), error, trained=version > 0)
+        self._errors.check_and_warn(Tally(len(groups) + len(selection.dropped), failed), error, trained=version > 0)
         rank_batches = await self._pack(groups, packer)
         if self._grpo.max_staleness:
             self._looking_ahead = asyncio.create_task(self._pack_ahead(version + 1, packer))
@@ -180,10 +192,7 @@ class RolloutSource:
         step's probe, if the step had a probe.
         """
         selection = self._selection
-        rollout = batch_stats(selection.groups, version, self._grpo) | {
-            "groups_dropped": Total(selection.dropped),
-            "groups_waiting": Total(selection.waiting),
-        }
+        rollout = batch_stats(selection.groups, version, self._grpo) | sampled_stats(selection).entries
         datasets = [self._data.training_row(group.prompt_index)[0].name for group in selection.groups]
         rollout += dataset_stats(selection.groups, datasets, self._settings.training_sets)
         learnable = any(sample.advantages.any() for sample in trained_samples(selection.groups, self._grpo))
@@ -192,12 +201,13 @@ class RolloutSource:
         on_equal_weights = (probe or Stats()) if is_suspect else train
         agreement = self._state.agreement.after(on_equal_weights, error_limit)
         is_probe_due = agreement.high_steps > 0 or version + 1 >= self._probed_at + STEPS_BETWEEN_PROBES
-        self._state = RolloutState(self._dispatcher.state(), signal, agreement)
-        position = RolloutState(self._state.buffer.without_groups(), signal, agreement)
+        samples = self._samples(version)
+        self._prompts.learn([*selection.groups, *selection.dropped], version)
+        self._state = RolloutState(self._dispatcher.state(), signal, agreement, self._prompts.state())
         warnings = self._warnings(on_equal_weights + rollout, error_limit)
         warnings += self._rates.after_step(rollout.summary(), selection.groups) + self._faults.warnings()
         seconds = self._dispatcher.generating_seconds()
-        return StepReport(rollout, self._samples(), warnings, position, seconds, is_suspect and is_probe_due)
+        return StepReport(rollout, samples, warnings, self._state.compact(), seconds, is_suspect and is_probe_due)
 
     async def saved_state(self) -> Json:
         return self._state.to_json()
@@ -206,13 +216,27 @@ class RolloutSource:
         self._dispatcher.close()
 
     async def _roll_out(self, prompt_index: int, version: int) -> Group:
-        grpo = self._grpo
+        """Samples the group of a prompt index. A prompt that fails its screen gets only the screen's rollouts."""
+        dataset, row = self._prompts.row_for(prompt_index, version)
+        prompt = self._data.prompt(dataset, row)
         sampling = self._settings.sampling.for_prompt(str(prompt_index))
-        prompt = self._prompt(prompt_index)
+        if not (size := self._prompts.screen_size(dataset, row)):
+            return await self._sample(prompt_index, prompt, sampling, version)
+        screen = await self._sample(
+            prompt_index, prompt, replace(sampling.for_prompt("screen"), episodes=size), version
+        )
+        if screen.zero_variance and not screen.error:
+            return screen.changed(lambda group: replace(group, is_screened_out=True))
+        group = await self._sample(prompt_index, prompt, sampling, version)
+        spent = token_counts(screen.stats)
+        rewards = () if screen.error else screen.rewards
+        return group.changed(lambda group: replace(group, screen=rewards, stats=group.stats + spent))
+
+    async def _sample(self, prompt_index: int, prompt: Prompt, sampling: Sampling, version: int) -> Group:
         trajectories = await self._episodes.run_group(prompt, sampling, version)
         self._faults.add(trajectories, version, prompt.row.where)
         scoring = self._settings.error_policy.reward, self._settings.term_weights[prompt.dataset]
-        return await self._with_teacher(make_group(prompt_index, trajectories, grpo, version, *scoring))
+        return await self._with_teacher(make_group(prompt_index, trajectories, self._grpo, version, *scoring))
 
     async def _with_teacher(self, group: Group) -> Group:
         """Adds the teacher's advantages, if the job has a teacher."""
@@ -222,9 +246,6 @@ class RolloutSource:
             terms, if_they_work = group.in_doubt
             group = replace(group, in_doubt=(terms, await self._with_teacher(if_they_work)))
         return with_teacher_advantages(group, await self._teacher.logprobs(group.samples), self._grpo.teacher.weight)
-
-    def _prompt(self, prompt_index: int) -> Prompt:
-        return self._data.prompt(*self._data.training_row(prompt_index))
 
     def _pack(self, groups: list[Group], packer: Packer) -> asyncio.Future[list[list[RankBatch]]]:
         if not self._packing or (self._packing.groups, self._packing.packer) != (groups, packer):
@@ -251,16 +272,16 @@ class RolloutSource:
         self._signal_warning = (warning or self._signal_warning) if signal.flat_steps else None
         return list(filter(None, [mismatch, self._signal_warning]))
 
-    def _samples(self) -> list[Json]:
+    def _samples(self, version: int) -> list[Json]:
         """Returns lines for samples.jsonl: the first rollout of each group, then the second, and so on."""
         groups = self._selection.groups
         indices = range(self._grpo.generations_per_prompt)
         picks = [(group, index) for index in indices for group in groups if index < len(group.episodes)]
         scale = advantage_scale(groups, self._grpo)
-        return [self._describe(group, index, scale) for group, index in picks[: self._settings.logged_samples]]
+        return [self._describe(*pick, version, scale) for pick in picks[: self._settings.logged_samples]]
 
-    def _describe(self, group: Group, index: int, scale: float) -> Json:
-        prompt = self._prompt(group.prompt_index)
+    def _describe(self, group: Group, index: int, version: int, scale: float) -> Json:
+        prompt = self._data.prompt(*self._prompts.row_for(group.prompt_index, version))
         row = prompt.row
         sample = group.episodes[index][0]
         if group.transcripts:

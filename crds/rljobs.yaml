@@ -61,6 +61,22 @@ spec:
       type: number
       jsonPath: .status.idleShare
       priority: 1
+    - name: Min-Steps-Left
+      type: integer
+      jsonPath: .status.forecast.stepsLow
+      priority: 1
+    - name: Max-Steps-Left
+      type: integer
+      jsonPath: .status.forecast.stepsHigh
+      priority: 1
+    - name: Min-GPU-Hours-Left
+      type: number
+      jsonPath: .status.forecast.gpuHoursLow
+      priority: 1
+    - name: Max-GPU-Hours-Left
+      type: number
+      jsonPath: .status.forecast.gpuHoursHigh
+      priority: 1
     schema:
       openAPIV3Schema:
         description: An RLJob post-trains a language model until its validation score reaches a threshold.
@@ -702,6 +718,14 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
+                  promptSelection:
+                    default: uniform
+                    description: "uniform takes every row once in each epoch. adaptive prefers the rows whose groups are likely to have unequal\nrewards, since only such groups teach anything."
+                    enum:
+                    - uniform
+                    - adaptive
+                    type: string
+                    maxLength: 8
                   dynamicSampling:
                     description: With dynamic sampling, a group whose rewards are all equal is replaced, since it gives no gradient.
                     properties:
@@ -746,19 +770,29 @@ spec:
                         default: true
                         description: If true, advantages are divided by the standard deviation of the group's rewards.
                         type: boolean
+                      perReward:
+                        default: false
+                        description: If true, each reward term is normalized within its group before the terms are weighted and summed, as in GDPO.
+                        type: boolean
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'perReward normalizes each reward term, so it cannot go with normalize: false'
+                      rule: '!self.perReward || self.normalize'
                     default:
                       leaveOneOut: false
                       normalize: true
+                      perReward: false
                   loss:
                     description: These settings configure the policy loss.
                     properties:
                       objective:
                         default: ppo
-                        description: ppo clips the update. cispo clips only the importance weight of each token.
+                        description: "ppo clips the update. cispo clips only the importance weight of each token. dppo leaves out a token whose\nprobability has moved too far from the engine's. sapo replaces clipping by a smooth gate."
                         enum:
                         - ppo
                         - cispo
+                        - dppo
+                        - sapo
                         type: string
                         maxLength: 5
                       ratioLevel:
@@ -771,13 +805,13 @@ spec:
                         maxLength: 8
                       clipLow:
                         default: 0.2
-                        description: The probability ratio is clipped below at 1 - clipLow.
+                        description: The probability ratio is clipped below at 1 - clipLow. With dppo, a probability may fall by this much.
                         maximum: 1
                         minimum: 0
                         type: number
                       clipHigh:
                         default: 0.2
-                        description: The probability ratio is clipped above at 1 + clipHigh.
+                        description: The probability ratio is clipped above at 1 + clipHigh. With dppo, a probability may rise by this much.
                         minimum: 0
                         type: number
                       dualClip:
@@ -792,7 +826,7 @@ spec:
                         - truncate
                         - mask
                         type: string
-                        description: "This chooses how the loss corrects for the difference between the engine's and the trainer's distributions.\n\nThe default is truncate if maxStaleness is above 0, and otherwise none."
+                        description: "This chooses how the loss corrects for the difference between the engine's and the trainer's distributions.\n\nWith dppo, the default is full. With any other objective, it is truncate if maxStaleness is above 0, and otherwise\nnone."
                         maxLength: 8
                       importanceMin:
                         minimum: 0
@@ -817,6 +851,11 @@ spec:
                         - k3
                         type: string
                         maxLength: 2
+                      entropyCoefficient:
+                        default: 0
+                        description: The mean entropy of the policy, times this weight, is subtracted from the loss. It keeps the model exploring.
+                        minimum: 0
+                        type: number
                       normalize:
                         default: token
                         description: With token, every token weighs the same in the loss. With sequence, every completion does.
@@ -829,6 +868,10 @@ spec:
                     x-kubernetes-validations:
                     - message: 'cispo takes neither dualClip nor ratioLevel: sequence'
                       rule: self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')
+                    - message: 'dppo and sapo take neither dualClip nor ratioLevel: sequence'
+                      rule: "!(self.objective in ['dppo', 'sapo']) || (!has(self.dualClip) && self.ratioLevel == 'token')"
+                    - message: sapo does not clip, so it takes neither clipLow nor clipHigh
+                      rule: self.objective != 'sapo' || (self.clipLow == 0.2 && self.clipHigh == 0.2)
                     - message: 'importanceMin needs importanceSampling: mask'
                       rule: "!has(self.importanceMin) || (has(self.importanceSampling) && self.importanceSampling == 'mask')"
                     - message: 'importanceMax needs importanceSampling: truncate or mask'
@@ -842,6 +885,7 @@ spec:
                       clipHigh: 0.2
                       klCoefficient: 0
                       klEstimator: k3
+                      entropyCoefficient: 0
                       normalize: token
                   routerReplay:
                     default: true
@@ -910,6 +954,8 @@ spec:
                   rule: self.updatesPerStep <= self.promptsPerStep * self.generationsPerPrompt
                 - message: overlong.bufferTokens cannot exceed maxNewTokens
                   rule: self.overlong.bufferTokens <= self.maxNewTokens
+                - message: advantage.perReward rescales a whole step's advantages, so it cannot go with a teacher
+                  rule: '!self.advantage.perReward || !has(self.teacher)'
               rewardModel:
                 description: With rewardModel, the job trains a Bradley-Terry reward model on preference pairs.
                 properties:
@@ -1596,6 +1642,10 @@ spec:
                     minimum: 1
                     type: integer
                     description: A validation completion has at most this many tokens. The default is maxNewTokens of grpo or sft.
+                  endEarly:
+                    default: false
+                    description: If true, a validation of a GRPO job ends as soon as it can neither pass the stop rule nor be among the best.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: 'at temperature 0 all samples are the same: raise it, or set samplesPerPrompt to 1'
@@ -1608,10 +1658,13 @@ spec:
                   message: 'temperature cannot be edited: only everySteps can'
                 - rule: has(self.maxNewTokens) == has(oldSelf.maxNewTokens) && (!has(self.maxNewTokens) || self.maxNewTokens == oldSelf.maxNewTokens)
                   message: 'maxNewTokens cannot be edited: only everySteps can'
+                - rule: has(self.endEarly) == has(oldSelf.endEarly) && (!has(self.endEarly) || self.endEarly == oldSelf.endEarly)
+                  message: 'endEarly cannot be edited: only everySteps can'
                 default:
                   everySteps: 10
                   atStart: true
                   samplesPerPrompt: 1
+                  endEarly: false
               stop:
                 description: "The stop rule ends the job when validation reaches a threshold, or stops improving.\n\nIt may be edited while the job runs."
                 properties:
@@ -2051,6 +2104,8 @@ spec:
             - message: stop.dataset must name one of data.validation
               messageExpression: "'stop.dataset must name one of data.validation: ' + self.data.validation[0].name + (size(self.data.validation) > 1 ? ', ' + self.data.validation[1].name : '') + (size(self.data.validation) > 2 ? ', ' + self.data.validation[2].name : '') + (size(self.data.validation) > 3 ? ', ' + self.data.validation[3].name : '') + (size(self.data.validation) > 4 ? ', ' + self.data.validation[4].name : '') + (size(self.data.validation) > 5 ? ', ' + self.data.validation[5].name : '') + (size(self.data.validation) > 6 ? ', ' + self.data.validation[6].name : '') + (size(self.data.validation) > 7 ? ', ' + self.data.validation[7].name : '')"
               rule: '!has(self.stop) || !has(self.stop.dataset) || self.data.validation.exists(v, v.name == self.stop.dataset)'
+            - message: validation.endEarly needs grpo
+              rule: '!self.validation.endEarly || has(self.grpo)'
             - message: 'stop.metric: a GRPO job reports only accuracy, reward, pass_at_k, mean_tokens, truncation_rate and reward_NAME. With a teacher there is also teacher_kl'
               rule: "!has(self.stop) || !has(self.stop.metric) || size(self.data.validation) == 0 || !(has(self.grpo) && ((has(self.environment) ? !has(self.environment.tools) && !has(self.environment.mcp) : has(self.environments) && self.environments.exists(e, !has(e.tools) && !has(e.mcp) && (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in e.datasets)) || self.rewards.exists(r, (!has(r.datasets) || (has(self.stop.dataset) ? self.stop.dataset : self.data.validation[0].name) in r.datasets) && (has(r.correct) ? r.correct : has(r.math) || has(r.exactMatch) || has(r.regex) || has(r.code))))) || self.stop.metric in ['accuracy', 'reward', 'pass_at_k', 'mean_tokens', 'truncation_rate'] || self.stop.metric.startsWith('reward_') || ((has(self.grpo) && has(self.grpo.teacher)) && self.stop.metric == 'teacher_kl')"
             - message: 'stop.metric: a GRPO job reports only reward, mean_tokens, truncation_rate and reward_NAME, unless a reward of that set says what is correct: give one correct: true. With a teacher there is also teacher_kl'
@@ -2176,7 +2231,7 @@ spec:
                 description: The newest checkpoint is in this folder, relative to the run folder.
               metrics:
                 type: object
-                description: These are the last step's train, rollout and performance metrics. They appear once an attempt has ended.
+                description: "These are the last step's train, rollout and performance metrics. \n\nWhile an attempt runs, they are only the few that `rljob watch` shows."
                 additionalProperties:
                   type: object
                   additionalProperties:
@@ -2263,6 +2318,31 @@ spec:
                     maximum: 1000000000000000.0
                     minimum: 0
                     type: number
+                type: object
+              forecast:
+                description: This is a range for what is still needed to reach the threshold. It is absent while the curve says too little.
+                properties:
+                  stepsLow:
+                    description: The job is likely to need at least this many more steps.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  stepsHigh:
+                    description: The job is likely to need at most this many more steps.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  gpuHoursLow:
+                    minimum: 0
+                    type: number
+                    description: These are the GPU-hours of stepsLow, at the pace of the current attempt.
+                  gpuHoursHigh:
+                    minimum: 0
+                    type: number
+                    description: These are the GPU-hours of stepsHigh, at the pace of the current attempt.
+                required:
+                - stepsLow
+                - stepsHigh
                 type: object
               phase:
                 enum:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rljob_api import InputError, Spec, pod
-from rljob_api.stop_rule import NO_IMPROVEMENT, THRESHOLD_REACHED
+from rljob_api.stop_rule import NO_IMPROVEMENT, NO_LEARNING_SIGNAL, THRESHOLD_REACHED
 from rljob_trainer.base.disk import RESULT, read_json
 from rljob_trainer.run.folder import other_settings
 
@@ -21,7 +21,7 @@ def check_optimizer_edit(folder: Path, spec: Spec) -> None:
     if not changed or not result.get("checkpoint"):
         return
     has_same_rule = not other_settings(earlier, spec, ["stop"])
-    stays_stopped = has_same_rule and result["reason"] in (THRESHOLD_REACHED, NO_IMPROVEMENT)
+    stays_stopped = has_same_rule and result["reason"] in (THRESHOLD_REACHED, NO_IMPROVEMENT, NO_LEARNING_SIGNAL)
     if stays_stopped or spec.max_steps <= result["step"]:
         raise InputError(
             f"{folder} holds a run that has ended at step {result['step']}, so other settings ({', '.join(changed)})"

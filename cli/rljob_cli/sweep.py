@@ -8,7 +8,7 @@ from rljob_api import InputError, Report, RLJob, RLSweep, pod, race
 from rljob_api.base import Json
 from rljob_api.errors import Interrupted, JobError, ThresholdMissed
 from rljob_api.redact import printable
-from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP, THRESHOLD_MISSED, goal_of
+from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP, THRESHOLD_MISSED, goal_of, has_result
 from rljob_api.sweep import SweepStatus, Trial
 from rljob_api.trials import folder_of, in_words, job_of, trials_of
 from rljob_cli.spending import spent_in
@@ -109,7 +109,7 @@ def _after(trial: Trial, report: Report) -> Trial:
     trial = race.with_progress(trial, report) if report.step is not None else trial
     if report.reason == SUSPENDED_AT_STEP:
         return trial.replace(state="Paused", paused_at=trial.step)
-    if report.reason in ENDINGS:
+    if has_result(report):
         return trial.replace(state="Ended", reason=report.reason)
     if report.reason == Interrupted.reason:
         raise Interrupted(f"{trial.name}: {report.message}")

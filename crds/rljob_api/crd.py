@@ -17,6 +17,12 @@ _COSTS = (
     ("Budget", "number", ".spec.budget.gpuHours"),
     ("Idle", "number", ".status.idleShare"),
 )
+_FORECAST = (
+    ("Min-Steps-Left", "integer", ".status.forecast.stepsLow"),
+    ("Max-Steps-Left", "integer", ".status.forecast.stepsHigh"),
+    ("Min-GPU-Hours-Left", "number", ".status.forecast.gpuHoursLow"),
+    ("Max-GPU-Hours-Left", "number", ".status.forecast.gpuHoursHigh"),
+)
 _JOB_COLUMNS = (
     _PHASE,
     ("Step", "integer", ".status.step"),
@@ -38,16 +44,18 @@ _SWEEP_COLUMNS = (
 
 def crd() -> Json:
     scale = {"specReplicasPath": ".spec.generation.replicas", "statusReplicasPath": ".status.generationReplicas"}
-    return _definition(RLJob, PLURAL, "rlj", _JOB_COLUMNS, {"scale": scale})
+    return _definition(RLJob, PLURAL, "rlj", _JOB_COLUMNS, (*_COSTS, *_FORECAST), {"scale": scale})
 
 
 def sweep_crd() -> Json:
-    return _definition(RLSweep, SWEEP_PLURAL, "rlsw", _SWEEP_COLUMNS, {})
+    return _definition(RLSweep, SWEEP_PLURAL, "rlsw", _SWEEP_COLUMNS, _COSTS, {})
 
 
-def _definition(kind: type[Model], plural: str, short: str, columns: Sequence[Column], subresources: Json) -> Json:
+def _definition(
+    kind: type[Model], plural: str, short: str, columns: Sequence[Column], wide: Sequence[Column], subresources: Json
+) -> Json:
     printed: list[Json] = [{"name": name, "type": of, "jsonPath": path} for name, of, path in columns]
-    printed += [{"name": name, "type": of, "jsonPath": path, "priority": 1} for name, of, path in _COSTS]
+    printed += [{"name": name, "type": of, "jsonPath": path, "priority": 1} for name, of, path in wide]
     names = {"kind": kind.__name__, "plural": plural, "singular": kind.__name__.lower(), "shortNames": [short]}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

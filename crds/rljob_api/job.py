@@ -1,5 +1,6 @@
 """This module defines the RLJob, and the rules that span several of its sections."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, Final, Literal
@@ -20,7 +21,7 @@ from rljob_api.metric_rules import (
     sets_and_terms,
 )
 from rljob_api.placement import Export, Generation, Storage, Trainer
-from rljob_api.rewards import Reward, Terms, answer_checks, deciding, named
+from rljob_api.rewards import TERM_METRIC, Reward, Terms, answer_checks, deciding, named
 from rljob_api.sandbox import Sandbox
 from rljob_api.spending import Budget
 from rljob_api.status import Status
@@ -163,6 +164,11 @@ class Spec(Model):
             cel_message=f"'stop.dataset must name one of data.validation: ' + {set_names_in_cel()}",
             explain=lambda self: f"stop.dataset must name one of data.validation: {', '.join(self.validation_names)}",
         ),
+        Rule(
+            "validation.endEarly needs grpo",
+            "!self.validation.endEarly || has(self.grpo)",
+            lambda self: not self.validation.end_early or self.grpo,
+        ),
         *reported_metrics(),
         names_a_term(),
         Rule(
@@ -271,6 +277,19 @@ class Spec(Model):
         """Returns the weight of each of `term_names`. The environment's term has the weight 1."""
         terms = self.terms_for(dataset)
         return {name: terms[name].weight if name in terms else 1.0 for name in self.term_names(dataset)}
+
+    def reward_range(self, dataset: str, metric: str) -> tuple[float, float] | None:
+        """Returns the limits of the validation metric `reward` or `reward_NAME`, or None if its terms have none.
+
+        A failed answer may score below the lower limit.
+        """
+        weights = self.term_weights(dataset) if metric == "reward" else {metric.removeprefix(TERM_METRIC): 1}
+        terms = self.terms_for(dataset)
+        if not weights or not all(name in terms and terms[name].scores_from_0_to_1 for name in weights):
+            return None
+        return math.fsum(min(each, 0) for each in weights.values()), math.fsum(
+            max(each, 0) for each in weights.values()
+        )
 
     def deciding(self, dataset: str) -> list[str]:
         """Returns the names of the reward terms that decide `accuracy` on a data set.

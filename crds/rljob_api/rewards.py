@@ -174,6 +174,10 @@ class Reward(Model):
         return self.kind in ("math", "exactMatch")
 
     @property
+    def scores_from_0_to_1(self) -> bool:
+        return self.kind in ("math", "exactMatch", "regex", "code")
+
+    @property
     def is_users_own(self) -> bool:
         """Returns whether the user defines how this term grades, in which case it may read any column."""
         return self.kind in ("python", "judge", "http")

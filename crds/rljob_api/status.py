@@ -12,6 +12,11 @@ from rljob_api.spending import Activity, GpuAccount, KnownBudget, Scaling
 Metrics = dict[str, dict[str, float]]
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Complete", "Failed"]
 TERMINATION_MESSAGE_BYTES = 4096
+# The status of a running job has these metrics of the last step.
+HEADLINE_METRICS = {
+    "rollout": ("reward_mean", "error_rate", "reply_error_rate", "tool_error_rate"),
+    "train": ("loss", "entropy"),
+}
 # The report's most important fields come first, because in a pod of more than three containers the kubelet keeps only
 # the start of a termination message.
 _MOST_IMPORTANT_FIRST = (
@@ -77,6 +82,19 @@ class MemoryPlan(Observation):
     """This many ranks share the experts of a mixture of experts."""
 
 
+class Forecast(Observation):
+    """This is a range for what is still needed to reach the threshold. It is absent while the curve says too little."""
+
+    steps_low: int = Field(ge=0, le=2**53)
+    """The job is likely to need at least this many more steps."""
+    steps_high: int = Field(ge=0, le=2**53)
+    """The job is likely to need at most this many more steps."""
+    gpu_hours_low: float | None = Field(None, ge=0)
+    """These are the GPU-hours of stepsLow, at the pace of the current attempt."""
+    gpu_hours_high: float | None = Field(None, ge=0)
+    """These are the GPU-hours of stepsHigh, at the pace of the current attempt."""
+
+
 class Progress(Observation):
     step: int | None = None
     """This is the last training step that has finished."""
@@ -87,13 +105,17 @@ class Progress(Observation):
     checkpoint: str | None = None
     """The newest checkpoint is in this folder, relative to the run folder."""
     metrics: Metrics | None = None
-    """These are the last step's train, rollout and performance metrics. They appear once an attempt has ended."""
+    """These are the last step's train, rollout and performance metrics.
+
+    While an attempt runs, they are only the few that `rljob watch` shows.
+    """
     warnings: list[str] | None = None
     """These are the trainer's warnings, such as about rows that it skipped."""
     plan: MemoryPlan | None = None
     decided_by: dict[str, list[str]] | None = None
     """This lists, for each validation set, the rewards that decide its accuracy."""
     activity: Activity | None = None
+    forecast: Forecast | None = None
 
 
 class Report(Progress):
@@ -325,4 +347,4 @@ class Status(Lifecycle, Progress):
     autoscale: Scaling | None = None
 
     def finished_at(self, time: str) -> Self:
-        return self.replace(completion_time=time, retry_time=None, started_with=None, autoscale=None)
+        return self.replace(completion_time=time, retry_time=None, started_with=None, autoscale=None, forecast=None)

@@ -4,21 +4,33 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rljob_api.confidence import BOUND
-from rljob_api.errors import ThresholdMissed
+from rljob_api.confidence import BOUND, ROWS, UNMEASURED
+from rljob_api.errors import NoLearningSignal, ThresholdMissed
 from rljob_api.job import Spec
-from rljob_api.status import Metrics, Progress
+from rljob_api.status import Metrics, Progress, Report
 from rljob_api.training import TEACHER_KL, Stop
 
 THRESHOLD_REACHED = "ThresholdReached"
 MAX_STEPS_REACHED = "MaxStepsReached"
 NO_IMPROVEMENT = "NoImprovement"
 BUDGET_EXHAUSTED = "BudgetExhausted"
+# A job that has learned, and then lost its signal, ends with a result. A job that never had a signal fails.
+NO_LEARNING_SIGNAL = NoLearningSignal.reason
 # A run that ends for one of these reasons has done its work.
-ENDINGS = (THRESHOLD_REACHED, MAX_STEPS_REACHED, NO_IMPROVEMENT, BUDGET_EXHAUSTED)
+ENDINGS = (THRESHOLD_REACHED, MAX_STEPS_REACHED, NO_IMPROVEMENT, BUDGET_EXHAUSTED, NO_LEARNING_SIGNAL)
 SUSPENDED_AT_STEP = "SuspendedAtStep"
 # With stop.required, a job that ends for any reason in ENDINGS but THRESHOLD_REACHED reports this reason instead.
 THRESHOLD_MISSED = ThresholdMissed.reason
+
+
+def has_result(report: Report) -> bool:
+    """Returns whether a trainer's last report is that of a run that has done its work. Only a failure has a message."""
+    return report.reason in ENDINGS and not (report.reason == NO_LEARNING_SIGNAL and report.message)
+
+
+def is_whole(metrics: Metrics) -> bool:
+    """Returns whether a validation has measured every row. One that ended early never passes, and is never the best."""
+    return not any(UNMEASURED in own for own in metrics.values())
 
 
 @dataclass(frozen=True)
@@ -41,14 +53,14 @@ class Goal:
 
     def passes(self, metrics: Metrics, threshold: float) -> bool:
         value = self.bound(metrics) if self.confidence else self.value(metrics)
+        if value is None or not is_whole(metrics):
+            return False
         # A mean of rewards such as 0.1 can miss an equal threshold by a rounding error.
-        return value is not None and (
-            self.sign * value >= self.sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
-        )
+        return self.sign * value >= self.sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
 
     def ranking(self, validations: Mapping[int, Metrics]) -> list[int]:
         """Returns the validated steps from best to worst. Of two steps with equal scores, the later comes first."""
-        values = {step: self.value(metrics) for step, metrics in validations.items()}
+        values = {step: self.value(metrics) for step, metrics in validations.items() if is_whole(metrics)}
         scored = [(self.sign * value, step) for step, value in values.items() if value is not None]
         return [step for _, step in sorted(scored, reverse=True)]
 
@@ -57,7 +69,7 @@ class Goal:
         best = -math.inf
         count = 0
         for _, metrics in sorted(validations.items()):
-            value = self.value(metrics)
+            value = self.value(metrics) if is_whole(metrics) else None
             count += 1
             # In floating point, 0.8 - 0.7 is more than 0.1.
             if value is not None and self.sign * value - best > min_delta + 1e-12 * abs(value):
@@ -83,7 +95,9 @@ def decided_by(spec: Spec) -> dict[str, list[str]]:
     return {name: terms for name in spec.validation_names if (terms := spec.deciding(name))}
 
 
-def judge(spec: Spec, step: int, validations: Mapping[int, Metrics], *, is_spent: bool = False) -> str | None:
+def judge(
+    spec: Spec, step: int, validations: Mapping[int, Metrics], *, is_spent: bool = False, has_lost_signal: bool = False
+) -> str | None:
     """Returns the reason to stop after `step`, or None. `is_spent` says that the budget cannot pay for another step."""
     if spec.stop and step in validations and (reason := _by_validations(spec.stop, goal_of(spec), validations)):
         return reason
@@ -91,6 +105,8 @@ def judge(spec: Spec, step: int, validations: Mapping[int, Metrics], *, is_spent
         return MAX_STEPS_REACHED
     if is_spent:
         return BUDGET_EXHAUSTED
+    if has_lost_signal:
+        return NO_LEARNING_SIGNAL
     return SUSPENDED_AT_STEP if _suspends(spec, step) else None
 
 
@@ -124,6 +140,8 @@ def describe_ending(spec: Spec, ending: str, progress: Progress) -> str:
     sentences = []
     if ending == NO_IMPROVEMENT:
         sentences.append(f"{goal.metric} had no new best in {stop.patience} validations.")
+    elif ending == NO_LEARNING_SIGNAL:
+        sentences.append("For many steps the rewards of every group were equal, so there was nothing left to learn.")
     elif ending == BUDGET_EXHAUSTED and spec.budget:
         sentences.append(f"The budget of {spec.budget.gpu_hours:.4g} GPU-hours is spent.")
     best = progress.best
@@ -141,6 +159,8 @@ def _describe_validation(spec: Spec, progress: Progress, *, has_passed: bool) ->
     if not validation or validation.value is None or stop.threshold is None:
         return f"The job ended at step {progress.step or 0}."
     measured = f"{goal.metric} was {validation.value:g} at step {validation.step}"
+    if not is_whole(validation.metrics):
+        measured += f" (on {validation.metrics.get(goal.dataset, {}).get(ROWS, 0):g} rows)"
     proven = ""
     if validation.bound is not None and stop.confidence:
         side = "least" if goal.sign > 0 else "most"
@@ -156,4 +176,9 @@ def validates(spec: Spec, step: int) -> bool:
         return False
     if step == 0:
         return spec.validation.at_start or spec.max_steps == 0
-    return step % spec.validation.every_steps == 0 or step >= spec.max_steps or _suspends(spec, step)
+    return step % spec.validation.every_steps == 0 or is_last(spec, step)
+
+
+def is_last(spec: Spec, step: int) -> bool:
+    """Returns whether the job ends or is suspended at a step, whatever its score."""
+    return step >= spec.max_steps or _suspends(spec, step)

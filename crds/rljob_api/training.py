@@ -299,6 +299,8 @@ class Validation(Model):
     """
     max_new_tokens: Count | None = None
     """A validation completion has at most this many tokens. The default is maxNewTokens of grpo or sft."""
+    end_early: bool = False
+    """If true, a validation of a GRPO job ends as soon as it can neither pass the stop rule nor be among the best."""
 
     rules = (
         Rule(

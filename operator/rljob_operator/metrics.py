@@ -69,6 +69,15 @@ class OperatorMetrics:
         yield "rljob_operator_gpus", {"phase": status.phase or "Pending"}, self._gpus(job)
         yield "rljob_operator_generation_replicas", {}, status.generation_replicas or 0
         yield from _costs("rljob_operator", status.idle_share, job.spec.budget)
+        if forecast := status.forecast:
+            ends = {
+                "low": (forecast.steps_low, forecast.gpu_hours_low),
+                "high": (forecast.steps_high, forecast.gpu_hours_high),
+            }
+            for end, (steps, gpu_hours) in ends.items():
+                yield "rljob_operator_forecast_steps", {"end": end}, steps
+                if gpu_hours is not None:
+                    yield "rljob_operator_forecast_gpu_hours", {"end": end}, gpu_hours
         if status.phase != "Running" and status.step is not None:
             # These metric names come from the trainer's report, so only the valid Prometheus names among them become
             # series.

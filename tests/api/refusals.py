@@ -112,6 +112,7 @@ REFUSED = {
     "sapo with a clip": (loss(objective="sapo", clipHigh=0.28), "sapo does not clip"),
     "terms normalized and not": (job(grpo={"advantage": {"perReward": True, "normalize": False}}), "cannot go with"),
     "perReward with a teacher": (job(grpo={"advantage": {"perReward": True}, "teacher": {"name": "a/b"}}), "a teacher"),
+    "an early end for SFT": (sft_job("some/model", validation={"endEarly": True}), "endEarly needs grpo"),
     "a bound that nothing uses": (loss(importanceMax=3), "importanceMax needs"),
     "crossed bounds": (loss(importanceSampling="mask", importanceMin=3), "below importanceMax"),
     "nccl on the CPU": (job(generation={"weightTransfer": "nccl"}), "GPUs on both sides"),

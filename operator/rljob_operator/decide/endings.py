@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rljob_api import Report, RLJob
 from rljob_api.errors import FINAL_REASONS, BucketUnavailable, Interrupted
-from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP
+from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP, has_result
 from rljob_operator.decide import kueue, names, stalls, workload
 from rljob_operator.decide.observed import TRAINER, Observed, Pod, Reason, Settings, to_seconds
 from rljob_operator.decide.roles import Role, pod_counts
@@ -45,7 +45,8 @@ def leader(job: RLJob, observed: Observed) -> Pod | None:
 
 
 def result(job: RLJob, observed: Observed) -> Report | None:
-    return _last_report(job, observed, ENDINGS)
+    report = _last_report(job, observed, ENDINGS)
+    return None if report and report.reason in FINAL_REASONS and final_failure(job, observed) else report
 
 
 def suspension(job: RLJob, observed: Observed) -> Report | None:
@@ -65,7 +66,9 @@ def final_failure(job: RLJob, observed: Observed) -> Reason | None:
     only stalls the job until the next edit.
     """
     for pod in trainers(job, observed):
-        if pod.exit and (report := pod.exit.report) and report.reason in FINAL_REASONS:
+        report = pod.exit.report if pod.exit else None
+        # The exit status counts too, since a report may have been cut off before its message.
+        if pod.exit and report and report.reason in FINAL_REASONS and (pod.exit.code or not has_result(report)):
             return Reason(str(report.reason), report.message or "")
     refusal = observed.refusal
     return refusal if refusal and refusal.reason in FINAL_REASONS and not job.status.step else None

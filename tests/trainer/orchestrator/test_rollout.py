@@ -262,14 +262,14 @@ def test_overlong_completions_are_penalized_and_filtered():
 
 
 def test_only_a_job_that_never_had_a_signal_is_failed():
-    assert "No learning signal" in ZeroAdvantageMonitor(3).check(Grpo(), 0)
-    assert ZeroAdvantageMonitor(500, ever=True).check(Grpo(), 1) is None
+    assert "No learning signal" in ZeroAdvantageMonitor(3).check(Grpo(), {"reward_mean": 0})
+    assert ZeroAdvantageMonitor(500, ever=True).check(Grpo(), {"reward_mean": 1}) is None
     for signal, config in (
         (ZeroAdvantageMonitor(50), Grpo()),
         (ZeroAdvantageMonitor(3), Grpo(dynamicSampling=DynamicSampling())),
     ):
         with pytest.raises(NoLearningSignal, match="same reward"):
-            signal.check(config, 0)
+            signal.check(config, {"reward_mean": 0})
 
 
 def measured(gaps):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from rljob_api import Report, Spec
 from rljob_api.base import Json
 from rljob_api.buckets import with_addresses
-from rljob_api.confidence import ROWS
+from rljob_api.confidence import ROWS, UNMEASURED
 from rljob_api.spending import Activity
-from rljob_api.status import MemoryPlan, Metrics, Validated
+from rljob_api.status import HEADLINE_METRICS, Forecast, MemoryPlan, Metrics, Validated
 from rljob_api.stop_rule import ENDINGS, decided_by, goal_of
 from rljob_trainer.base.disk import checkpoint_name
 from rljob_trainer.base.types import StepRecord
@@ -33,6 +33,9 @@ class RunState:
     warnings: list[str] = field(default_factory=list)  # Warnings from startup hold for the whole attempt.
     # `measuring_warnings` holds the warnings of the latest validation.
     measuring_warnings: list[str] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # `findings` holds the warnings of the diagnosis.
+    forecast: Forecast | None = None
+    shortfall: str | None = None  # This warning says that the budget or maxSteps is unlikely to be enough.
     plan: MemoryPlan | None = None
     record: StepRecord | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
@@ -65,7 +68,7 @@ class RunState:
             report = report.replace(validation=latest)
         report = report.replace(best=choose_best(goal_of(self.spec), saved, validations, self.ending))
         step_warnings = self.record.warnings if self.record else []
-        warnings = [*self._doubts(report), *step_warnings, *self.measuring_warnings, *self.warnings]
+        warnings = [*self._doubts(report), *self.findings, *step_warnings, *self.measuring_warnings, *self.warnings]
         return report.replace(warnings=list(dict.fromkeys(map(with_addresses, warnings)))[:10] or None)
 
     def unprovable(self) -> str | None:
@@ -73,8 +76,8 @@ class RunState:
 
         The reason becomes only a warning, because a job that has trained must not fail for an edit of its stop rule.
         """
-        latest = self.validations[max(self.validations)] if self.validations else {}
-        rows = latest.get(self.spec.watched_set, {}).get(ROWS)
+        latest = self.validations[max(self.validations)].get(self.spec.watched_set, {}) if self.validations else {}
+        rows = latest.get(ROWS, 0) + latest.get(UNMEASURED, 0)
         return why_unprovable(self.spec, int(rows), self.looks[-1]) if rows and self.looks else None
 
     def _doubts(self, report: Report) -> Iterator[str]:
@@ -82,9 +85,17 @@ class RunState:
             yield unprovable
         if self.ending in ENDINGS:
             yield from doubts_about(goal_of(self.spec), report)
+        elif self.shortfall:
+            yield self.shortfall
 
     def serve(self) -> Report:
-        self._served.append(self.report())
+        last = finite(self.record.summaries()) if self.record else {}
+        headline = {
+            section: own
+            for section, names in HEADLINE_METRICS.items()
+            if (own := {name: last[section][name] for name in names if name in last.get(section, {})})
+        }
+        self._served.append(self.report().replace(metrics=headline or None, forecast=self.forecast))
         return self._served[-1]
 
     def closing_report(self) -> Report:

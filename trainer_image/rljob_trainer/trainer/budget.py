@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+from rljob_api.confidence import ROWS, UNMEASURED
 from rljob_api.spending import BudgetDeadline
+from rljob_api.status import Metrics
+from rljob_api.stop_rule import is_whole
 from rljob_trainer.data.datasets import DataSummary
 
 Work = Literal["step", "validation"]
@@ -38,6 +41,15 @@ class BudgetTimer:
         start = time.time()
         yield
         self._seconds[work].append(time.time() - start)
+
+    def note_validation(self, metrics: Metrics) -> None:
+        """Scales the time of a validation that has just ended early up to that of a whole one, as the last will be."""
+        if not is_whole(metrics):
+            rows = sum(own[ROWS] for own in metrics.values())
+            self._seconds["validation"][-1] *= 1 + sum(own.get(UNMEASURED, 0) for own in metrics.values()) / rows
+
+    def seconds_left(self) -> float:
+        return self._ends_at() - time.time()
 
     def step_seconds(self) -> float:
         """Returns a cautious estimate of the time that the next step takes, with a validation."""

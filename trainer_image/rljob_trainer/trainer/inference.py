@@ -9,6 +9,7 @@ from rljob_api.stop_rule import goal_of
 from rljob_trainer.learner.model.weights import Weights
 from rljob_trainer.learner.setup import Models
 from rljob_trainer.learner.world import Collective
+from rljob_trainer.run.stopping.early_end import Bar
 from rljob_trainer.trainer.context import Context
 from rljob_trainer.trainer.drivers.base import Driver
 from rljob_trainer.trainer.drivers.embedded import EmbeddedDriver, load_teacher
@@ -28,13 +29,13 @@ class Inference:
             load = partial(load_teacher, spec, context.world.device, models.plan, context.renderer.banned_ids)
             context.orchestrator.start_embedded_teacher(load)
 
-    def measure(self, step: int, split: Split) -> Collective[Metrics]:
+    def measure(self, step: int, split: Split, bar: Bar | None = None) -> Collective[Metrics]:
         context = self._context
         self.driver.publish(step)
         with context.stopwatch("validate"):
             edited_stop = context.world.on_leader(lambda: context.pod_context.job().spec.stop)
             goal = goal_of(context.spec.replace(stop=edited_stop))
-            evaluation = context.orchestrator.evaluate(step, split, goal, self.driver.serve)
+            evaluation = context.orchestrator.evaluate(step, split, goal, bar, self.driver.serve)
         self.warnings = evaluation.warnings
         return evaluation.metrics
 

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from rljob_api import Spec
-from rljob_api.stop_rule import judge, validates
+from rljob_api.stop_rule import is_last, is_whole, judge, validates
 from rljob_trainer.base.types import StepRecord
 from rljob_trainer.learner.world import Collective
 from rljob_trainer.run.result import forget_result
 from rljob_trainer.run.retention import saves
 from rljob_trainer.run.state import RunState
+from rljob_trainer.run.stopping.early_end import bar_for
 from rljob_trainer.run.stopping.looks import without_unused_skews
 from rljob_trainer.trainer.algorithms.base import Algorithm
 from rljob_trainer.trainer.budget import BudgetTimer
@@ -33,16 +34,23 @@ def train(
         with recorder.saving_on_failure(record):
             spec, is_spent = context.world.on_leader(partial(_orders, context, budget, record))
             run_state.spec = spec
-            is_wanted = validates(spec, step) or record.changed or is_spent or (step == first_step and lacks_best)
-            if is_wanted and spec.data.validation and not record.validation:
+            # A changed reward, or a job that continues another, gets one step in which to find a signal again.
+            is_fresh = step == first_step and bool(record.changed or spec.resume_from)
+            has_lost_signal = context.world.on_leader(algorithm.has_lost_signal) and not is_fresh
+            is_forced = record.changed or is_spent or has_lost_signal or (step == first_step and lacks_best)
+            must_be_whole = is_forced or (step > 0 and is_last(spec, step))
+            is_done = record.validation and (is_whole(record.validation) or not must_be_whole)
+            if (is_forced or validates(spec, step)) and spec.data.validation and not is_done:
                 context.begin_stage(f"the validation of step {step}")
+                bar = None if must_be_whole else bar_for(spec, run_state.validations)
                 with budget.timing("validation"):
-                    measured = algorithm.measure(step, "validation")
+                    measured = algorithm.validate(step, bar)
+                budget.note_validation(measured)
                 record = replace(record, validation=without_unused_skews(spec, measured))
                 recorder.count_look(step)
                 recorder.note_measuring(step, algorithm.warnings_of_measuring())
             recorder.emit(record)
-            reason = judge(spec, step, run_state.validations, is_spent=is_spent)
+            reason = judge(spec, step, run_state.validations, is_spent=is_spent, has_lost_signal=has_lost_signal)
             is_due = context.world.on_leader(lambda: recorder.timer.is_due(budget.step_seconds()))
             if (reason and (step or spec.max_steps)) or saves(spec, step, run_state.validations) or is_due:
                 recorder.save(last=reason is not None)
@@ -71,5 +79,6 @@ def _orders(context: Context, budget: BudgetTimer, record: StepRecord) -> tuple[
         stop=edited.stop,
         suspend_at_step=edited.suspend_at_step,
         max_steps=context.spec.max_steps and edited.max_steps,
+        generation=context.spec.generation.replace(replicas=edited.generation.replicas),
     )
     return spec, budget.is_spent(validates_first=validates(spec, record.step) and not record.validation)

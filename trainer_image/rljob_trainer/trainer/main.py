@@ -10,7 +10,7 @@ import threading
 
 from rljob_api import InputError, Report, pod
 from rljob_api.errors import Interrupted
-from rljob_api.stop_rule import ENDINGS, SUSPENDED_AT_STEP
+from rljob_api.stop_rule import SUSPENDED_AT_STEP, has_result
 from rljob_trainer.base.cpus import with_thread_limits
 from rljob_trainer.base.pod_context import PodContext
 from rljob_trainer.base.processes import allow_many_connections, die_with_parent
@@ -47,7 +47,7 @@ def launch(pod_context: PodContext, pods: int, ranks_per_pod: int) -> tuple[Repo
 
 def exit_status(report: Report) -> int:
     """Returns the trainer's exit status for a report. The operator or `rljob run` judges a missed threshold."""
-    if report.reason in (*ENDINGS, SUSPENDED_AT_STEP):
+    if has_result(report) or report.reason == SUSPENDED_AT_STEP:
         return 0
     return InputError.exit_status if report.reason == InputError.reason else 1
 

@@ -33,6 +33,7 @@ from rljob_trainer.orchestrator.main import Orchestrator, Transport, main
 from rljob_trainer.orchestrator.offline import OfflineSource
 from rljob_trainer.orchestrator.preflight.checks import Preflight
 from rljob_trainer.orchestrator.rollouts.source import RolloutSource, RolloutState, StepReport
+from rljob_trainer.run.stopping.early_end import Bar
 
 R = TypeVar("R")
 # The ranks call a Meanwhile function again and again while they wait for a long call.
@@ -124,8 +125,10 @@ class OrchestratorClient(Handle[Orchestrator]):
     def finish_step(self, version: int, train: Stats, limit: float, probe: Stats | None) -> Collective[StepReport]:
         return self.short_call(lambda: self._rollouts.call(RolloutSource.finish_step, version, train, limit, probe))
 
-    def evaluate(self, version: int, split: Split, goal: Goal, meanwhile: Meanwhile) -> Collective[Evaluation]:
-        return self.long_call(lambda: self._validator.call(Validator.measure, version, split, goal), meanwhile)
+    def evaluate(
+        self, version: int, split: Split, goal: Goal, bar: Bar | None, meanwhile: Meanwhile
+    ) -> Collective[Evaluation]:
+        return self.long_call(lambda: self._validator.call(Validator.measure, version, split, goal, bar), meanwhile)
 
     def rollout_state_on_leader(self) -> Json:
         """Returns what a checkpoint keeps of the rollouts. Raises TimeoutError if the orchestrator does not answer."""

@@ -29,6 +29,8 @@ from rljob_trainer.run.sinks.journal import Journal
 from rljob_trainer.run.sinks.prometheus import MetricsServer
 from rljob_trainer.run.sinks.sink import Sink
 from rljob_trainer.run.state import RunState
+from rljob_trainer.run.stopping.early_end import why_never_early
+from rljob_trainer.trainer.advisor import Advisor
 from rljob_trainer.trainer.algorithms.base import Algorithm, algorithm_of
 from rljob_trainer.trainer.budget import BudgetTimer
 from rljob_trainer.trainer.context import Context
@@ -84,7 +86,7 @@ def start(context: Context, job: RLJob, run_state: RunState, run: OpenRun | None
     run_state.fingerprints = {what: part.fingerprint for what, part in checked.fingerprints.items()}
     run_state.changes = state.changes
     changes = [change.describe() for change in state.changes[-1:]]
-    run_state.warnings = changes + resumption.warnings + checked.warnings
+    run_state.warnings = changes + resumption.warnings + checked.warnings + list(filter(None, [why_never_early(spec)]))
     for warning in run_state.warnings:
         log.warning(warning)
         run_state.events.warn(step, warning)
@@ -109,11 +111,11 @@ def start(context: Context, job: RLJob, run_state: RunState, run: OpenRun | None
         log.info("Resumed at step %d.", step)
 
     context.begin_stage("opening the logs and trackers")
-    sinks = _open_sinks(context, job.metadata.name, run_state, step)
-    context.world.on_leader(context.store.keep_pushing)
     timer = SaveTimer(checkpoints, plan.checkpoint_bytes, _pods(context), save_seconds)
-    recorder = Recorder(context, run_state, sinks, checkpoints, timer, learner, algorithm.state)
     budget = BudgetTimer(context.pod_context.budget_deadline, started, timer.most_seconds, checked.data)
+    sinks = _open_sinks(context, job.metadata.name, run_state, step, budget)
+    context.world.on_leader(context.store.keep_pushing)
+    recorder = Recorder(context, run_state, sinks, checkpoints, timer, learner, algorithm.state)
     return Started(algorithm, recorder, budget, state.record)
 
 
@@ -202,7 +204,7 @@ def _resume_source(context: Context, job: RLJob, run: OpenRun) -> ResumeSource |
     return ResumeSource(run.resumed, Path(resume_from.path), job.spec)
 
 
-def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> list[Sink]:
+def _open_sinks(context: Context, name: str, run_state: RunState, step: int, budget: BudgetTimer) -> list[Sink]:
     """Opens the leader's metric sinks. The first rank of each other pod opens only an endpoint for its pod's probe."""
     pod_context = context.pod_context
     output = pod_context.output
@@ -211,6 +213,7 @@ def _open_sinks(context: Context, name: str, run_state: RunState, step: int) -> 
     sinks: list[Sink] = []
     if world.is_leader:
         sinks += [Journal(output, step), Console(name, step, context.spec.max_steps)]
+        sinks.append(Advisor(run_state, output / "metrics.jsonl", budget.seconds_left))
         if settings.tensorboard:
             sinks.append(trackers.tensorboard(output, step))
         if settings.wandb:

@@ -53,6 +53,7 @@ class AnsweredRow:
     answers: list[Answer]
     # Only a job with a teacher has a mean divergence from the teacher. Its count is 0 if an episode was cut short.
     teacher_kl: Mean | None = None
+    extra_tokens: int = 0  # These tokens were sampled only to measure that divergence.
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,19 @@
 import asyncio
 import json
 import logging
+import math
+import random
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
+from typing import IO
 
 from rljob_api import Spec
 from rljob_api.base import Json
-from rljob_api.confidence import ROWS, STDERR
+from rljob_api.confidence import ROWS, STDERR, UNMEASURED
 from rljob_api.environment import ENVIRONMENT
 from rljob_api.errors import JobError
 from rljob_api.inputs import Split
@@ -31,6 +35,7 @@ from rljob_trainer.orchestrator.evaluation.grading import Answer, AnsweredRow, G
 from rljob_trainer.orchestrator.monitors.error_policy import ErrorMonitor, Tally
 from rljob_trainer.orchestrator.monitors.error_rates import commonest
 from rljob_trainer.run.answers import TEST_ANSWERS, answers_name, keep_previews, writing_answers
+from rljob_trainer.run.stopping.early_end import Bar
 from rljob_trainer.text.renderer import Renderer
 from rljob_trainer.workers.errors import Unscored
 
@@ -38,6 +43,8 @@ log = logging.getLogger(__name__)
 ROWS_AT_ONCE = 2048
 NEARLY_FULL_REWARD = 0.9  # An episode that earns this much has probably been solved, and then lost a little to costs.
 Keep = Callable[[Json], object]  # A Keep function adds a line to the answers file.
+# A Wanted function takes the number of measured units and their rows, and returns how many units to measure in all.
+Wanted = Callable[[int, list[AnsweredRow]], int]
 
 
 @dataclass(frozen=True)
@@ -96,49 +103,78 @@ class Validator:
     # A set maps to a warning if its environment never reports a success.
     _unreported: dict[str, str] = field(default_factory=dict)
 
-    async def measure(self, version: int, split: Split, goal: Goal) -> Evaluation:
-        """Measures each validation set or each test set. `goal` comes from the current stop rule, after any edit."""
+    async def measure(self, version: int, split: Split, goal: Goal, bar: Bar | None = None) -> Evaluation:
+        """Measures each validation set or each test set. `goal` comes from the current stop rule, after any edit.
+
+        With a `bar`, the goal's set may end early. Every other set is then measured on the same share of its rows.
+        """
         metrics = {}
+        sets = self.data.of(split)
+        # No bound holds for a set whose environment makes copies of rows, since they show only once they are played.
+        bar = bar if bar and bar.rows == sets[goal.dataset].distinct_rows else None
+        share = 1.0
         with writing_answers(self.run, TEST_ANSWERS if split == "test" else answers_name(version)) as keep:
-            for name, dataset in self.data.of(split).items():
-                rows, grading = await self._answer_set(goal, dataset, version, keep)
+            for name in sorted(sets, key=lambda name: bar is not None and name != goal.dataset):
+                dataset = sets[name]
+                units = _in_random_order(dataset, self.settings.sampling.seed) if bar else [list(range(len(dataset)))]
+                wanted = partial(_fixed, math.ceil(share * len(units)))
+                if bar and name == goal.dataset:
+                    wanted = partial(_until_hopeless, bar, goal, self.settings.rubrics[name])
+                rows, measured, grading = await self._answer_set(goal, dataset, units, wanted, version, keep)
+                share = measured / len(units) if name == goal.dataset else share
                 self._check_failures(f"{split} set {name}", rows, version)
                 if self.settings.rubrics[name].environment_decides:
                     self._check_success(f"{split} set {name}", rows)
                 metrics[name] = _metrics(rows, grading)
-                self._note_copies(f"{split} set {name}", dataset.distinct_rows, int(metrics[name][ROWS]))
+                if measured < len(units):
+                    metrics[name][UNMEASURED] = len(units) - measured
+                else:
+                    self._note_copies(f"{split} set {name}", dataset.distinct_rows, int(metrics[name][ROWS]))
         copies = self._copies.values() if self.settings.stops_on_bound else ()
-        return Evaluation(metrics, [*self._failures.values(), *self._unreported.values(), *copies])
+        warnings = [*self._failures.values(), *self._unreported.values(), *copies]
+        return Evaluation({name: metrics[name] for name in sets}, warnings)
 
     async def _answer_set(
-        self, goal: Goal, dataset: Dataset, version: int, keep: Keep
-    ) -> tuple[list[AnsweredRow], Grading]:
-        """Samples and grades the answers to one set, and passes their lines to `keep`.
+        self, goal: Goal, dataset: Dataset, units: list[list[int]], wanted: Wanted, version: int, keep: Keep
+    ) -> tuple[list[AnsweredRow], int, Grading]:
+        """Samples and grades the answers to the rows of the first few `units`, and passes their lines to `keep`.
+
+        Returns the answered rows, the number of units that they make up, and their grading.
 
         The lines wait in a temporary file, because the reward of a failed answer depends on the whole set.
         """
-        answered = []
+        answered: list[AnsweredRow] = []
+        measured = 0
         joined: dict[bytes, bytes] = {}
         with tempfile.TemporaryFile("w+") as lines:
-            for start in range(0, len(dataset), ROWS_AT_ONCE):
-                rows = range(start, min(start + ROWS_AT_ONCE, len(dataset)))
-                prompts = {row: self.data.prompt(dataset, row) for row in rows}
-                results = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
-                for row, (trajectories, teacher_kl) in zip(rows, results, strict=True):
-                    unit = dataset.unit(row)
-                    if dataset.name in self.settings.played_sets:
-                        unit = joined.setdefault(unit, _first_prompt(trajectories) or unit)
-                    answered.append(AnsweredRow(unit, list(map(Answer.of, trajectories)), teacher_kl))
-                    for trajectory in trajectories:
-                        print(
-                            json.dumps(answer_line(prompts[row], row, trajectory, self.renderer), default=str),
-                            file=lines,
-                        )
+            while measured < len(units) and (until := wanted(measured, answered)) > measured:
+                rows = [row for unit in units[measured:until] for row in unit]
+                measured = until
+                for start in range(0, len(rows), ROWS_AT_ONCE):
+                    answered += await self._answer_rows(
+                        dataset, rows[start : start + ROWS_AT_ONCE], version, joined, lines
+                    )
             grading = Grading(self.settings.rubrics[dataset.name], goal, answered)
             lines.seek(0)
             for line, answer in zip(lines, (answer for row in answered for answer in row.answers), strict=True):
                 keep(json.loads(line) | {"reward": grading.reward(answer), "correct": grading.correct(answer)})
-        return answered, grading
+        return answered, measured, grading
+
+    async def _answer_rows(
+        self, dataset: Dataset, rows: list[int], version: int, joined: dict[bytes, bytes], lines: IO[str]
+    ) -> list[AnsweredRow]:
+        """Answers rows all at once, and writes their `lines`. `joined` maps a played unit to its first prompt."""
+        prompts = {row: self.data.prompt(dataset, row) for row in rows}
+        results = await asyncio.gather(*(self._answer(prompt, row, version) for row, prompt in prompts.items()))
+        answered = []
+        for row, (trajectories, teacher_kl, extra_tokens) in zip(rows, results, strict=True):
+            unit = dataset.unit(row)
+            if dataset.name in self.settings.played_sets:
+                unit = joined.setdefault(unit, _first_prompt(trajectories) or unit)
+            answered.append(AnsweredRow(unit, list(map(Answer.of, trajectories)), teacher_kl, extra_tokens))
+            for trajectory in trajectories:
+                print(json.dumps(answer_line(prompts[row], row, trajectory, self.renderer), default=str), file=lines)
+        return answered
 
     def _check_failures(self, title: str, rows: list[AnsweredRow], version: int) -> None:
         """Warns of failed answers, and raises if outages exceed errorPolicy.maxRate.
@@ -187,25 +223,27 @@ class Validator:
             )
             log.warning(self._copies[title])
 
-    async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Mean | None]:
+    async def _answer(self, prompt: Prompt, row: int, version: int) -> tuple[list[Trajectory], Mean | None, int]:
         """Returns a row's trajectories and, if the job has a teacher, the divergence from the teacher.
 
-        The divergence is estimated at the training temperature, so it may need one more sample.
+        The divergence is estimated at the training temperature, so it may need one more sample, whose number of tokens
+        is returned too.
         """
         settings = self.settings
         trajectories = drawn = await self._sample(prompt, row, version, settings.sampling)
         if images := {image for trajectory in trajectories for image in trajectory.images}:
             await asyncio.to_thread(keep_previews, self.run, images)
         if not self.teacher:
-            return trajectories, None
+            return trajectories, None, 0
         if settings.sampling.temperature != settings.training_sampling.temperature:
             drawn = await self._sample(prompt, row, version, settings.training_sampling)
+        extra_tokens = 0 if drawn is trajectories else sum(trajectory.sampled_tokens for trajectory in drawn)
         if any(Answer.of(trajectory).is_cut_short for trajectory in drawn):
-            return trajectories, Mean(0, 0)
+            return trajectories, Mean(0, 0), extra_tokens
         samples = [sample for trajectory in drawn for sample in trajectory.to_samples(0)]
         teacher_kl = divergence(samples, await self.teacher.logprobs(samples)).entries[TEACHER_KL]
         assert isinstance(teacher_kl, Mean)
-        return trajectories, teacher_kl
+        return trajectories, teacher_kl, extra_tokens
 
     async def _sample(self, prompt: Prompt, row: int, version: int, sampling: Sampling) -> list[Trajectory]:
         own = replace(sampling.for_prompt(f"{prompt.dataset}/{row}"), is_measured=True)
@@ -213,6 +251,29 @@ class Validator:
         versions = {turn.version for trajectory in trajectories for turn in trajectory.turns}
         assert versions <= {version}, "validation must measure the weights that get saved"
         return trajectories
+
+
+def _in_random_order(dataset: Dataset, seed: int) -> list[list[int]]:
+    """Returns a set's rows, grouped into units of copies. The order is the same at every step."""
+    by_unit: dict[bytes, list[int]] = {}
+    for row in range(len(dataset)):
+        by_unit.setdefault(dataset.unit(row), []).append(row)
+    return random.Random(f"{seed}/validation/{dataset.name}").sample(list(by_unit.values()), len(by_unit))
+
+
+def _fixed(units: int, measured: int, answered: list[AnsweredRow]) -> int:
+    return units
+
+
+def _until_hopeless(bar: Bar, goal: Goal, rubric: Rubric, measured: int, answered: list[AnsweredRow]) -> int:
+    if not measured:
+        return bar.rows_wanted(0, 0)
+    grading = Grading(rubric, goal, answered)
+    # The bound takes every row to weigh the same, which fails if some answers have no value for the metric.
+    counts = {getattr(grading.row_stats(row).entries.get(goal.metric), "count", 0) for row in answered}
+    if counts != {1 if goal.metric == "pass_at_k" else len(answered[0].answers)}:
+        return bar.rows
+    return bar.rows_wanted(measured, goal.sign * _metrics(answered, grading)[goal.metric])
 
 
 def _first_prompt(trajectories: list[Trajectory]) -> bytes | None:
@@ -226,6 +287,7 @@ def _metrics(rows: list[AnsweredRow], grading: Grading) -> dict[str, float]:
     means = RowMeans()
     for index, row in enumerate(rows):
         means.add(grading.row_stats(row), row.unit, index)
-    metrics = means.summary()
+    tokens = sum(row.extra_tokens + sum(answer.tokens for answer in row.answers) for row in rows)
+    metrics = means.summary() | {"generated_tokens": tokens}
     left_out = () if metrics["error_rate"] else ("error_rate", "error_rate" + STDERR)
     return {metric: value for metric, value in metrics.items() if metric not in left_out}

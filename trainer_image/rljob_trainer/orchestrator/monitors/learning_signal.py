@@ -1,13 +1,16 @@
 """Detects a job that has nothing to learn from."""
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rljob_api import Grpo
 from rljob_api.errors import NoLearningSignal
+from rljob_trainer.run.diagnosis import why_rewards_are_equal
 
 WARN_AFTER = 3
 FAIL_AFTER = 50
+# A job that once had a signal ends only after this many groups too, since small steps can lack a signal by chance.
+LOST_AFTER_GROUPS = 400
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,31 @@ class ZeroAdvantageMonitor:
     def after(self, learnable: bool) -> "ZeroAdvantageMonitor":
         return ZeroAdvantageMonitor(0, True) if learnable else ZeroAdvantageMonitor(self.flat_steps + 1, self.ever)
 
-    def check(self, config: Grpo, reward_mean: float) -> str | None:
-        """Returns a warning if every advantage has been 0 for too many steps, or raises NoLearningSignal.
-
-        Only a job that has never had a signal fails, because any other job may simply have converged.
-        """
-        if self.flat_steps < WARN_AFTER:
+    def check(self, config: Grpo, rollout: Mapping[str, float]) -> str | None:
+        """Returns a warning, or raises NoLearningSignal, if a job has never had a signal in too many steps."""
+        if self.ever or self.flat_steps < WARN_AFTER:
             return None
         cause = "every completion in a group earned the same reward"
         if config.overlong.filter:
             cause += ", or was cut off and filtered"
-        cause = "no completion got a score" if math.isnan(reward_mean) else f"{cause} (mean {reward_mean:g})"
+        if "reward_mean" in rollout:
+            cause = f"{cause} (mean {rollout['reward_mean']:g})"
+            advice = why_rewards_are_equal(rollout)
+        else:
+            cause = "no completion got a score"
+            advice = "Set logging.samples to read the completions, then check the reward."
         sentence = (
-            f"No learning signal: for {self.flat_steps} steps {cause}, so there is nothing to"
-            " learn from. Set logging.samples to read the completions, then check the prompt, reward and maxNewTokens."
+            f"No learning signal: for {self.flat_steps} steps {cause}, so there is nothing to learn from. {advice}"
         )
-        if not self.ever and self.flat_steps >= (WARN_AFTER if config.dynamic_sampling else FAIL_AFTER):
+        if self.flat_steps >= (WARN_AFTER if config.dynamic_sampling else FAIL_AFTER):
             raise NoLearningSignal(sentence)
         return sentence if self.flat_steps == WARN_AFTER else None
+
+    def is_lost(self, config: Grpo, ordered_rows: int) -> bool:
+        """Returns whether a job that once had a signal has lost it for good.
+
+        Data that is not shuffled may have harder rows further on, so all of its `ordered_rows` must have been tried.
+        """
+        rounds = self.flat_steps * (config.dynamic_sampling.max_rounds if config.dynamic_sampling else 1)
+        has_tried_enough = rounds * config.prompts_per_step >= max(LOST_AFTER_GROUPS, ordered_rows)
+        return self.ever and rounds >= FAIL_AFTER and has_tried_enough

@@ -168,7 +168,10 @@ class Dispatcher:
         self._running.append(spare or self._start())
 
     def _give_up_spares(self) -> list[Group]:
-        """Cancels the spares that are too old for any slot, queues their prompts again, and returns the finished ones."""
+        """Cancels the spare groups that are too old for any slot, and queues their prompts again.
+
+        Returns those that had already finished.
+        """
         finished = []
         oldest = min((rollout.version for rollout in self._running), default=self._version)
         for spare in [spare for spare in self._spares if spare.version < oldest]:

@@ -108,7 +108,7 @@ def _earned(trajectory: Trajectory, config: Grpo) -> float | None:
 def _advantages_by_term(
     kept: list[Trajectory], config: Grpo, failure_reward: float, weights: Mapping[str, float]
 ) -> list[float]:
-    """Returns GDPO's advantages. The overlong penalty is one more term, and a failed reply is the worst in each term."""
+    """Returns GDPO's advantages. The overlong penalty is one more term, and a failed reply is last in each term."""
     has_failed = np.array([_earned(trajectory, config) is None for trajectory in kept], np.bool_)
     by_term = [[trajectory.score.terms.get(name) for trajectory in kept] for name in weights]
     scores = np.array([*by_term, [length_penalty(trajectory, config) for trajectory in kept]], np.float64)

@@ -264,12 +264,12 @@ class RolloutSource:
         """Returns warnings about GPU time spent in vain. If the waste has lasted too long, the next step fails."""
         signal = self._state.signal
         try:
-            warning = signal.check(self._grpo, stats.summary().get("reward_mean", math.nan))
+            warning = signal.check(self._grpo, stats.summary())
             mismatch = self._state.agreement.check(stats, error_limit)
         except JobError as error:
             self._hopeless = error
             return []
-        self._signal_warning = (warning or self._signal_warning) if signal.flat_steps else None
+        self._signal_warning = (warning or self._signal_warning) if not signal.ever else None
         return list(filter(None, [mismatch, self._signal_warning]))
 
     def _samples(self, version: int) -> list[Json]:

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from rljob_api.confidence import ROWS, SKEW, STDERR
+from rljob_api.confidence import ROWS, SKEW, STDERR, UNMEASURED
 from rljob_trainer.base.types import StepRecord
 
 log = logging.getLogger(__name__)
+_COUNTS = (ROWS, UNMEASURED, "generated_tokens")
 
 
 class Console:
@@ -41,5 +42,8 @@ class Console:
 
 
 def in_a_line(metrics: dict[str, float]) -> str:
-    shown = (name for name in metrics if name != ROWS and not name.endswith((STDERR, SKEW)))
-    return ", ".join(f"{name} {metrics[name]:.4g}" for name in shown)
+    shown = (name for name in metrics if name not in _COUNTS and not name.endswith((STDERR, SKEW)))
+    line = ", ".join(f"{name} {metrics[name]:.4g}" for name in shown)
+    if UNMEASURED not in metrics:
+        return line
+    return f"{line} (ended early, after {metrics[ROWS]:.0f} of {metrics[ROWS] + metrics[UNMEASURED]:.0f} rows)"

@@ -8,7 +8,7 @@ from rljob_api import Spec
 from rljob_api.confidence import BOUND, OWN_ROWS, SKEW, STDERR
 from rljob_api.rewards import TERM_METRIC
 from rljob_api.status import Metrics
-from rljob_api.stop_rule import goal_of, validates
+from rljob_api.stop_rule import goal_of, is_whole, validates
 from rljob_api.training import SHARES
 from rljob_trainer.run.stopping.bounds import bound_of, rows_to_prove
 
@@ -42,7 +42,7 @@ def next_look(spec: Spec, step: int, earlier: Sequence[Look]) -> Look:
 def with_bound(spec: Spec, metrics: Metrics, look: Look) -> Metrics:
     """Returns a validation's metrics with the bound that the stop rule judges by, if the rule has a confidence."""
     goal = goal_of(spec)
-    if not goal.confidence or goal.dataset not in metrics or _taken_name(spec):
+    if not goal.confidence or goal.dataset not in metrics or not is_whole(metrics) or _taken_name(spec):
         return metrics
     own = {name: value for name, value in metrics[goal.dataset].items() if name != goal.metric + BOUND}
     if (bound := bound_of(goal, own, _risk_of(spec) * look.share)) is not None:

@@ -12,6 +12,7 @@ from rljob_trainer.base.types import StepRecord
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.learner.setup import Models
 from rljob_trainer.learner.world import Collective
+from rljob_trainer.run.stopping.early_end import Bar
 from rljob_trainer.trainer.context import Context
 
 Settings = TypeVar("Settings")  # Settings stands for the type of the algorithm's own field in the spec.
@@ -36,6 +37,14 @@ class Algorithm(ABC, Generic[Settings]):
     @abstractmethod
     def measure(self, step: int, split: Split) -> Collective[Metrics]:
         """Measures the present weights on each validation set, or on each test set."""
+
+    def validate(self, step: int, bar: Bar | None) -> Collective[Metrics]:
+        """Measures the validation sets. An algorithm may end the validation early, once it cannot reach the `bar`."""
+        return self.measure(step, "validation")
+
+    def has_lost_signal(self) -> bool:
+        """Returns, on the leader, whether the job has had nothing to learn from for so long that it should end."""
+        return False
 
     def warnings_of_measuring(self) -> list[str]:
         """Returns the warnings from the latest validation or test."""

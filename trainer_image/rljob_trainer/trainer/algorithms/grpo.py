@@ -26,6 +26,7 @@ from rljob_trainer.learner.world import Collective
 from rljob_trainer.objectives import policy_loss
 from rljob_trainer.orchestrator.monitors.agreement import error_limit, probe_stats
 from rljob_trainer.orchestrator.rollouts.source import RolloutState
+from rljob_trainer.run.stopping.early_end import Bar
 from rljob_trainer.trainer.algorithms.base import Algorithm
 from rljob_trainer.trainer.context import Context
 from rljob_trainer.trainer.inference import Inference
@@ -40,6 +41,7 @@ class GrpoAlgorithm(Algorithm[Grpo]):
         self._settings = settings
         self._position = RolloutState.from_json(state) if state else RolloutState()
         self._wants_probe = False
+        self._ordered_rows = 0 if spec.data.shuffle else sum(data.rows("train").values())
 
         context.begin_stage("loading the model")
         longest = data.longest(spec, context.renderer.max_length)
@@ -85,6 +87,12 @@ class GrpoAlgorithm(Algorithm[Grpo]):
 
     def measure(self, step: int, split: Split) -> Collective[Metrics]:
         return self._inference.measure(step, split)
+
+    def validate(self, step: int, bar: Bar | None) -> Collective[Metrics]:
+        return self._inference.measure(step, "validation", bar)
+
+    def has_lost_signal(self) -> bool:
+        return self._position.signal.is_lost(self._settings, self._ordered_rows)
 
     def warnings_of_measuring(self) -> list[str]:
         return self._inference.warnings

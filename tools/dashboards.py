@@ -86,7 +86,7 @@ def _job() -> str:
     watched = f"{_last('rljob_validation', by_set)} and ({threshold} or {_last('rljob_stop_value', by_set)})"
     mismatch = _last("rljob_train_token_mult_prob_error")
     validation = 'max by (dataset, metric) (rljob_validation{{namespace="$namespace", rljob="$rljob", metric{}}})'
-    quality = validation.format('!~"mean_tokens|rows|.+_stderr"')
+    quality = validation.format('!~"mean_tokens|generated_tokens|rows|rows_unmeasured|.+_stderr"')
     errors = validation.format('=~".+_stderr"')
     reach = f'2 * label_replace({errors}, "metric", "$1", "metric", "(.+)_stderr")'
     hours = f"{_last('rljob_operator_gpu_seconds_total')} / 3600"
@@ -122,6 +122,30 @@ def _job() -> str:
                 "The job has used this many GPU-hours, over all pods and attempts. A job with a budget saves and ends"
                 " before it exceeds the budget.",
                 {"spent": hours, "budget": f"{_last('rljob_operator_budget_gpu_seconds')} / 3600"},
+            ),
+            _lines(
+                "Forecast: steps left",
+                "none",
+                "The job is likely to reach its threshold after a number of further steps between these two lines."
+                " The lines are missing while the validation curve says too little.",
+                {"{{end}}": _last("rljob_operator_forecast_steps", "end")},
+            ),
+            _lines(
+                "Forecast: GPU-hours left",
+                "short",
+                "These are the GPU-hours that the steps of the forecast take, at the job's present pace.",
+                {"{{end}}": _last("rljob_operator_forecast_gpu_hours", "end")},
+            ),
+            _lines(
+                "Sampled tokens",
+                "short",
+                "The last step sampled this many tokens, including those of dropped groups, and so did the last"
+                " validation of each set. Compare them with the tokens that had something to teach.",
+                {
+                    "step": _last("rljob_rollout_generated_tokens"),
+                    "with a gradient": _last("rljob_train_scored_tokens"),
+                    "validation on {{dataset}}": validation.format('="generated_tokens"'),
+                },
             ),
             _lines(
                 "Idle share",
@@ -160,6 +184,7 @@ def _job() -> str:
                 " term. The total should rise.",
                 {
                     "total": _last("rljob_rollout_reward_mean"),
+                    "total, with dropped groups": _last("rljob_rollout_reward_mean_all"),
                     "{{reward}}": _last("rljob_rollout_reward_by_name", "reward"),
                 },
             ),

@@ -9,41 +9,19 @@ from typing import TypeVar
 from rljob_api import InputError, RLJob, RLSweep
 from rljob_api.errors import JobError, ThresholdMissed
 from rljob_api.redact import printable
-from rljob_api.status import Lifecycle
-from rljob_api.stop_rule import THRESHOLD_MISSED, goal_of
+from rljob_api.status import Lifecycle, Metrics
+from rljob_api.stop_rule import THRESHOLD_MISSED, goal_of, is_whole
 from rljob_api.trials import in_words
 from rljob_cli.kubectl import Kubectl
 
 POLL_SECONDS = 2
+ERROR_RATES = {"error_rate": "outages", "reply_error_rate": "reply errors", "tool_error_rate": "tool errors"}
 Points = Sequence[tuple[float, float]]
 Watched = TypeVar("Watched", RLJob, RLSweep)
 
 
-def steps_left(job: RLJob, values: Points) -> tuple[float, str]:
-    """Returns the estimated number of training steps left, and the name of the goal that those steps lead to.
-
-    The goal is the stop threshold if the trend of the last five validations reaches the threshold before maxSteps.
-    Otherwise the goal is maxSteps.
-    """
-    spec = job.spec
-    step = job.status.step or 0
-    if spec.stop and spec.stop.threshold is not None and len(values) > 1:
-        (first_step, first) = values[-5:][0]
-        (last_step, last) = values[-1]
-        slope = (last - first) / (last_step - first_step)
-        if slope * goal_of(spec).sign > 0:
-            crossing = last_step + max((spec.stop.threshold - last) / slope, spec.validation.every_steps)
-            if crossing < spec.max_steps:
-                return max(crossing - step, 0), "the threshold, if the trend holds"
-    return spec.max_steps - step, "maxSteps"
-
-
-def describe(job: RLJob, times: Points, values: Points) -> str:
-    """Returns one line about a job's progress.
-
-    `times` pairs each step with the time when it was first seen, and `values` pairs each validated step with the value
-    of the stop metric.
-    """
+def describe(job: RLJob, times: Points) -> str:
+    """Returns one line about a job's progress. `times` pairs each step with the time when it was first seen."""
     spec = job.spec
     status = job.status
     running = job.status.condition("Running")
@@ -53,23 +31,45 @@ def describe(job: RLJob, times: Points, values: Points) -> str:
     if status.validation and status.validation.value is not None:
         goal = goal_of(spec)
         parts.append(f"{goal.metric} {status.validation.value:.3f} at step {status.validation.step}")
+        if not is_whole(status.validation.metrics):
+            parts[-1] += ", on a part of the rows"
         if spec.stop and spec.stop.threshold is not None:
             parts[-1] += f" (stops at {'>=' if goal.sign > 0 else '<='} {spec.stop.threshold:g})"
-    parts += _cost(status.gpu_hours, status.idle_share)
+    parts += _last_step(status.metrics or {}) + _cost(status.gpu_hours, status.idle_share)
     if running and running.reason != "Training":
         parts.append(f"{running.reason}: {running.message}")
-    elif len(times) > 1:
-        steps, target = steps_left(job, values)
-        seconds = steps * (times[-1][1] - times[0][1]) / (times[-1][0] - times[0][0])
-        span = (
-            f"{seconds / 3600:.1f} h"
-            if seconds > 5400
-            else f"{seconds / 60:.0f} min"
-            if seconds > 90
-            else f"{seconds:.0f} s"
-        )
-        parts.append(f"estimate: {span} to {target}")
+    else:
+        parts += _what_is_left(job, times)
     return printable("  ".join(parts))
+
+
+def _last_step(metrics: Metrics) -> list[str]:
+    """Describes the last step. An error rate is shown only while it is above 0."""
+    train = metrics.get("train", {})
+    rollout = metrics.get("rollout", {})
+    main = {"reward": rollout.get("reward_mean")} if rollout else {"loss": train.get("loss")}
+    values = main | {"entropy": train.get("entropy")}
+    parts = [f"{name} {value:.3g}" for name, value in values.items() if value is not None]
+    return parts + [f"{title} {100 * rollout[name]:.3g}%" for name, title in ERROR_RATES.items() if rollout.get(name)]
+
+
+def _what_is_left(job: RLJob, times: Points) -> list[str]:
+    pace = (times[-1][1] - times[0][1]) / (times[-1][0] - times[0][0]) if len(times) > 1 else None
+    if not (forecast := job.status.forecast):
+        steps = job.spec.max_steps - (job.status.step or 0)
+        return [f"estimate: {_duration(steps * pace)} to maxSteps"] if pace else []
+    ranges = [f"{forecast.steps_low} to {forecast.steps_high} more steps"]
+    if pace:
+        ranges.append(f"{_duration(forecast.steps_low * pace)} to {_duration(forecast.steps_high * pace)}")
+    if forecast.gpu_hours_high:
+        ranges.append(f"{forecast.gpu_hours_low or 0:.2f} to {forecast.gpu_hours_high:.2f} GPU-hours")
+    return [f"forecast: {', '.join(ranges)}"]
+
+
+def _duration(seconds: float) -> str:
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
 
 
 def _cost(gpu_hours: float | None, idle_share: float | None) -> list[str]:
@@ -109,22 +109,18 @@ def watch(arguments: Namespace) -> int:
 
 def _watch_job(versions: Iterator[RLJob]) -> Lifecycle:
     times: dict[float, float] = {}
-    values: dict[float, float] = {}
     shown = None
     warned = set[str]()
     for job in versions:
         status = job.status
         if status.phase != "Running" or (status.step or 0) < max(times, default=0):
             times = {}
-            values = {step: value for step, value in values.items() if step <= (status.step or 0)}
         if status.phase == "Running" and status.step:
             times.setdefault(status.step, time.monotonic())
-        if status.validation and status.validation.value is not None:
-            values[status.validation.step] = status.validation.value
         for warning in set(status.warnings or ()) - warned:
             warned.add(warning)
             print(printable(f"Warning: {warning}"), file=sys.stderr)
-        if (line := describe(job, sorted(times.items()), sorted(values.items()))) != shown:
+        if (line := describe(job, sorted(times.items()))) != shown:
             print(shown := line, file=sys.stdout if status.finished else sys.stderr, flush=True)
     return status
 

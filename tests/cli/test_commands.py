@@ -9,7 +9,7 @@ import pytest
 
 from rljob_api import Status
 from rljob_api.manifest import parse_job, read_manifest
-from rljob_api.status import Validated
+from rljob_api.status import Forecast, Validated
 from rljob_cli.watch import describe
 from tests.api.refusals import job
 from tests.helpers import RLJOB, code_map, python_reward
@@ -24,7 +24,7 @@ def test_commands_that_need_no_torch_do_not_import_it(tmp_path):
     commands = [["validate", str(QUICKSTART)], ["render", str(QUICKSTART)], ["data", "a.jsonl"], ["init", "a.jsonl"]]
     commands += [["score", "--reward", "exactMatch", "a.jsonl"]]
     script = f"""
-import sys, rljob_cli.nemo, rljob_cli.report, rljob_cli.watch
+import sys, rljob_cli.nemo, rljob_cli.report.command, rljob_cli.watch
 from rljob_cli.main import main
 assert not any(map(main, {commands}))
 assert not {{"torch", "transformers", "kopf"}} & sys.modules.keys()
@@ -75,17 +75,22 @@ def test_init_writes_a_valid_manifest_that_suits_the_data(runner, row, kind, val
 
 
 @pytest.mark.parametrize(
-    ("values", "ending"),
+    ("forecast", "ending"),
     [
-        ([(0, 0.2), (10, 0.4)], "estimate: 20 min to the threshold, if the trend holds"),
-        ([(0, 0.5), (10, 0.4)], "estimate: 1.5 h to maxSteps"),
+        (
+            Forecast(stepsLow=10, stepsHigh=40, gpuHoursLow=0.5, gpuHoursHigh=2),
+            "forecast: 10 to 40 more steps, 10 min to 40 min, 0.50 to 2.00 GPU-hours",
+        ),
+        (None, "estimate: 1.5 h to maxSteps"),
     ],
 )
-def test_watch_shows_the_metric_its_threshold_and_a_labelled_estimate(values, ending):
-    status = Status(phase="Running", step=10, validation=Validated(step=10, metrics={}, value=0.4))
+def test_watch_shows_the_metric_its_threshold_the_last_step_and_what_is_left(forecast, ending):
+    metrics = {"train": {"loss": 0, "entropy": 1.25}, "rollout": {"reward_mean": 0.5, "tool_error_rate": 0.125}}
+    validation = Validated(step=10, metrics={}, value=0.4)
+    status = Status(phase="Running", step=10, validation=validation, metrics=metrics, forecast=forecast)
     running = parse_job(job(stop={"metric": "accuracy", "threshold": 0.8}, maxSteps=101)).replace(status=status)
-    assert describe(running, [(5, 0), (10, 300)], values).endswith(
-        f"accuracy 0.400 at step 10 (stops at >= 0.8)  {ending}"
+    assert describe(running, [(5, 0), (10, 300)]).endswith(
+        f"accuracy 0.400 at step 10 (stops at >= 0.8)  reward 0.5  entropy 1.25  tool errors 12.5%  {ending}"
     )
 
 

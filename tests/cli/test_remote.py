@@ -104,4 +104,4 @@ def test_fetch_gives_the_files_of_an_export_in_the_jobs_precision(fetch_with, ru
 def test_watch_shows_terminal_escapes_as_text():
     running = Condition(type="Running", status="False", reason="X", message="\x1b[2Ja\rb\x9b", last_transition_time="")
     job = parse_job(policy_job("a/b")).replace(status=Status(conditions=[running]))
-    assert describe(job, [], []).endswith(r"X: \x1b[2Ja\x0db\x9b")
+    assert describe(job, []).endswith(r"X: \x1b[2Ja\x0db\x9b")

@@ -8,6 +8,8 @@ OF_OTHER_KINDS = {"Token accuracy (SFT)": "tiny-sft", "Preferences (DPO)": "tiny
 OF_OTHER_KINDS |= {"Expert imbalance": "tiny", "Router agreement": "tiny"}
 OF_SANDBOXES = ("Sandboxes", "Waits for a sandbox", "Sandbox failures")
 OF_OTHER_KINDS |= dict.fromkeys(OF_SANDBOXES)  # test_sandboxes.py fills these.
+OF_FORECAST = ("Forecast: steps left", "Forecast: GPU-hours left")
+OF_OTHER_KINDS |= dict.fromkeys(OF_FORECAST)  # test_forecast.py fills these.
 
 
 def check_dashboards(cluster, space, start, job_for, board="RLJob"):

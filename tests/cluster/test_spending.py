@@ -1,6 +1,7 @@
 """These tests cover budgets, scaling and sweeps, with pods that are charged for a GPU but train on the CPU."""
 
 import json
+import re
 import subprocess
 import time
 from contextlib import contextmanager
@@ -41,8 +42,8 @@ def watching_pods(space, path):
 
 
 def wide(space, kind):
-    header, row = (line.split() for line in space.kubectl("get", kind, "tiny", "-o=wide").splitlines())
-    return dict(zip(header[-4:], row[-4:], strict=True))
+    header, row = space.kubectl("get", kind, "tiny", "-o=wide").splitlines()
+    return {title[0]: row[title.start() :].partition(" ")[0] for title in re.finditer(r"\S+", header)}
 
 
 def test_a_sweep_completes_through_a_kill_of_the_operator_at_the_cost_of_its_pods(local, space, model, tmp_path):

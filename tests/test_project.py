@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from rljob_api.manifest import read_documents
+from rljob_cli.report.page import SCRIPTS
 from tools import sizing
 from tools.programs import ROOT, program
 from tools.tiny import policy_job
@@ -74,7 +75,7 @@ def test_the_readme_shows_the_example_that_it_applies():
 def test_the_wheel_has_every_module_and_the_files_that_are_none(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert {"rljob_cli/report.html", "rljob_trainer/inference/vllm_plugin/rljob_vllm/guard.py"} <= set(names)
+    assert {f"rljob_cli/report/{name}" for name in ("page.html", "summary.html", "page.css", *SCRIPTS)} <= set(names)
     modules = {path.relative_to(package.parent) for package in ROOT.glob("*/rljob_*") for path in package.rglob("*.py")}
     assert set(map(str, modules)) <= set(names)
 

@@ -32,10 +32,13 @@ class BucketRun:
             if not (best := SweepStatus.model_validate(stored).best):
                 raise InputError(f"The sweep in {address} has no best trial yet.")
             self._bucket = bucket_at(checked_address(f"{self._bucket.address}/{best.trial}"))
-        self._entries, self.digests = BucketStore(Path(), self._bucket).listing()
-        self.files = [RemoteFile(name, entry.size, entry.modified) for name, entry in sorted(self._entries.items())]
+        self.list_again()
         if not job and not any(name == pod.JOB_RECORD or name.startswith("logs/") for name in self._entries):
             raise InputError(f"There is no run in {address}. {self._suggestions()}".strip())
+
+    def list_again(self) -> None:
+        self._entries, self.digests = BucketStore(Path(), self._bucket).listing()
+        self.files = [RemoteFile(name, entry.size, entry.modified) for name, entry in sorted(self._entries.items())]
 
     def copy(self, wanted: Sequence[RemoteFile], folder: Path) -> None:
         with begin_copying(wanted, folder) as bar:

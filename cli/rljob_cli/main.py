@@ -175,12 +175,15 @@ def parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--yes", action="store_true", help="delete the listed claims, with the checkpoints on them")
 
-    sub = command("report", "report:report", "Write one HTML page that shows or compares runs.")
+    sub = command("report", "report.command:report", "Write one HTML page that shows or compares runs.")
     in_cluster(sub, reads_volume=True)
     sub.add_argument(
         "folders", nargs="+", metavar="DIR|NAME|URI", help="run folders, names of cluster jobs, or runs in a bucket"
     )
-    sub.add_argument(
+    sub.add_argument("--port", type=int, metavar="PORT", help="with --live, the loopback port (default: a free one)")
+    where = sub.add_mutually_exclusive_group()
+    where.add_argument("--live", action="store_true", help="serve the page on loopback, and keep it current")
+    where.add_argument(
         "--output",
         "-o",
         type=Path,

@@ -26,6 +26,9 @@ class RemoteRun(Protocol):
     files: list[RemoteFile]
     digests: dict[str, str | None]  # The storage may know the digest of each checkpoint's model.
 
+    def list_again(self) -> None:
+        """Brings `files` up to date."""
+
     def copy(self, wanted: Sequence[RemoteFile], folder: Path) -> None:
         """Copies files from the run folder to the same relative paths under the local `folder`.
 

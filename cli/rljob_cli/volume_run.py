@@ -27,7 +27,10 @@ class VolumeRun:
         self._kubectl = kubectl
         self._exec = ("exec", pod, "--", "python3", "-c", files("rljob_cli").joinpath("in_pod.py").read_text())
         self._folder = job.status.run_folder.path if job and job.status.run_folder else self._find(name)
-        self.files = [RemoteFile(*entry) for entry in json.loads(kubectl.run(*self._exec, "list", self._folder))]
+        self.list_again()
+
+    def list_again(self) -> None:
+        self.files = [RemoteFile(*entry) for entry in json.loads(self._kubectl.run(*self._exec, "list", self._folder))]
         for path in (PurePosixPath(file.path) for file in self.files):
             if path.is_absolute() or ".." in path.parts:
                 raise JobError(f"The volume lists {path}, which is outside the run folder.")

@@ -1,51 +1,29 @@
-"""Tests `rljob report`, partly in a real browser."""
+"""Tests what `rljob report` says about runs. test_report_page.py tries the page in a browser."""
 
-import base64
 import html
+import json
 import re
+from types import SimpleNamespace
 
-import pytest
-from playwright.sync_api import sync_playwright
-
-from rljob_cli.comparison import by_row, views
+from rljob_cli.report import page
+from rljob_cli.report.places import mirror
+from rljob_cli.volume_run import VolumeRun
+from tests.cli.test_remote import Breaking
 from tests.helpers import COLOURS, code_map, game_job, python_reward
-from tools.programs import program
-from tools.tiny import policy_job, sft_job, sweep_of
-
-MARKUP = "</td><script>document.title='run'</script><b id=x>{{ 7*7 }}"
+from tools.tiny import dpo_job, policy_job, sft_job, sweep_of
 
 
-def answer(index, correct, **rewards):
-    texts = {"prompt": f"row {index}", "completion": "", "answer": None}
-    return {"dataset": "a", "index": index, "correct": correct, "reward": 0, "rewards": rewards} | texts
-
-
-def test_rows_are_listed_as_lost_gained_or_still_wrong_by_each_term():
-    first = by_row([answer(0, True, form=0), answer(1, False, form=1), answer(2, False, form=None)])
-    best = by_row([answer(0, False, form=1), answer(1, True, form=1), answer(2, False, form=0.5)])
-    listed = {
-        view.name: {rows.title: [after.answer["index"] for _, after in rows.shown] for rows in view.lists}
-        for view in views(first, best)
-    }
-    assert listed == {
-        "Overall": {"Lost": [0], "Gained": [1], "Still below 1": [2]},
-        "form": {"Lost": [], "Gained": [0], "Still below 1": [2]},
-    }
-
-
-def test_a_row_whose_reward_failed_is_listed_with_its_error():
-    (view,) = views({}, by_row([answer(0, True), answer(1, False) | {"error": "ValueError: no"}]))
-    assert [after.answer["error"] for _, after in view.lists[0].shown] == ["ValueError: no"]
-    assert view.lists[0].title == "Failed"
-
-
-def page_of(runner, run):
-    """Returns the text of a run's report, and the report's charts as SVG."""
+def page_of(runner, *runs):
+    """Returns the text of the top of a report, and the data from which the page draws the rest."""
     file = runner.folder / "report.html"
-    assert runner.command("report", run.folder, "-o", file).status == 0
-    page = file.read_text()
-    charts = [base64.b64decode(data).decode() for data in re.findall(r'base64,([^"]*)', page)]
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.partition("</style>")[2])).split()), charts
+    assert runner.command("report", *(run.folder for run in runs), "-o", file).status == 0
+    top, _, scripts = file.read_text().partition("</style>")[2].partition("<script")
+    state = json.loads(re.search(r'id="state">(.*?)</script>', scripts)[1])
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", top)).split()), state
+
+
+def titles(state):
+    return {chart["title"] for chart in state["charts"]}
 
 
 def test_a_failed_run_shows_its_cause_and_its_warnings_and_a_resumed_one_its_mark(runner, model):
@@ -59,12 +37,12 @@ def test_a_failed_run_shows_its_cause_and_its_warnings_and_a_resumed_one_its_mar
     job = policy_job(model, rewards=[{"exactMatch": {}}, python_reward("pay")], maxSteps=6)
     runner(paying(99), policy_job(model, rewards=job["spec"]["rewards"], maxSteps=2))
     failed = runner(paying(4), job)
-    text, charts = page_of(runner, failed)
+    text, state = page_of(runner, failed)
     assert failed.status == 1
     assert re.search(r"Failed .* the grader is down", text)
     assert "Changed at step 2: the code of reward" in text
     assert "It resumed from step 2." in text
-    assert 'id="resume-0-2"' in charts[0]
+    assert state["runs"][0]["resumedAt"] == [2]
 
 
 def test_the_report_has_the_stop_rules_bound_and_the_ending_of_the_command_line(runner, model):
@@ -76,8 +54,8 @@ def test_the_report_has_the_stop_rules_bound_and_the_ending_of_the_command_line(
 
 
 def test_an_evaluation_is_one_score_and_a_run_that_got_worse_says_so(runner, model):
-    text, charts = page_of(runner, runner.command("eval", runner.write(policy_job(model)), "-o", runner.folder / "out"))
-    assert ("Evaluated only" in text, "→" in text, charts) == (True, False, [])
+    text, state = page_of(runner, runner.command("eval", runner.write(policy_job(model)), "-o", runner.folder / "out"))
+    assert ("Evaluated only" in text, "→" in text, state["charts"]) == (True, False, [])
     text, _ = page_of(
         runner, runner(sft_job(model, stop={"metric": "loss", "direction": "AtLeast", "patience": 9}), output="worse")
     )
@@ -106,45 +84,61 @@ def test_the_report_of_a_sweep_whose_trials_all_failed_says_so(runner, model):
     assert "It has not ended" not in text
 
 
-@pytest.mark.slow
-def test_a_report_compares_runs_filters_answers_by_term_and_keeps_them_as_text(runner, model):
-    rewards = [
-        {"exactMatch": {}},
-        {"name": "letter", "weight": 0, "regex": {"pattern": "^[a-d]$|^<|say|now|it|please"}},
-    ]
-    settings = {"rewards": rewards, "logging": {"samples": 1}, "data": {"promptTemplate": MARKUP + " {prompt}"}}
-    trained = runner(policy_job(model, maxSteps=6, **settings), output="a")
-    runner.command("eval", runner.folder / "job.yaml", "--output", runner.folder / "$_b$")
-    file = runner.folder / "report.html"
-    game = runner(COLOURS, game_job(model, maxSteps=1, data={"systemPrompt": MARKUP}), output="game")
-    assert runner.command("report", game.folder, "-o", runner.folder / "game.html").status == 0
-    assert runner.command("report", runner.folder / "a", runner.folder / "$_b$", "-o", file).status == 0
-    pairs = list(zip(trained.answers(0), trained.answers(trained.result["best"]["step"]), strict=True))
+def test_the_folder_of_two_jobs_gives_one_report_with_their_own_plots_and_their_differences(runner, model):
+    text, state = page_of(runner, runner(sft_job(model, maxSteps=2), dpo_job(model, maxSteps=2, seed=3)))
+    assert [run["name"] for run in state["runs"]] == ["tiny-dpo", "tiny-sft"]
+    validated = {f"Validation {metric} on held-out" for metric in ("loss", "margin", "token_accuracy", "accuracy")}
+    assert validated | {"Training loss", "Training margin", "Training token accuracy"} < titles(state)
+    assert "seed 3 0" in text
+    assert "dpo.beta 0.1 not set" in text
+    assert "maxSteps" not in text
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
-        page.goto(file.as_uri())
-        assert page.title() == "rljob: a, $_b$"
-        assert page.locator("script, #x").count() == 0
-        assert all(image.evaluate("image => image.naturalWidth") for image in page.locator("img").all())
-        assert page.locator("img").count() == 12
 
-        answers, of_eval = page.locator(".answers").all()
-        shown = {}
-        for label, term in (("letter", "letter"), ("Overall", "exactMatch")):
-            answers.get_by_label(label).check()
-            changes = [after["rewards"][term] - before["rewards"][term] for before, after in pairs]
-            shown[label] = answers.locator("summary:visible").all_inner_texts()[:2]
-            assert shown[label] == [f"Lost: {changes.count(-1)}", f"Gained: {changes.count(1)}"]
-        assert shown["letter"] != shown["Overall"]
-        assert answers.locator("td:visible").first.inner_text().startswith(MARKUP)
-        wrong = sum(not before["correct"] for before, _ in pairs)
-        assert of_eval.locator("summary:visible").all_inner_texts() == [f"Below 1: {wrong}"]
+def test_a_game_has_only_the_plots_that_apply_and_bands_stay_within_the_metrics_range(runner, model):
+    rewards = [{"name": "letter", "weight": 0.1, "regex": {"pattern": "^[a-d]$"}}]
+    _, state = page_of(runner, runner(COLOURS, game_job(model, maxSteps=2, rewards=rewards)))
+    assert {"Turns an episode", "Training reward from letter", "Training reward from environment"} < titles(state)
+    assert not [title for title in titles(state) if "tool" in title.lower()]
+    metrics = {"accuracy": 0.01, "accuracy_stderr": 0.1, "reward_letter": 0.9, "reward_letter_stderr": 0.1}
+    line = {"step": 9, "train": {}, "rollout": {}, "validation": {"held-out": metrics}}
+    with (runner.folder / "out/metrics.jsonl").open("a") as file:
+        print(json.dumps(line), file=file)
+    _, state = page_of(runner, SimpleNamespace(folder=runner.folder / "out"))
+    bands = {chart["title"]: chart["curves"][0]["band"][-1:] for chart in state["charts"]}
+    assert bands["Validation accuracy on held-out"][0][1] == 0
+    assert bands["Validation reward_letter on held-out"][0][2] == 1
 
-        page.goto((runner.folder / "game.html").as_uri())
-        transcript = page.locator(".transcript:visible").first
-        transcript.get_by_text("All 6 messages").click()
-        assert transcript.locator("small").all_inner_texts() == ["system", *["user", "assistant"] * 2, "user"]
-        assert MARKUP in transcript.inner_text()
-        assert (page.locator("script, #x").count(), page.get_by_alt_text("Turns an episode").count()) == (0, 1)
-    assert runner.command("report", runner.folder).status == 2
+
+def test_a_page_without_room_for_all_answers_still_has_those_that_it_compares(runner, model, monkeypatch):
+    run = runner(policy_job(model, maxSteps=6, validation={"everySteps": 1}))
+
+    def steps_with_answers():
+        page_of(runner, run)
+        return set(map(int, re.findall(r'id="answers/0/(\d+)"', (runner.folder / "report.html").read_text())))
+
+    assert steps_with_answers() == set(range(7))
+    monkeypatch.setattr(page, "ANSWER_BYTES", 1)
+    assert steps_with_answers() == set(page_of(runner, run)[1]["runs"][0]["compared"])
+
+
+def test_the_copy_of_a_running_jobs_files_takes_only_what_is_new_and_notices_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLJOB_STORAGE", str(tmp_path))
+    (run := tmp_path / "tiny-1234abcd").mkdir()
+    (run / "job.json").touch()
+    remote, copy, copied, requested = VolumeRun(Breaking((10**9,)), "pod", "tiny", None), tmp_path / "copy", {}, []
+    receive = remote._receive
+    monkeypatch.setattr(remote, "_receive", lambda spans, *rest: requested.extend(spans) or receive(spans, *rest))
+
+    def bytes_to_copy(content):
+        requested.clear()
+        (run / "metrics.jsonl").write_bytes(content) if content else (run / "metrics.jsonl").unlink()
+        remote.list_again()
+        mirror(remote, ["metrics.jsonl"], copy, copied)
+        assert [path.read_bytes() for path in copy.iterdir()] == [content] * bool(content)
+        return sum(end - start for _, start, end in requested)
+
+    assert bytes_to_copy(b"a" * 100_000) == 100_000
+    assert bytes_to_copy(b"a" * 100_000 + b"b" * 10) < 5000
+    assert bytes_to_copy(b"a" * 90_000 + b"c" * 20_000) > 110_000
+    assert bytes_to_copy(b"a" * 10) == 10
+    assert bytes_to_copy(None) == 0

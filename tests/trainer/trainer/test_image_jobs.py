@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Idefics3ImageProcessorPil
 
+from tests.browser import browser_at
 from tests.helpers import engine_errors, read_lines
 from tests.trainer.inference.test_vllm_models import WIDE_STATES
 from tests.trainer.vision import file_of, make_model, picture
@@ -67,7 +68,8 @@ def test_grpo_resumes_with_waiting_groups_and_its_report_shows_the_images(runner
     answers = read_lines(first.folder / "validations/step-0.jsonl")
     assert [len(each.get("images", ())) for each in answers] == [1, 1, 1, 0]
     succeeded(runner.command("report", first.folder, "-o", runner.folder / "report.html"))
-    assert 'src="data:image/webp;base64,' in (runner.folder / "report.html").read_text()
+    with browser_at((runner.folder / "report.html").as_uri()) as page:
+        assert page.locator(".row img:visible").first.evaluate("image => image.decode().then(() => image.naturalWidth)")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import math
 import os
 import statistics
 import time
-from base64 import b64decode
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from rljob_api import Spec
 from rljob_api.spending import BudgetDeadline
+from rljob_cli.report.charts import charts_of
+from rljob_cli.report.run import read_run
 from rljob_trainer.data.datasets import DataSummary
 from rljob_trainer.run.stages import best_model
 from rljob_trainer.trainer.algorithms.grpo import GrpoAlgorithm
@@ -36,9 +37,8 @@ def test_each_mean_has_the_standard_error_of_its_rows_and_the_report_draws_it(ru
     metrics = run.result["validation"]["held-out"]
     assert 0 < metrics["accuracy_stderr"] == pytest.approx(statistics.stdev(by_row) / math.sqrt(7))
     assert {f"{name}_stderr" for name in ("reward", "pass_at_k", "reward_exactMatch", "mean_tokens")} < metrics.keys()
-    assert runner.command("report", run.folder, "-o", runner.folder / "report.html").status == 0
-    first_chart = (runner.folder / "report.html").read_text().partition("base64,")[2].partition('"')[0]
-    assert b'id="band-0"' in b64decode(first_chart)
+    ((curve,), *_) = (chart["curves"] for chart in charts_of([read_run(run.folder, "run")]))
+    assert curve["band"][-1][2] == pytest.approx(min(metrics["accuracy"] + 2 * metrics["accuracy_stderr"], 1))
 
 
 def test_a_job_with_confidence_goes_on_past_a_score_that_would_stop_another(runner, model):

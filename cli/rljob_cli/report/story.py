@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rljob_api import Spec
 from rljob_api.base import Json
+from rljob_api.confidence import ROWS, UNMEASURED
 from rljob_api.errors import Interrupted
 from rljob_api.status import Progress, Status, Validated
 from rljob_api.stop_rule import ENDINGS, MAX_STEPS_REACHED, THRESHOLD_MISSED, describe_ending, goal_of
@@ -74,6 +75,7 @@ def _progress(spec: Spec, result: Json, lines: list[Json]) -> Progress:
     progress = Progress.model_validate({"step": result.get("step"), "best": result.get("best")})
     for line in [line for line in lines if line["validation"]][-1:]:
         metrics = line["validation"]
-        latest = Validated(step=line["step"], value=goal.value(metrics), bound=goal.bound(metrics), metrics={})
+        counts = {name: {key: own[key] for key in (ROWS, UNMEASURED) if key in own} for name, own in metrics.items()}
+        latest = Validated(step=line["step"], value=goal.value(metrics), bound=goal.bound(metrics), metrics=counts)
         progress = progress.replace(validation=latest)
     return progress

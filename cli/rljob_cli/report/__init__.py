@@ -1,0 +1,1 @@
+"""Implements `rljob report`, which shows runs on one HTML page."""

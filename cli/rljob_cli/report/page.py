@@ -1,0 +1,121 @@
+"""Builds the report's page, which holds its scripts and its data, and so needs no network."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader
+from plotly.offline import get_plotlyjs
+
+from rljob_api.base import Json
+from rljob_api.buckets import with_addresses
+from rljob_cli.report.answers import answers_at, by_importance, images_in, previews_of, shown
+from rljob_cli.report.charts import charts_of
+from rljob_cli.report.places import Place
+from rljob_cli.report.run import Run, read_run
+from rljob_cli.report.settings import differences
+from rljob_cli.report.sweep_table import SweepTable, sweep_table, trials_in
+from rljob_trainer.run.answers import answers_name
+
+# Once a page holds answers from this many bytes of files, it takes only those of the steps that it compares.
+ANSWER_BYTES = 2**25
+SCRIPTS = ("dom.js", "charts.js", "comparison.js", "answers.js", "main.js")
+_TEMPLATES = Environment(loader=PackageLoader("rljob_cli.report", "."), autoescape=True)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Holds a run, and says where its further files are."""
+
+    run: Run
+    folder: Path
+    place: Place
+
+    def answers(self, step: int) -> Json | None:
+        return answers_at(self.folder, step, partial(self.place.fetch, self.folder))
+
+    def previews(self, names: set[str]) -> dict[str, str]:
+        return previews_of(self.folder, names, partial(self.place.fetch, self.folder))
+
+
+@dataclass(frozen=True)
+class Report:
+    """Holds the runs and the sweeps of a page, as they were at one moment."""
+
+    found: list[Found]
+    sweeps: list[SweepTable]
+
+    @classmethod
+    def read(cls, places: Sequence[Place]) -> "Report":
+        folders = run_folders(places)
+        names = [folder.resolve().name for folder, _ in folders]
+        found = [
+            Found(
+                read_run(folder, name if names.count(name) == 1 else with_addresses(str(folder)), place.status),
+                folder,
+                place,
+            )
+            for (folder, place), name in zip(folders, names, strict=True)
+        ]
+        return cls(found, [table for place in places for part in place.parts() if (table := sweep_table(part))])
+
+    def state(self) -> Json:
+        """Returns everything that the page shows, except the validation answers."""
+        runs = [each.run for each in self.found]
+        settings = differences([run.spec for run in runs])
+        summary = _TEMPLATES.get_template("summary.html").render(runs=runs, sweeps=self.sweeps, settings=settings)
+        return {"summary": summary, "charts": charts_of(runs), "runs": list(map(_run_state, runs))}
+
+    def as_file(self) -> str:
+        """Returns a page with as many of the validation answers as fit."""
+        parts: Json = {}
+        for index, each in enumerate(self.found):
+            images: set[str] = set()
+            room = ANSWER_BYTES // len(self.found)
+            for step in by_importance(each.run):
+                if room <= 0 and step not in each.run.compared:
+                    break
+                if answers := each.answers(step):
+                    parts[f"answers/{index}/{step}"] = answers
+                    images |= images_in(answers)
+                    room -= (each.folder / answers_name(step)).stat().st_size
+            parts[f"images/{index}"] = each.previews(images)
+        return page(self.state(), parts, is_live=False)
+
+
+def run_folders(places: Sequence[Place]) -> list[tuple[Path, Place]]:
+    return [(folder, place) for place in places for part in place.parts() for folder in trials_in(part) or [part]]
+
+
+def _run_state(run: Run) -> Json:
+    return {
+        "name": run.name,
+        "resumedAt": run.story.resumed_at,
+        "steps": run.answered_steps,
+        "compared": run.compared,
+        "comparison": run.comparison,
+        "weights": {name: run.spec.term_weights(name) for name in run.spec.validation_names},
+        "samples": list(map(shown, reversed(run.samples))),
+    }
+
+
+def page(state: Json, parts: Json, *, is_live: bool) -> str:
+    """Returns the page. It runs no script but its own, so even a fault in escaping could not run a model's text."""
+    scripts = _scripts()
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts)
+    policy = "default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+    policy += "; script-src " + " ".join(f"'sha256-{digest}'" for digest in digests)
+    policy += "; connect-src 'self'" if is_live else ""
+    data = {"state": {key: value for key, value in state.items() if key != "summary"}, **parts}
+    template = _TEMPLATES.get_template("page.html")
+    return template.render(state=state, data=data, scripts=scripts, policy=policy, is_live=is_live)
+
+
+@cache
+def _scripts() -> list[str]:
+    own = (files("rljob_cli.report").joinpath(name).read_text("utf-8") for name in SCRIPTS)
+    return [get_plotlyjs(), '"use strict";\n' + "\n".join(own)]

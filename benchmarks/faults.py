@@ -37,7 +37,6 @@ LONG_OUTAGE_EVERY = 25
 STEPPING = "a step"
 SAVING = "a checkpoint"
 STARTING = "a start"
-_PACE = "import time\ndef pace(completions):\n    time.sleep(0.1)\n    return [0] * len(completions)\n"
 
 
 @dataclass
@@ -166,7 +165,12 @@ def run_faults(
     """
     draw = random.Random(seed)
     outcome = Outcome()
-    code = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "pace"}, "data": {"slow.py": _PACE}}
+    code = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": {"name": "pace"},
+        "data": {"slow.py": tiny.pacing(0.1)},
+    }
     rewards = [{"exactMatch": {}}, {"python": {"function": "slow:pace", "configMap": "pace", "concurrency": 1}}]
     settings = {"rewards": rewards, "maxSteps": 10**6, "backoffLimit": 1000, "checkpoint": {"everySteps": 3}}
     names = [f"{engine}{index}" for index, engine in enumerate(engines)]

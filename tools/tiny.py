@@ -201,6 +201,12 @@ def sweep_of(job: Json, parameters: Json, **fields: Any) -> Json:
     return _job(job["metadata"]["name"], spec) | {"kind": "RLSweep"}
 
 
+def pacing(seconds: float) -> str:
+    """Returns the source of a slow reward `pace`. It favours one completion, so that a job never loses its signal."""
+    scores = "[0.001] + [0] * (len(completions) - 1)"
+    return f"import time\ndef pace(completions):\n    time.sleep({seconds})\n    return {scores}\n"
+
+
 def bucket_secret(variables: dict[str, str]) -> Json:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "bucket"}, "stringData": variables}
 

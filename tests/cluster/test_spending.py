@@ -15,7 +15,7 @@ from tests.helpers import code_map, python_reward
 from tools.cluster.cluster import CommandFailed
 from tools.cluster.process import wait_until
 from tools.programs import program
-from tools.tiny import policy_job, sft_job, sweep_of
+from tools.tiny import pacing, policy_job, sft_job, sweep_of
 
 pytestmark = pytest.mark.usefixtures("local")
 CHARGED = {"template": {"spec": {"containers": [{"name": "trainer", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}}}
@@ -85,10 +85,11 @@ def test_a_trainer_validates_saves_and_ends_by_itself_within_a_budget_that_is_lo
     """
     slow = code_map(
         "import asyncio\nasync def slow(completions):\n    await asyncio.sleep(2)\n    return [0] * len(completions)\n"
+        + pacing(0)
     )
     never = {"everySteps": 10**6}
     settings = {"validation": never, "checkpoint": never, "maxSteps": 10**6, "budget": {"gpuHours": 100}}
-    rewards = [{"exactMatch": {}}, python_reward("slow") | {"datasets": ["held-out"]}]
+    rewards = [{"exactMatch": {}}, python_reward("slow") | {"datasets": ["held-out"]}, python_reward("pace")]
     document = policy_job(model, trainer=CHARGED, rewards=rewards, **settings)
     data = document["spec"]["data"]
     (held_out,) = data["validation"]

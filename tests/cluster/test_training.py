@@ -15,9 +15,9 @@ from tests.cluster.space import SETTINGS, condition, sidecar
 from tests.helpers import COLOURS, OFTEN_EARNED, assert_engine_agrees, code_map, game_job, python_reward, read_lines
 from tools.cluster.cluster import SYSTEM
 from tools.cluster.process import wait_until
-from tools.tiny import policy_job, reward_model_job
+from tools.tiny import pacing, policy_job, reward_model_job
 
-PACED = code_map("import time\ndef pace(completions):\n    time.sleep(0.03)\n    return [0] * len(completions)\n")
+PACED = code_map(pacing(0.03))
 ENDLESS = {
     "maxSteps": 100000,
     "rewards": [{"exactMatch": {}}, python_reward("pace")],

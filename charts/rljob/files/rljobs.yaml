@@ -2231,7 +2231,7 @@ spec:
                 description: The newest checkpoint is in this folder, relative to the run folder.
               metrics:
                 type: object
-                description: "These are the last step's train, rollout and performance metrics. \n\nWhile an attempt runs, they are only the few that `rljob watch` shows."
+                description: "These are the last step's train, rollout and performance metrics.\n\nWhile an attempt runs, they are only the few that `rljob watch` shows."
                 additionalProperties:
                   type: object
                   additionalProperties:

@@ -18,7 +18,8 @@ from rljob_trainer.orchestrator.evaluation.grading import Answer, AnsweredRow, G
 from rljob_trainer.orchestrator.monitors.error_rates import RateMonitor
 from rljob_trainer.orchestrator.rollouts.buffer import BufferState
 from rljob_trainer.orchestrator.rollouts.dispatcher import Dispatcher
-from rljob_trainer.orchestrator.rollouts.groups import batch_stats, make_group
+from rljob_trainer.orchestrator.rollouts.groups import make_group
+from rljob_trainer.orchestrator.rollouts.step_stats import batch_stats
 from rljob_trainer.workers.errors import CompletionBug, ConnectionFailed, Outage
 from rljob_trainer.workers.rewards import term
 from tests.api.refusals import job

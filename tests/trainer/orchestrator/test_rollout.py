@@ -23,8 +23,9 @@ from rljob_trainer.orchestrator.monitors.error_policy import ErrorMonitor, Tally
 from rljob_trainer.orchestrator.monitors.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.orchestrator.rollouts.buffer import BufferState, group_from_json, group_to_json
 from rljob_trainer.orchestrator.rollouts.dispatcher import Dispatcher
-from rljob_trainer.orchestrator.rollouts.groups import batch_stats, make_group, trained_samples
+from rljob_trainer.orchestrator.rollouts.groups import make_group, trained_samples
 from rljob_trainer.orchestrator.rollouts.source import RolloutSettings, RolloutSource, RolloutState
+from rljob_trainer.orchestrator.rollouts.step_stats import batch_stats
 from rljob_trainer.workers.errors import Outage, UserCodeBug
 from tests.api.refusals import job
 

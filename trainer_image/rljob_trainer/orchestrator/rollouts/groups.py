@@ -1,9 +1,8 @@
 """Turns scored trajectories into a group with statistics, and groups into a step's updates."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from statistics import fmean
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from rljob_trainer.base.stats import Histogram, Max, Mean, Min, Statistic, Stats
 from rljob_trainer.base.types import Group, RankBatch, TrainingSample, Trajectory
 from rljob_trainer.batching.packing import Packer
 from rljob_trainer.orchestrator.blame import failure_of, is_replys_own, working_terms
-from rljob_trainer.orchestrator.rollouts.dispatcher import Selection
 
 REWARD_BOUNDS = [-10, -5, -2, -1, -0.5, -0.1, 0, 0.1, 0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10]
 ADVANTAGE_BOUNDS = [-3, -2, -1, -0.5, -0.1, 0, 0.1, 0.5, 1, 2, 3]
 LENGTH_BOUNDS = [float(2**power) for power in range(17)]
-STALENESS_BOUNDS = [0.0, 1, 2, 3, 4, 8, 16, 32]
 SAMPLES_FOR_METRICS = 8
 
 
@@ -125,62 +122,6 @@ def advantage_scale(groups: list[Group], config: Grpo) -> float:
     if not config.advantage.per_reward:
         return 1
     return step_scale(np.array([episode[0].first_advantage for group in groups for episode in group.episodes]))
-
-
-def dataset_stats(groups: list[Group], datasets: list[str], names: Iterable[str]) -> Stats:
-    """Returns statistics by training set. `datasets` names each group's set, and `names` lists all training sets."""
-    entries: dict[str, Statistic] = {}
-    for name in names:
-        own = [group for group, dataset in zip(groups, datasets, strict=True) if dataset == name]
-        entries[f"groups_by_dataset/{name}"] = Total(len(own))
-        if rewards := [reward for group in own for reward in group.rewards]:
-            entries[f"reward_by_dataset/{name}"] = Mean.of(rewards)
-    return Stats(entries)
-
-
-def error_rate(groups: list[Group], config: Grpo) -> Mean:
-    sampled = sum(_size_of(group, config) for group in groups)
-    return Mean(sampled - sum(len(group.episodes) for group in groups), sampled)
-
-
-def _size_of(group: Group, config: Grpo) -> int:
-    """Returns how many rollouts were sampled for a group, including those that an outage has cost it."""
-    return len(group.rewards) if group.is_screened_out else config.generations_per_prompt
-
-
-def token_counts(stats: Stats) -> Stats:
-    """Returns those of a group's statistics that count its sampled tokens."""
-    is_count = ("generated_tokens", "tokens_by_worker/")
-    return Stats({name: entry for name, entry in stats.entries.items() if name.startswith(is_count)})
-
-
-def sampled_stats(selection: Selection) -> Stats:
-    """Returns the statistics of everything that was sampled for a step, whether or not the step trains on it."""
-    sampled = [*selection.groups, *selection.dropped]
-    stats = sum((token_counts(group.stats) for group in (*sampled, *selection.given_up)), Stats())
-    stats |= {
-        "groups_dropped": Total(len(selection.dropped)),
-        "groups_screened_out": Total(sum(group.is_screened_out for group in sampled)),
-        "groups_waiting": Total(selection.waiting),
-        "reward_mean_all": Mean.of(fmean(group.rewards) for group in sampled if group.rewards),
-    }
-    verdicts = [mean for group in sampled if isinstance(mean := group.stats.entries.get("accuracy_all"), Mean)]
-    return stats | ({"accuracy_all": Mean.of(mean.value for mean in verdicts)} if verdicts else {})
-
-
-def batch_stats(groups: list[Group], version: int, config: Grpo) -> Stats:
-    """Returns the statistics of the groups that weights `version` are trained on."""
-    ages = [version - group.version for group in groups for _ in range(_size_of(group, config))]
-    stats = sum((group.stats for group in groups), Stats())
-    if stats.entries.get("tool_error_rate") == Mean(0, 0):  # No tool was called.
-        stats |= {"tool_error_rate": Mean(0, 1)}
-    return stats | {
-        "staleness_mean": Mean.of(ages),
-        "staleness_max": Max(max(ages)),
-        "sample_staleness": Histogram.of(ages, STALENESS_BOUNDS),
-        "groups": Total(len(groups)),
-        "error_rate": error_rate(groups, config),
-    }
 
 
 def trained_samples(groups: list[Group], config: Grpo) -> list[TrainingSample]:

@@ -31,18 +31,15 @@ from rljob_trainer.orchestrator.monitors.error_rates import RateMonitor
 from rljob_trainer.orchestrator.monitors.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.orchestrator.rollouts.buffer import BufferState
 from rljob_trainer.orchestrator.rollouts.dispatcher import Dispatcher, Selection
-from rljob_trainer.orchestrator.rollouts.groups import (
-    advantage_scale,
+from rljob_trainer.orchestrator.rollouts.groups import advantage_scale, make_group, pack_updates, trained_samples
+from rljob_trainer.orchestrator.rollouts.prompts import PromptSelector, PromptState
+from rljob_trainer.orchestrator.rollouts.step_stats import (
     batch_stats,
     dataset_stats,
     error_rate,
-    make_group,
-    pack_updates,
     sampled_stats,
     token_counts,
-    trained_samples,
 )
-from rljob_trainer.orchestrator.rollouts.prompts import PromptSelector, PromptState
 from rljob_trainer.text.renderer import Renderer
 
 

@@ -8,6 +8,7 @@ from rljob_api.confidence import ROWS, UNMEASURED
 from rljob_api.errors import Interrupted
 from rljob_api.status import Progress, Status, Validated
 from rljob_api.stop_rule import ENDINGS, MAX_STEPS_REACHED, THRESHOLD_MISSED, describe_ending, goal_of
+from rljob_trainer.run.events import FORECAST
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ def story_of(spec: Spec, result: Json, lines: list[Json], events: list[Json], st
     """
     resumed_at = sorted({event["step"] for event in events if event["event"] == "resume"})
     begun = max((at for at, event in enumerate(events) if event["event"] in ("start", "resume")), default=0)
-    warnings = [event["message"] for event in events[begun:] if event["event"] == "warning"]
+    warned = [event for event in events[begun:] if event["event"] == "warning"]
+    forecasts = [] if result else [event["message"] for event in warned if event.get("topic") == FORECAST][-1:]
+    warnings = [event["message"] for event in warned if event.get("topic") != FORECAST] + forecasts
     ending = events[-1] if events and events[-1]["event"] == "ending" else {}
     outcome, sentences = _outcome(spec, result, _progress(spec, result, lines), ending)
     if status and (failed := status.condition("Failed")) and failed.reason != result.get("reason"):
@@ -37,7 +40,7 @@ def story_of(spec: Spec, result: Json, lines: list[Json], events: list[Json], st
     if resumed_at:
         sentences.append(f"It resumed from step {', '.join(map(str, resumed_at))}.")
     return Story(
-        outcome, _rule(spec) + sentences, list(dict.fromkeys(result.get("warnings", []) + warnings)), resumed_at
+        outcome, _rule(spec) + sentences, list(dict.fromkeys(warnings + result.get("warnings", []))), resumed_at
     )
 
 

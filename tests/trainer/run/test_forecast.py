@@ -81,6 +81,12 @@ def test_the_forecast_counts_down_in_steps_and_gpu_hours_and_leaves_the_last_rep
     assert (state.serve().warnings, state.closing_report().forecast) == (None, None)
 
 
+def test_a_slow_start_toward_a_high_threshold_is_no_reason_to_warn(tmp_path):
+    values = [0.03, 0.06, 0.11, 0.15, 0.22, 0.3, 0.34, 0.39, 0.45, 0.52, 0.6, 0.66]
+    spec = spec_of(threshold=0.9, maxSteps=300)
+    assert [advised(tmp_path, spec, values[:seen])[0].shortfall for seen in range(4, 13)] == [None] * 9
+
+
 def test_a_job_warns_of_the_limit_that_is_unlikely_to_be_enough_until_the_limit_is_raised(tmp_path):
     slow = [0.2, 0.22, 0.25, 0.27, 0.29, 0.32]
     state, advisor = advised(tmp_path, spec_of(maxSteps=80), slow)

@@ -11,6 +11,7 @@ from rljob_api.redact import redact
 
 log = logging.getLogger(__name__)
 EVENTS = "events.jsonl"
+FORECAST = "forecast"  # A warning with this topic is about the future, and means nothing once the run has ended.
 
 
 class EventLog:
@@ -29,11 +30,11 @@ class EventLog:
             with self._path.open("rb+") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
 
-    def warn(self, step: int, message: str) -> None:
+    def warn(self, step: int, message: str, topic: str | None = None) -> None:
         """Records a warning, unless this attempt has already recorded the same message."""
         if message not in self._warned:
             self._warned.add(message)
-            self.add("warning", step, message=message)
+            self.add("warning", step, message=message, topic=topic)
 
     def add(
         self, event: Literal["start", "resume", "warning", "ending"], step: int | None, **texts: str | None

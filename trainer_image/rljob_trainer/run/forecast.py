@@ -61,6 +61,8 @@ def outlook_of(spec: Spec, validations: Mapping[int, Metrics]) -> Outlook | None
     if goal.sign * gap <= 0:
         return None
     ceiling = (max(goal.sign, 0) - values[0]) / gap if goal.metric in SHARES else np.inf
+    if ceiling <= 0:
+        return None
 
     every = spec.validation.every_steps
     last = int(steps[-1])
@@ -84,7 +86,7 @@ def _chances(past: Floats, future: Floats, scores: Floats, errors: Floats, ceili
     def between(low: float, high: float) -> Floats:
         return np.exp(draw.uniform(np.log(low), np.log(high), CURVES))
 
-    top = np.minimum(draw.lognormal(np.log(1.6), 0.45, CURVES), ceiling * between(0.8, 1))
+    top = draw.lognormal(np.log(1.8), 0.5, CURVES)
     midpoint = between(0.1, 30)
     steepness = between(0.9, 3)
     wander = between(0.04, 0.3) ** 2  # The score's distance from its curve gains this variance from time 0 to time 1.
@@ -92,7 +94,9 @@ def _chances(past: Floats, future: Floats, scores: Floats, errors: Floats, ceili
     errors = np.maximum(errors, 0.03)
 
     def curve(time: float) -> Floats:
-        return top * time**steepness / (time**steepness + midpoint**steepness)
+        """Returns each curve's score. A share bends toward its ceiling, and may come as close to it as it likes."""
+        unlimited = top * time**steepness / (time**steepness + midpoint**steepness)
+        return np.asarray(unlimited / (1 + (unlimited / ceiling) ** 4) ** (1 / 4))
 
     # A Kalman filter follows each curve's distance from the true score, and gives the likelihood of the validations.
     distance = np.zeros(CURVES)

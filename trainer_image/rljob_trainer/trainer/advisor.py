@@ -10,6 +10,7 @@ from rljob_api.spending import SECONDS_AN_HOUR
 from rljob_api.status import Forecast
 from rljob_trainer.base.types import StepRecord
 from rljob_trainer.run.diagnosis import Diagnosis
+from rljob_trainer.run.events import FORECAST
 from rljob_trainer.run.forecast import Outlook, outlook_of
 from rljob_trainer.run.sinks.sink import to_line
 from rljob_trainer.run.state import RunState
@@ -17,6 +18,8 @@ from rljob_trainer.run.state import RunState
 log = logging.getLogger(__name__)
 UNLIKELY = 0.1  # The job warns once its chance of reaching the threshold in time is below this.
 POSSIBLE = 0.3  # The warning stays until that chance is above this.
+# Many jobs start slowly. So until a job has used this share of its limit, it warns only if it also has a forecast.
+EARLY = 0.25
 
 
 class Advisor:
@@ -37,7 +40,7 @@ class Advisor:
 
     def emit(self, record: StepRecord) -> None:
         state = self._run_state
-        said = [*state.findings, state.shortfall]
+        said = state.findings
         if self._diagnosis:
             self._diagnosis.add(to_line(record))
             state.findings = self._diagnosis.findings
@@ -46,11 +49,16 @@ class Advisor:
             self._outlook = outlook_of(state.spec, state.validations)
         step_seconds = state.activity.seconds / state.activity.steps if state.activity.steps else None
         state.forecast = self._forecast(record.step, step_seconds)
-        state.shortfall = self._shortfall(record.step, step_seconds)
-        for warning in (*state.findings, state.shortfall):
-            if warning and warning not in said:
-                log.warning(warning)
-                state.events.warn(record.step, warning)
+        for finding in (finding for finding in state.findings if finding not in said):
+            log.warning(finding)
+            state.events.warn(record.step, finding)
+        shortfall = self._shortfall(record.step, step_seconds)
+        if shortfall and shortfall != state.shortfall:
+            log.warning(shortfall)
+            state.events.warn(record.step, shortfall, FORECAST)
+        elif state.shortfall and not shortfall and record.step < state.spec.max_steps:
+            log.info("At step %d: %s may be enough after all.", record.step, self._short_of)
+        state.shortfall = shortfall
 
     def close(self) -> None:
         pass
@@ -79,14 +87,14 @@ class Advisor:
         chance = outlook.chance_by(max(last, outlook.steps[0]))
         if state.shortfall and limit == self._short_of:
             return state.shortfall if chance < POSSIBLE else None
-        if chance >= UNLIKELY:
+        needed = outlook.step_range()
+        if chance >= UNLIKELY or (not needed and step < EARLY * last):
             return None
         self._short_of = limit
-        needed = outlook.step_range()
         advice = (
             f"It is likely to pass between step {needed[0]} and step {needed[1]}, so raise that limit."
             if needed
-            else ("Its score is rising too slowly to say when it would pass. Raise that limit, or try other settings.")
+            else ("Its scores so far do not show when it would pass. Raise that limit, or try other settings.")
         )
         return (
             f"At step {step}: {limit} is unlikely to be enough. It ends the job at about step {last:.0f}, and the"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rljob_api.manifest import parse_job
 from rljob_api.stop_rule import goal_of, judge
-from rljob_trainer.run.stopping.early_end import Bar, bar_for, why_never_early
+from rljob_trainer.run.stopping.early_end import Bar, bar_for, is_settled, why_never_early
 from tests.helpers import COLOURS, code_map, game_job, python_reward
 from tools.tiny import ANSWERS, policy_job
 
@@ -37,7 +37,7 @@ def test_early_ends_change_neither_the_ending_nor_the_best_steps(seed, keep_best
     for step in range(12):
         accuracy = draw.random()
         scores = [int(draw.random() < accuracy) for _ in range(rows)]
-        whole[step], early[step] = validate(None, scores), validate(bar_for(spec, early), scores)
+        whole[step], early[step] = validate(None, scores), validate(bar_for(spec, step, early), scores)
         assert goal_of(spec).ranking(early)[:keep_best] == goal_of(spec).ranking(whole)[:keep_best]
         assert (ending := judge(spec, step, early)) == judge(spec, step, whole)
         if ending:
@@ -52,9 +52,13 @@ def test_a_hopeless_validation_ends_soon_and_one_that_could_tie_is_finished():
     assert validate(bar, [0] * 200 + [1] * 800)["held-out"] == {"accuracy": 0.8, "rows": 1000}
 
 
-def test_a_validation_that_ended_early_never_passes_a_threshold_that_is_lowered_later():
-    partial = {"held-out": {"accuracy": 0.9, "rows": 10, "rows_unmeasured": 5}}
-    assert judge(spec_of(stop={"metric": "accuracy", "threshold": 0.1}), 2, {2: partial}) is None
+@pytest.mark.parametrize(("threshold", "is_measured_again"), [(0.9, False), (0.1, True)])
+def test_a_validation_that_ended_early_never_passes_but_is_repeated_for_a_lower_threshold(threshold, is_measured_again):
+    spec = spec_of(stop={"metric": "accuracy", "threshold": threshold}, checkpoint={"keepBest": 0})
+    stored = {0: {"held-out": {"accuracy": 0, "rows": 15}}}
+    stored[2] = {"held-out": {"accuracy": 0.5, "rows": 10, "rows_unmeasured": 5}}
+    assert judge(spec, 2, stored) is None
+    assert is_settled(spec, bar_for(spec, 2, stored), stored[2]) != is_measured_again
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_validation_that_ended_early_never_passes_a_threshold_that_is_lowered_
 )
 def test_only_a_metric_with_a_known_limit_ends_early(metric, extra, perfect):
     spec = spec_of(stop={"metric": metric, "threshold": 1}, rewards=[{"exactMatch": {}}, *extra])
-    bar = bar_for(spec, {0: {"held-out": {metric: 0.5, "rows": 9}}})
+    bar = bar_for(spec, 2, {0: {"held-out": {metric: 0.5, "rows": 9}}})
     assert (bar and bar.perfect) == perfect
     assert (why_never_early(spec) is None) == (perfect is not None)
 

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from rljob_api import Spec
-from rljob_api.stop_rule import is_last, is_whole, judge, validates
+from rljob_api.stop_rule import judge, validates
 from rljob_trainer.base.types import StepRecord
 from rljob_trainer.learner.world import Collective
 from rljob_trainer.run.result import forget_result
 from rljob_trainer.run.retention import saves
 from rljob_trainer.run.state import RunState
-from rljob_trainer.run.stopping.early_end import bar_for
+from rljob_trainer.run.stopping.early_end import bar_for, is_settled
 from rljob_trainer.run.stopping.looks import without_unused_skews
 from rljob_trainer.trainer.algorithms.base import Algorithm
 from rljob_trainer.trainer.budget import BudgetTimer
@@ -38,11 +38,10 @@ def train(
             is_fresh = step == first_step and bool(record.changed or spec.resume_from)
             has_lost_signal = context.world.on_leader(algorithm.has_lost_signal) and not is_fresh
             is_forced = record.changed or is_spent or has_lost_signal or (step == first_step and lacks_best)
-            must_be_whole = is_forced or (step > 0 and is_last(spec, step))
-            is_done = record.validation and (is_whole(record.validation) or not must_be_whole)
-            if (is_forced or validates(spec, step)) and spec.data.validation and not is_done:
+            bar = None if is_forced else bar_for(spec, step, run_state.validations)
+            is_wanted = is_forced or validates(spec, step)
+            if is_wanted and spec.data.validation and not is_settled(spec, bar, record.validation):
                 context.begin_stage(f"the validation of step {step}")
-                bar = None if must_be_whole else bar_for(spec, run_state.validations)
                 with budget.timing("validation"):
                     measured = algorithm.validate(step, bar)
                 budget.note_validation(measured)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from rljob_api import Spec
 from rljob_api.confidence import ROWS
 from rljob_api.status import Metrics
-from rljob_api.stop_rule import Goal, goal_of
+from rljob_api.stop_rule import Goal, goal_of, is_last, is_whole
 from rljob_api.training import SHARES
 
 # Each batch of rows waits for its slowest answer. So a batch has at least this share of the rows, and it takes all the
@@ -46,15 +46,18 @@ class Bar:
         return math.floor(wanted) + 1 if wanted < (1 - LEAST_SHARE) * self.rows else self.rows
 
 
-def bar_for(spec: Spec, earlier: Mapping[int, Metrics]) -> Bar | None:
-    """Returns the bar for the next validation, given the earlier ones, or None if it must measure every row."""
+def bar_for(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> Bar | None:
+    """Returns the bar for the validation of a step, or None if it must measure every row."""
+    if not spec.validation.end_early or is_last(spec, step):
+        return None
+    earlier = {at: metrics for at, metrics in validations.items() if at < step}
     goal = goal_of(spec)
     stop = spec.stop
     ranked = goal.ranking(earlier)
     perfect = _perfect_score(spec, goal)
     patience = stop.patience if stop else None
     rivals = max(spec.checkpoint.keep_best, bool(patience))
-    if not spec.validation.end_early or perfect is None or len(ranked) < max(rivals, 1):
+    if perfect is None or len(ranked) < max(rivals, 1):
         return None
     if stop and patience and goal.since_best(earlier, stop.min_delta) + 1 >= patience:
         return None  # This validation may be the job's last.
@@ -62,6 +65,16 @@ def bar_for(spec: Spec, earlier: Mapping[int, Metrics]) -> Bar | None:
     needed = min((goal.sign * score for score in scores if score is not None), default=None)
     whole = earlier[max(ranked)][goal.dataset]
     return None if needed is None else Bar(needed, perfect, int(whole[ROWS]))
+
+
+def is_settled(spec: Spec, bar: Bar | None, metrics: Metrics) -> bool:
+    """Returns whether a stored validation will do. One that ended early under another stop rule may not."""
+    goal = goal_of(spec)
+    if not metrics or is_whole(metrics):
+        return bool(metrics)
+    rows = int(metrics.get(goal.dataset, {}).get(ROWS, 0))
+    value = goal.value(metrics)
+    return bar is not None and value is not None and bar.rows_wanted(rows, goal.sign * value) == rows
 
 
 def why_never_early(spec: Spec) -> str | None:
@@ -79,5 +92,6 @@ def _perfect_score(spec: Spec, goal: Goal) -> float | None:
     """Returns the best value of the goal's metric times the goal's sign, or None if the metric has no known limit."""
     if goal.metric in SHARES:
         return max(goal.sign, 0)
+    # A failed answer may score below a reward's lower limit, but never where the job wants that reward low.
     limits = spec.reward_range(goal.dataset, goal.metric)
-    return limits[1] if limits and goal.sign > 0 else None
+    return max(goal.sign * limit for limit in limits) if limits else None

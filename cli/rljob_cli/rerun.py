@@ -20,8 +20,13 @@ def check_optimizer_edit(folder: Path, spec: Spec) -> None:
     changed = other_settings(earlier, spec, ["optimizer"])
     if not changed or not result.get("checkpoint"):
         return
+    if result["reason"] == NO_LEARNING_SIGNAL:
+        raise InputError(
+            f"{folder} holds a run that had nothing left to learn from at step {result['step']}, so other settings"
+            f" ({', '.join(changed)}) would change nothing. Use another folder."
+        )
     has_same_rule = not other_settings(earlier, spec, ["stop"])
-    stays_stopped = has_same_rule and result["reason"] in (THRESHOLD_REACHED, NO_IMPROVEMENT, NO_LEARNING_SIGNAL)
+    stays_stopped = has_same_rule and result["reason"] in (THRESHOLD_REACHED, NO_IMPROVEMENT)
     if stays_stopped or spec.max_steps <= result["step"]:
         raise InputError(
             f"{folder} holds a run that has ended at step {result['step']}, so other settings ({', '.join(changed)})"

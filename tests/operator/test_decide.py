@@ -136,6 +136,15 @@ def test_a_result_completes_the_job_and_frees_everything_even_with_a_sidecar_run
     assert {child.name for child in plan.unwanted} == {RANKS.name, SERVERS.name, SERVER.name, TRAINER.name}
 
 
+@pytest.mark.parametrize(
+    ("code", "message", "phase"), [(0, None, "Complete"), (1, "No learning signal.", "Failed"), (1, None, "Failed")]
+)
+def test_a_job_that_lost_its_signal_completes_and_one_that_never_had_any_fails(code, message, phase):
+    ended = exited(code, "NoLearningSignal", message, step=60, checkpoint="checkpoints/step-60")
+    _, plan = advance(started(), pods=[ended, SERVER], children=[RANKS, SERVERS])
+    assert (plan.status.phase, reason(plan)) == (phase, "NoLearningSignal")
+
+
 def test_bad_input_fails_at_once_and_keeps_the_trainers_pod_for_its_log():
     _, plan = advance(started(), pods=[exited(2, "InvalidInput", "a.csv is empty."), SERVER], children=[RANKS, SERVERS])
     assert (plan.status.phase, plan.status.condition("Failed").message) == ("Failed", "a.csv is empty.")

@@ -25,12 +25,14 @@ def findings(story, steps=20, seed=0):
         rollout = dict.fromkeys(("reward_mean", "reward_mean_all"), sum(terms.values())) | {
             "reward_by_name": terms,
             "accuracy_all": terms["exactMatch"],
-            "zero_advantage_rate": true["flat"],
+            "groups_with_equal_rewards": 8 * true["flat"],
+            "groups_dropped": 0,
             "truncation_rate": true["cut"],
             "reward_mean_truncated": true["cut_reward"],
             "groups": 8,
         }
         measured = {"held-out": {"accuracy": true["validation"], "accuracy_stderr": 0.03}} if step % 5 == 0 else {}
+        measured |= {"other": {"accuracy": true.get("other", 0)}} if measured else {}
         train = {"entropy": true["entropy"]}
         diagnosis.add({"step": step, "rollout": rollout if step else {}, "train": train, "validation": measured})
     return diagnosis.findings
@@ -59,10 +61,18 @@ def test_each_fault_gets_its_own_finding_and_no_other(story, words):
         lambda done: {},
         lambda done: {"right": 0.3 + 0.5 * done, "validation": 0.3 + 0.4 * done, "format": done, "entropy": 0.2**done},
         lambda done: {"right": 0.2 + 0.4 * done, "validation": 0.6},
+        lambda done: {"right": 0.3 + 0.6 * done, "other": done},
         lambda done: {"cut": 0.5, "cut_reward": 0.6},
         lambda done: {"cut": 0.6 * (done < 0.8), "flat": 0.95 if done < 0.8 else 0.4},
     ],
-    ids=["nothing moves", "it learns", "samples catch up with greedy answers", "cut answers do as well", "it recovers"],
+    ids=[
+        "nothing moves",
+        "it learns",
+        "samples catch up with greedy answers",
+        "another set rises",
+        "cut answers do as well",
+        "it recovers",
+    ],
 )
 def test_a_healthy_run_gets_no_finding(story):
     assert [found for seed in range(20) for found in findings(story, steps=40, seed=seed)] == []
@@ -78,7 +88,7 @@ def test_a_healthy_run_gets_no_finding(story):
     ],
 )
 def test_equal_rewards_are_blamed_on_the_token_limit_only_with_evidence(rollout, words):
-    assert words in why_rewards_are_equal(rollout)
+    assert words in why_rewards_are_equal(rollout, Grpo())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from statistics import fmean
 
-from rljob_api import Spec
+from rljob_api import Grpo, Spec
 from rljob_api.base import Json
 from rljob_api.confidence import STDERR
 
@@ -28,9 +28,10 @@ class Diagnosis:
     def __init__(self, spec: Spec) -> None:
         assert spec.grpo
         self._spec = spec
+        self._grpo = spec.grpo
         self._first: list[Vitals] = []
         self._recent: deque[Vitals] = deque(maxlen=max(RECENT_STEPS, RECENT_GROUPS // spec.grpo.prompts_per_step))
-        self._first_accuracy: float | None = None
+        self._first_accuracies: dict[str, float] = {}  # Each validation set began with this accuracy.
         self._has_learned = False
         self._texts: dict[str, str] = {}
         self._holds: dict[str, bool] = {}
@@ -43,7 +44,7 @@ class Diagnosis:
         if line.get("changed"):  # Rewards and scores from before a change are not compared with later ones.
             self._first = []
             self._recent.clear()
-            self._first_accuracy = None
+            self._first_accuracies = {}
             self._texts = {}
             self._holds = {}
         elif line["rollout"]:
@@ -51,20 +52,19 @@ class Diagnosis:
             self._first = [*self._first, vitals][:FIRST_STEPS]
             self._recent.append(vitals)
             self._has_learned |= vitals.get("flat_share", 1) < 1
-        validation = line["validation"].get(self._spec.watched_set, {})
-        if self._first_accuracy is None:
-            self._first_accuracy = validation.get("accuracy")
+        judged = {name: own for name, own in line["validation"].items() if own.get("accuracy") is not None}
+        self._first_accuracies = {name: own["accuracy"] for name, own in judged.items()} | self._first_accuracies
         if len(self._recent) == self._recent.maxlen:
-            self._examine(line["step"], validation)
+            self._examine(line["step"], judged)
 
     def _examine(self, step: int, validation: Json) -> None:
         now = _means(self._recent)
-        if validation.get("accuracy") is not None:
+        if self._spec.watched_set in validation:
             self._note("reward", step, self._empty_reward(validation))
         self._note("entropy", step, _collapsed_entropy(_means(self._first), now))
         self._note("length", step, _cut_off(now))
         is_explained = any(self._holds.get(kind) for kind in ("reward", "entropy", "length"))
-        self._note("signal", step, _weak_signal(now) if self._has_learned and not is_explained else None)
+        self._note("signal", step, _weak_signal(now, self._grpo) if self._has_learned and not is_explained else None)
 
     def _note(self, kind: str, step: int, finding: str | None) -> None:
         self._holds[kind] = finding is not None
@@ -72,15 +72,18 @@ class Diagnosis:
             self._texts.setdefault(kind, f"At step {step}: {finding}")
 
     def _empty_reward(self, validation: Json) -> str | None:
-        """Returns a finding if the training reward has clearly risen, and validation accuracy has not."""
+        """Returns a finding if the training reward has clearly risen, and no validation set's accuracy has."""
         spec = self._spec
-        accuracy = validation["accuracy"]
-        before = self._first_accuracy or 0
+        accuracy = validation[spec.watched_set]["accuracy"]
+        before = self._first_accuracies[spec.watched_set]
         start = _means(self._first)
         late = _means(list(self._recent)[len(self._recent) // 2 :])
         rewards = [vitals["reward_mean_all"] for vitals in self._recent if "reward_mean_all" in vitals]
-        noise_of_accuracy = max(validation.get("accuracy" + STDERR) or 0, 0.02)
-        if accuracy >= NEARLY_ALL or accuracy > before + noise_of_accuracy or len(rewards) < RECENT_STEPS:
+        has_any_risen = any(
+            own["accuracy"] > self._first_accuracies[name] + max(own.get("accuracy" + STDERR) or 0, 0.02)
+            for name, own in validation.items()
+        )
+        if accuracy >= NEARLY_ALL or has_any_risen or len(rewards) < RECENT_STEPS:
             return None
         was, now = (means.get("reward_mean_all", math.nan) for means in (start, late))
         noise = math.sqrt(fmean((b - a) ** 2 for a, b in pairwise(rewards)) / 2)
@@ -98,7 +101,7 @@ class Diagnosis:
         if not is_deciding or trained - start.get("accuracy_all", 0) < abs(rises[term]) / 2:
             return (
                 f'{evidence} Most of the rise is in the reward "{term}", which the model may be exploiting. Read its'
-                " answers with `rljob report`, and then fix that reward or lower its weight."
+                " answers with `rljob report`, and then fix that reward or bring its weight nearer to 0."
             )
         if trained - accuracy > OVERFITTING_GAP:
             return (
@@ -112,9 +115,8 @@ def _vitals_of(line: Json) -> Vitals:
     rollout = line["rollout"]
     found = {name: rollout.get(name) for name in _ROLLOUT_METRICS} | {"entropy": line["train"].get("entropy")}
     found |= {f"term/{name}": mean for name, mean in rollout.get("reward_by_name", {}).items()}
-    if (flat := rollout.get("zero_advantage_rate")) is not None:
-        dropped = rollout.get("groups_dropped", 0)
-        found["flat_share"] = (flat * rollout["groups"] + dropped) / (rollout["groups"] + dropped)
+    if (flat := rollout.get("groups_with_equal_rewards")) is not None:
+        found["flat_share"] = flat / (rollout["groups"] + rollout["groups_dropped"])
     cut = found["truncation_rate"]
     if cut and found["reward_mean"] is not None and found["reward_mean_truncated"] is not None:
         found["reward_from_truncated"] = cut * found["reward_mean_truncated"]
@@ -136,9 +138,10 @@ def _collapsed_entropy(start: Vitals, now: Vitals) -> str | None:
     if not has_fallen or now.get("flat_share", 0) < 0.75 or now.get("accuracy_all", 0) >= NEARLY_ALL:
         return None
     return (
-        f"the entropy has collapsed from {start['entropy']:.3g} to {now['entropy']:.3g}, and {now['flat_share']:.0%} of"
-        " the groups have equal rewards. The model no longer tries other answers. Unless its answers are good already,"
-        " train again with a lower optimizer.learningRate, or with grpo.loss.entropyCoefficient, such as 0.01."
+        f"the entropy has collapsed from {start['entropy']:.3g} to a mean of {now['entropy']:.3g} in recent steps, and"
+        f" {now['flat_share']:.0%} of the groups have equal rewards. The model no longer tries other answers. Unless"
+        " its answers are good already, train again with a lower optimizer.learningRate or a higher"
+        " grpo.loss.entropyCoefficient."
     )
 
 
@@ -157,25 +160,24 @@ def _cut_off(now: Vitals) -> str | None:
     )
 
 
-def _weak_signal(now: Vitals) -> str | None:
+def _weak_signal(now: Vitals, config: Grpo) -> str | None:
     if now.get("flat_share", 0) < NEARLY_ALL:
         return None
-    return f"{now['flat_share']:.0%} of the groups have equal rewards, and teach nothing. {why_rewards_are_equal(now)}"
+    cause = why_rewards_are_equal(now, config)
+    return f"{now['flat_share']:.0%} of the groups have equal rewards, and teach nothing. {cause}"
 
 
-def why_rewards_are_equal(rollout: Vitals) -> str:
+def why_rewards_are_equal(rollout: Vitals, config: Grpo) -> str:
     """Returns the likely cause of groups with equal rewards, and its remedy."""
     accuracy = rollout.get("accuracy_all")
     cut = rollout.get("truncation_rate", 0)
+    or_select = ", or set grpo.promptSelection to adaptive" if config.prompt_selection == "uniform" else ""
     if accuracy is not None and accuracy >= NEARLY_ALL:
-        return (
-            f"The task is too easy: {accuracy:.0%} of the completions are correct. Add harder rows, or set"
-            " grpo.promptSelection to adaptive to find those that you have."
-        )
+        return f"The task is too easy: {accuracy:.0%} of the completions are correct. Add harder rows{or_select}."
     if accuracy is not None and accuracy > NEARLY_NONE:
         return (
-            f"{accuracy:.0%} of the completions are correct, so most rows are either too easy or too hard. Set"
-            " grpo.promptSelection to adaptive, or raise grpo.temperature."
+            f"{accuracy:.0%} of the completions are correct, so most rows are either too easy or too hard. Raise"
+            f" grpo.temperature{or_select}."
         )
     if cut >= 0.5:
         return (

@@ -32,7 +32,7 @@ class ZeroAdvantageMonitor:
             cause += ", or was cut off and filtered"
         if "reward_mean" in rollout:
             cause = f"{cause} (mean {rollout['reward_mean']:g})"
-            advice = why_rewards_are_equal(rollout)
+            advice = why_rewards_are_equal(rollout, config)
         else:
             cause = "no completion got a score"
             advice = "Set logging.samples to read the completions, then check the reward."

@@ -870,6 +870,8 @@ spec:
                       rule: self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')
                     - message: 'dppo and sapo take neither dualClip nor ratioLevel: sequence'
                       rule: "!(self.objective in ['dppo', 'sapo']) || (!has(self.dualClip) && self.ratioLevel == 'token')"
+                    - message: with dppo, clipHigh limits the rise of a probability, so it must be at most 1
+                      rule: self.objective != 'dppo' || self.clipHigh <= 1.0
                     - message: sapo does not clip, so it takes neither clipLow nor clipHigh
                       rule: self.objective != 'sapo' || (self.clipLow == 0.2 && self.clipHigh == 0.2)
                     - message: 'importanceMin needs importanceSampling: mask'

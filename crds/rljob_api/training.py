@@ -79,6 +79,11 @@ class Loss(Model):
             ),
         ),
         Rule(
+            "with dppo, clipHigh limits the rise of a probability, so it must be at most 1",
+            "self.objective != 'dppo' || self.clipHigh <= 1.0",
+            lambda self: self.objective != "dppo" or self.clip_high <= 1,
+        ),
+        Rule(
             "sapo does not clip, so it takes neither clipLow nor clipHigh",
             "self.objective != 'sapo' || (self.clipLow == 0.2 && self.clipHigh == 0.2)",
             lambda self: self.objective != "sapo" or self.clip_low == self.clip_high == 0.2,

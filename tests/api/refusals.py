@@ -109,6 +109,7 @@ REFUSED = {
     "text for a number": (job(maxSteps="many"), "maxSteps"),
     "cispo with a dual clip": (loss(objective="cispo", dualClip=3), "cispo takes neither"),
     "dppo with a sequence's ratio": (loss(objective="dppo", ratioLevel="sequence"), "dppo and sapo take neither"),
+    "dppo with a ratio's clip": (loss(objective="dppo", clipHigh=3), "limits the rise of a probability"),
     "sapo with a clip": (loss(objective="sapo", clipHigh=0.28), "sapo does not clip"),
     "terms normalized and not": (job(grpo={"advantage": {"perReward": True, "normalize": False}}), "cannot go with"),
     "perReward with a teacher": (job(grpo={"advantage": {"perReward": True}, "teacher": {"name": "a/b"}}), "a teacher"),

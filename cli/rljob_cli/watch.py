@@ -57,16 +57,16 @@ def _what_is_left(job: RLJob, times: Points) -> list[str]:
     pace = (times[-1][1] - times[0][1]) / (times[-1][0] - times[0][0]) if len(times) > 1 else None
     if not (forecast := job.status.forecast):
         steps = job.spec.max_steps - (job.status.step or 0)
-        return [f"estimate: {_duration(steps * pace)} to maxSteps"] if pace else []
+        return [f"estimate: {duration(steps * pace)} to maxSteps"] if pace else []
     ranges = [f"{forecast.steps_low} to {forecast.steps_high} more steps"]
     if pace:
-        ranges.append(f"{_duration(forecast.steps_low * pace)} to {_duration(forecast.steps_high * pace)}")
+        ranges.append(f"{duration(forecast.steps_low * pace)} to {duration(forecast.steps_high * pace)}")
     if forecast.gpu_hours_high:
         ranges.append(f"{forecast.gpu_hours_low or 0:.2f} to {forecast.gpu_hours_high:.2f} GPU-hours")
     return [f"forecast: {', '.join(ranges)}"]
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds > 5400:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from rljob_api.manifest import parse_job
 from rljob_trainer.base.disk import write_json
 from tests.browser import browser_at, live_report, plotted
-from tests.helpers import COLOURS, game_job
+from tests.helpers import COLOURS, game_job, read_lines
 from tools.tiny import policy_job
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,7 @@ def test_each_set_lists_each_rows_share_with_an_answer_that_changed_at_any_two_s
         return [answer(row, at >= 4 - right, dataset) for row, right in enumerate(right_of_four) for at in range(4)]
 
     failed = [answer(4, False, error="ValueError: no")]
-    answers = {0: samples(0, 4, 2, 4) + samples(4, dataset="other"), 2: samples(4, 4, 4, 4)}
+    answers = {0: samples(0, 4, 2, 4, 0) + samples(4, dataset="other"), 2: samples(4, 4, 4, 4)}
     answers[4] = samples(1, 3, 2, 4) + failed + samples(0, dataset="other")
     with report_of(runner, write_run(runner.folder / "run", answers)) as page:
         expect(lists(page)).to_have_text(["Failed: 1", "Lost: 1", "Gained: 1", "Still wrong: 2", "All rows: 5"])
@@ -146,7 +146,6 @@ def test_hostile_text_stays_text_in_answers_transcripts_settings_and_plots(runne
 
 
 def test_a_live_report_waits_for_a_run_follows_it_and_keeps_what_the_reader_chose(runner, model):
-    (runner.folder / "out").mkdir()
     with live_report(runner.folder / "out") as address, browser_at(address) as page:
         expect(page.get_by_role("status")).to_contain_text("not the folder of a run that has started")
         runner(policy_job(model, maxSteps=4, data={"promptTemplate": MARKUP + " {prompt}"}))
@@ -172,6 +171,21 @@ def test_a_live_report_waits_for_a_run_follows_it_and_keeps_what_the_reader_chos
         assert plotted(page, "Training reward") == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_live_report_refuses_a_folder_that_does_not_exist(runner):
-    refused = runner.command("report", "--live", runner.folder / "typo")
-    assert (refused.status, "typo is not a folder" in refused.err) == (2, True)
+def test_a_validation_that_ended_early_is_marked_wherever_it_is_shown(runner):
+    answers = {
+        0: [answer(at, False) for at in range(4)],
+        2: [answer(0, False)],
+        4: [answer(0, False), answer(3, False)],
+    }
+    run = write_run(runner.folder / "run", answers)
+    lines = read_lines(run / "metrics.jsonl")
+    for line in lines[1:]:
+        line["validation"]["held-out"] |= {"rows": line["step"] // 2, "rows_unmeasured": 4 - line["step"] // 2}
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with report_of(runner, run) as page:
+        expect(page.locator("#summary")).to_contain_text("accuracy 0.000 → 0.040 (on 2 of 4 rows)")
+        plot = page.get_by_label("Validation accuracy on held-out").locator(".plot")
+        assert plot.evaluate("plot => plot.data[0].marker.symbol") == ["circle", "circle-open", "circle-open"]
+        page.get_by_label("From step").select_option(label="2 (1 of 4 rows)")
+        expected = ["Not measured at the earlier step: 1", "Lost: 0", "Gained: 0", "Still wrong: 1", "All rows: 2"]
+        expect(lists(page)).to_have_text(expected)

@@ -45,7 +45,7 @@ function comparedRow(entry, steps, images) {
 /** Shows the answers of one run. `load` returns the answers of a step, and `has` says whether it can. */
 class AnswersView {
   constructor(load, has, isOpen) {
-    Object.assign(this, { load, has, isChosen: false, drawings: 0, folded: new Map([["All rows", true]]) });
+    Object.assign(this, { load, has, isChosen: false, drawings: 0, folded: new Map([["All rows", true], ["Not measured at the earlier step", true]]) });
     const onchange = () => this.draw();
     const choose = () => { this.isChosen = true; this.draw(); };
     this.earlier = element("select", { onchange: choose });
@@ -68,7 +68,7 @@ class AnswersView {
   update(run) {
     this.run = run;
     const steps = run.steps.filter(this.has);
-    const options = steps.map((step) => [step, String(step)]);
+    const options = steps.map((step) => [step, run.coverage[step] ? `${step} (${run.coverage[step]})` : String(step)]);
     const before = [this.earlier.value, this.later.value].join();
     const compared = run.compared.length > 1 ? run.compared : ["", run.compared[0]];
     const chosen = this.isChosen ? [this.earlier.value, this.later.value] : compared;

@@ -24,8 +24,15 @@ function tracesOf(curve, run) {
   const hover = { hovertemplate: "step %{x}: %{y:.4g}", hoverlabel: { namelength: 40 } };
   const edge = { x: column(curve.band, 0), mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const line = { color, dash: dash || "solid", width: 2 };
-  const mode = curve.points.length < 40 ? "lines+markers" : "lines";
-  const traces = [{ x: column(curve.points, 0), y: column(curve.points, 1), name, mode, line, ...hover }];
+  const x = column(curve.points, 0);
+  const traces = [{ x, y: column(curve.points, 1), name, mode: x.length < 40 ? "lines+markers" : "lines", line, ...hover }];
+  if (Object.keys(curve.coverage ?? {}).length) {
+    const rows = x.map((step) => curve.coverage[step]);
+    Object.assign(traces[0], {
+      mode: "lines+markers", marker: { size: 8, symbol: rows.map((each) => (each ? "circle-open" : "circle")) },
+      text: rows.map((each) => (each ? `, on ${each}` : "")), hovertemplate: `${hover.hovertemplate}%{text}`,
+    });
+  }
   if (curve.band.length) {
     traces.push({ ...edge, y: column(curve.band, 1) });
     traces.push({ ...edge, y: column(curve.band, 2), fill: "tonexty", fillcolor: `${color}26` });
@@ -41,13 +48,19 @@ function marksOf(curves, runs, faint) {
   const thresholds = new Set(curves.map((curve) => curve.threshold).filter(Number.isFinite));
   const across = [...thresholds].map((y) => ({
     type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line: { color: faint, dash: "dash", width: 1 },
-    label: { text: `threshold ${y}`, textposition: "start", yanchor: "top", font: { color: faint, size: 11 } },
+    label: { text: `threshold ${y}`, textposition: "middle", yanchor: "top", font: { color: faint, size: 11 } },
   }));
   const upright = curves.flatMap((curve) => runs[curve.run].resumedAt.map((x) => ({
     type: "line", yref: "paper", x0: x, x1: x, y0: 0, y1: 1,
     line: { color: styleOf(curve.run).color, dash: "dot", width: 1 },
   })));
   return [...across, ...upright];
+}
+
+/** Returns values that the y axis must include, so that it does not blow rounding errors up to the plot's height. */
+function leastRange(curves) {
+  const value = curves[0]?.points[0][1] ?? 0;
+  return [value - 0.001, value + 0.001];
 }
 
 function drawChart(plot, chart, runs) {
@@ -59,7 +72,7 @@ function drawChart(plot, chart, runs) {
   const layout = {
     margin: { t: 24, r: 8, b: 36, l: 44 }, showlegend: false, font: { color: ink, size: 11 },
     paper_bgcolor: "transparent", plot_bgcolor: "transparent", modebar: { bgcolor: "transparent", color: faint },
-    xaxis: { ...axis, title: { text: "step" }, ...(hasFewSteps && { dtick: 1 }) }, yaxis: axis,
+    xaxis: { ...axis, title: { text: "step" }, ...(hasFewSteps && { dtick: 1 }) }, yaxis: { ...axis, autorangeoptions: { include: leastRange(curves) } },
     shapes: marksOf(curves, runs, faint),
     uirevision: "kept", // A zoom survives new data.
   };
@@ -88,7 +101,8 @@ function drawLegend(state) {
     return element("label", {}, box, swatch(index), element("bdi", {}, run.name));
   });
   const help = "Drag to zoom, and double-click to zoom out. A band reaches two standard errors to each side, a thin line"
-    + " is a confidence bound, and a dotted upright line marks a step that a run resumed from.";
+    + " is a confidence bound, a hollow point is a validation that ended early, and a dotted upright line marks a step"
+    + " that a run resumed from.";
   const parts = state.charts.length ? [...(entries.length > 1 ? entries : []), element("small", {}, help)] : [];
   document.getElementById("legend").replaceChildren(...parts);
 }

@@ -82,6 +82,8 @@ def _curves(path: Path, runs: Sequence[Run]) -> list[Json]:
     for index, run in enumerate(runs):
         if points := run.series(*path):
             curve = {"run": index, "points": points, "band": _band(path, run)}
+            if path[0] == "validation":
+                curve["coverage"] = run.coverage(path[1])
             if path == run.watched and run.spec.stop:
                 curve |= {"threshold": run.spec.stop.threshold, "bound": run.series(*path[:-1], path[-1] + BOUND)}
             curves.append(curve)

@@ -46,10 +46,7 @@ def _write(places: Sequence[Place], output: Path) -> None:
 
 
 def _serve(places: Sequence[Place], port: int) -> None:
-    is_remote = [isinstance(place, InBucket | InCluster) for place in places]
-    for place in (place for place, remote in zip(places, is_remote, strict=True) if not remote):
-        if not place.folder.is_dir():
-            raise InputError(f"{place.folder} is not a folder.")
+    is_remote = any(isinstance(place, InBucket | InCluster) for place in places)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A reader pod is deleted after either signal.
     live = LiveReport(places)
     try:
@@ -61,7 +58,7 @@ def _serve(places: Sequence[Place], port: int) -> None:
         print(address, flush=True)
         print("The page follows the run until you press Ctrl-C.", file=sys.stderr)
         while True:
-            time.sleep(REMOTE_REFRESH_SECONDS if any(is_remote) else REFRESH_SECONDS)
+            time.sleep(REMOTE_REFRESH_SECONDS if is_remote else REFRESH_SECONDS)
             try:
                 live.refresh()
                 live.note(None)

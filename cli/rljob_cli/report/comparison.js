@@ -51,7 +51,7 @@ function listsOf(earlier, later, dataset, term, sign) {
   const ranks = [...scored.map((entry) => entry.rank), ...[...before.values()].map((row) => sign * (row.score ?? NaN))];
   const highest = ranks.reduce((most, rank) => (rank > most ? rank : most), -Infinity);
   const top = hasVerdicts ? 1 : sign > 0 && highest <= 0 && scored.every((entry) => entry.rank === highest) ? 1 : highest;
-  const low = scored.filter((entry) => !entry.gain && entry.rank < top).sort((a, b) => a.rank - b.rank);
+  const low = scored.filter((entry) => !entry.gain && entry.rank < top && (!earlier || entry.rows[0])).sort((a, b) => a.rank - b.rank);
   const failed = entries.flatMap((entry) => {
     const answer = entry.rows[1].answers.find((each) => each.error);
     return answer ? [{ ...entry, shown: [entry.shown[0], answer] }] : [];
@@ -61,6 +61,8 @@ function listsOf(earlier, later, dataset, term, sign) {
     lists.push(["Lost", entries.filter((entry) => entry.gain < 0).sort((a, b) => a.gain - b.gain)]);
     lists.push(["Gained", entries.filter((entry) => entry.gain > 0).sort((a, b) => b.gain - a.gain)]);
   }
+  const unmatched = earlier ? entries.filter((entry) => !entry.rows[0]) : [];
+  if (unmatched.length) lists.unshift(["Not measured at the earlier step", unmatched]);
   const lowTitle = hasVerdicts ? ["Wrong", "Still wrong"] : ["Lowest", "Still lowest"];
   return [...lists, [lowTitle[Number(Boolean(earlier))], low], ["All rows", entries]];
 }

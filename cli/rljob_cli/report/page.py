@@ -96,6 +96,7 @@ def _run_state(run: Run) -> Json:
         "name": run.name,
         "resumedAt": run.story.resumed_at,
         "steps": run.answered_steps,
+        "coverage": run.coverage(run.spec.watched_set),
         "compared": run.compared,
         "comparison": run.comparison,
         "weights": {name: run.spec.term_weights(name) for name in run.spec.validation_names},

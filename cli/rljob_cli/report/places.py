@@ -132,7 +132,8 @@ class InCluster(Place):
         except NotStarted:
             raise
         except JobError as error:
-            raise InputError(f"{self._name} is no folder here, and cannot be read from the cluster: {error}") from None
+            cause = str(error).rpartition("\n")[2]  # kubectl logs each failed try, and then sums them up.
+            raise InputError(f"{self._name} is no folder here, and cannot be read from the cluster: {cause}") from None
         self._job = remote.job
         return remote
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from rljob_api import InputError, Spec
 from rljob_api.base import Json
-from rljob_api.confidence import STDERR, UNMEASURED
+from rljob_api.confidence import ROWS, STDERR, UNMEASURED
 from rljob_api.status import Status
 from rljob_api.stop_rule import goal_of
 from rljob_cli.report.story import Story, story_of
+from rljob_cli.watch import duration
 from rljob_trainer.base.disk import RESULT, read_json
 from rljob_trainer.run.events import EVENTS
 
@@ -56,11 +57,28 @@ class Run:
         """Returns the steps whose validation has sampled answers."""
         return [line["step"] for line in self.lines if line["validation"] and self.spec.generates]
 
+    def coverage(self, dataset: str) -> dict[int, str]:
+        """Returns the steps whose validation of a set ended early, each with words for the rows that it covers."""
+        rows = dict(self.series("validation", dataset, ROWS))
+        left = self.series("validation", dataset, UNMEASURED)
+        return {step: f"{rows[step]:.0f} of {rows[step] + count:.0f} rows" for step, count in left}
+
+    @property
+    def first_and_last(self) -> str:
+        """Returns the stop metric's first comparable value and its latest value, in words."""
+        if not self.comparable:
+            return ""
+        first_step, first = self.comparable[0]
+        step, last = self.series(*self.watched)[-1]
+        rows = self.coverage(self.spec.watched_set).get(step)
+        change = f" → {last:.3f}" + (f" (on {rows})" if rows else "")
+        return f"{self.watched[2]} {first:.3f}{change if step > first_step else ''}"
+
     @cached_property
     def comparable(self) -> Points:
         """Returns the stop metric's values in the whole validations since a reward's code or a set last changed."""
         since = max((line["step"] for line in self.lines if line.get("changed")), default=0)
-        partial = dict(self.series(*self.watched[:2], UNMEASURED))
+        partial = self.coverage(self.spec.watched_set)
         return [(step, value) for step, value in self.series(*self.watched) if step >= since and step not in partial]
 
     @cached_property
@@ -68,18 +86,19 @@ class Run:
         """Returns the first validated step and the step to compare it with.
 
         The second step is that of the run's final model, if that is a later step. Otherwise it is the best step after
-        the first.
+        the first or, if every later validation ended early, the latest step.
         """
         goal = goal_of(self.spec)
         first = [step for step, _ in self.comparable[:1]]
         later = {step: {goal.dataset: {goal.metric: value}} for step, value in self.comparable[1:]}
         shipped = self.result.get("best", {}).get("step")
-        return first + ([shipped] if shipped in later else goal.ranking(later)[:1])
+        latest = [step for step, _ in self.series(*self.watched)[-1:] if first and step > first[0]]
+        return first + ([shipped] if shipped in later else goal.ranking(later)[:1] or latest)
 
     @property
     def comparison(self) -> str:
         """Returns sentences that say why the report compares those two steps, and whether the second is better."""
-        if len(self.compared) < 2:
+        if len(self.comparable) < 2:
             return ""
         first, last = self.compared
         role = "the result" if self.result.get("best", {}).get("step") == last else "the best after the first"
@@ -98,8 +117,8 @@ class Run:
         ]
 
     @property
-    def minutes(self) -> float:
-        return float(sum(seconds for _, seconds in self.series("timing", "total"))) / 60
+    def duration(self) -> str:
+        return duration(sum(seconds for _, seconds in self.series("timing", "total")))
 
     @property
     def sampled_tokens(self) -> int | None:

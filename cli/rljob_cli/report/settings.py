@@ -21,5 +21,5 @@ def _leaves(value: object, path: str) -> Iterator[tuple[str, str]]:
     elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
         for index, item in enumerate(value):
             yield from _leaves(item, f"{path}[{index}]")
-    else:
+    elif value not in ({}, []) or path.startswith("rewards"):  # An empty object names the kind of a reward.
         yield path, json.dumps(value, ensure_ascii=False)

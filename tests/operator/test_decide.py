@@ -141,7 +141,7 @@ def test_a_result_completes_the_job_and_frees_everything_even_with_a_sidecar_run
 )
 def test_a_job_that_lost_its_signal_completes_and_one_that_never_had_any_fails(code, message, phase):
     ended = exited(code, "NoLearningSignal", message, step=60, checkpoint="checkpoints/step-60")
-    _, plan = advance(started(), pods=[ended, SERVER], children=[RANKS, SERVERS])
+    _, plan = on_its_claim(started(), pods=[ended, SERVER], children=[RANKS, SERVERS])
     assert (plan.status.phase, reason(plan)) == (phase, "NoLearningSignal")
 
 

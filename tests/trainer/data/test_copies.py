@@ -52,6 +52,8 @@ def test_copies_change_no_metric_and_a_source_row_counts_once(runner, model, alg
     run = runner(policy_job(model, data={"validation": sets}, maxSteps=0, **settings), data, code)
     metrics = run.result["validation"]
     assert metrics["once"]["rows"] == 3
+    if algorithm == "grpo":  # The copies are answered too, and that has its cost.
+        assert [metrics[name].pop("generated_tokens") for name in ("once", "copies")] == [3, 13]
     assert metrics["copies"] == pytest.approx(metrics["once"], rel=1e-4, abs=1e-6)
     (warning,) = (each for each in run.result["warnings"] if "are copies" in each)
     assert warning.startswith("validation set copies: ")

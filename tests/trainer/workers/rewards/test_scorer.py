@@ -327,8 +327,9 @@ STARTS_A_DAEMON = """
 import subprocess
 def f(completions):
     launcher = "import subprocess as s; print(s.Popen(['sleep', '999'], stdout=s.DEVNULL, start_new_session=True).pid)"
+    line = subprocess.check_output([{python!r}, "-c", launcher], text=True)
     with open({pids!r}, "a") as pids:
-        subprocess.run([{python!r}, "-c", launcher], stdout=pids)
+        pids.write(line)  # Several workers share the file, so each line is a single write.
     return list(range(len(completions)))
 """
 

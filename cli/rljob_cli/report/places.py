@@ -112,7 +112,7 @@ class InCluster(Place):
             raise
 
     def rest(self) -> None:
-        """Ends the reader pod unless the job is running. The pod's volume could not go to another attempt's node."""
+        """Ends the reader pod unless the job is running, so that the volume can move to the next attempt's node."""
         if not self._is_running:
             self.close()
 

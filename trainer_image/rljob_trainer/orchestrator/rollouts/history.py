@@ -37,7 +37,7 @@ class RowHistory:
 
     records: NDArray[np.void]
     seen: Mean = Mean(0, 0)  # This is the mean disagreement of the rows that have had a group.
-    useful: Mean = Mean(0, 0)  # This is the mean disagreement of the groups that had any.
+    useful: Mean = Mean(0, 0)  # This is the mean disagreement of the groups with unequal rewards.
     errors: list[float] = field(default_factory=lambda: [0.0] * len(HALF_LIVES))  # Each half-life has a squared error.
 
     @classmethod

@@ -58,7 +58,10 @@ class PromptSelector:
             self._histories = {each.name: _history_of(each, state) for each in data.training}
 
     def resume(self, pending: Iterable[int]) -> None:
-        """Keeps the rows of the `pending` indices only. A checkpoint that lists no row for one had skipped no rows."""
+        """Keeps only the rows of the `pending` prompt indices.
+
+        An index for which the checkpoint lists no row gets the row that uniform selection gives it.
+        """
         self._rows = {index: self._rows.get(index, self._data.training_row(index)[1]) for index in pending}
 
     def row_for(self, prompt_index: int, step: int) -> tuple[Dataset, int]:

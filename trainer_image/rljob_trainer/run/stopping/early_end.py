@@ -1,7 +1,7 @@
 """Decides when a validation may end before it has measured all rows.
 
 A validation ends early only if it would fall short even with a perfect score on every remaining row. So the job stops
-at the same step, and ships the same model, as it would with whole validations.
+at the same step as it would with whole validations. It also ships the same model, unless checkpoint.keepBest is 0.
 """
 
 import math
@@ -39,7 +39,7 @@ class Bar:
         if not measured:
             wanted = may_lose
         elif lost > 0:
-            wanted = 1.05 * measured * may_lose / lost  # At the present rate of losses, so many rows settle it.
+            wanted = 1.05 * measured * may_lose / lost  # At this rate of losses, so many rows end the validation.
         else:
             return self.rows
         wanted = max(wanted, measured + LEAST_SHARE * self.rows)
@@ -68,7 +68,7 @@ def bar_for(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> Bar | 
 
 
 def is_settled(spec: Spec, bar: Bar | None, metrics: Metrics) -> bool:
-    """Returns whether a stored validation will do. One that ended early under another stop rule may not."""
+    """Returns whether a step needs no new validation. An early end counts only if it also falls short of `bar`."""
     goal = goal_of(spec)
     if not metrics or is_whole(metrics):
         return bool(metrics)

@@ -59,15 +59,15 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
         ended = time.perf_counter()
         validation = {}
         if spec.get("stop") and step % spec["validation"]["everySteps"] == 0:
-            validation = {"accuracy": self._validate()}
+            validation = self._validate()
             control.should_training_stop |= validation["accuracy"] >= spec["stop"]["threshold"]
         now = time.perf_counter()
         timing = {"generate": self._generate, "train": ended - self._since - self._generate, "validate": now - ended}
         line = {
             "step": step,
             "train": {"loss": logs["loss"], "tokens": self._tokens},
-            "rollout": {"tool_calls_mean": logs.get("tools/call_frequency")},
-            "validation": {"set": validation} if validation else {},
+            "rollout": {"generated_tokens": self._tokens, "tool_calls_mean": logs.get("tools/call_frequency")},
+            "validation": {spec["data"]["validation"][0]["name"]: validation} if validation else {},
             "timing": timing | {"total": now - self._since},
         }
         with (self._output / "metrics.jsonl").open("a") as file:
@@ -150,9 +150,10 @@ def main(job: dict[str, Any], output: Path) -> None:
         trainer = GRPOTrainer(model, reward, config, train_dataset=train, processing_class=tokenizer, **given)
 
     @torch.no_grad()
-    def accuracy() -> float:
-        """Returns the accuracy of one greedy answer a row, generated in batches, which is TRL's cheapest way."""
+    def validate() -> dict[str, float]:
+        """Measures one greedy answer a row, generated in batches, which is TRL's cheapest way."""
         right = 0
+        tokens = 0
         rows = job["validation"]
         model.eval()
         for chunk in (rows[at : at + 64] for at in range(0, len(rows), 64)):
@@ -163,15 +164,19 @@ def main(job: dict[str, Any], output: Path) -> None:
             )
             with torch.autocast(device, torch.bfloat16, enabled=job["bfloat16"]):
                 ids = model.generate(**prompts, max_new_tokens=grpo["maxNewTokens"], do_sample=False, use_cache=True)
-            texts = tokenizer.batch_decode(ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+            answers = ids[:, prompts["input_ids"].shape[1] :].tolist()
+            # An answer is padded after its end-of-turn token, which was sampled too.
+            end = tokenizer.eos_token_id
+            tokens += sum(answer.index(end) + 1 if end in answer else len(answer) for answer in answers)
+            texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
             right += sum(
                 all(passes(spec["rewards"][at], text, row["answer"]) for at in job["judges"])
                 for text, row in zip(texts, chunk, strict=True)
             )
         model.train()
-        return right / len(rows)
+        return {"accuracy": right / len(rows), "generated_tokens": tokens}
 
-    trainer.add_callback(recorder := Recorder(job, accuracy, output))
+    trainer.add_callback(recorder := Recorder(job, validate, output))
     trainer.train()
 
 

@@ -56,6 +56,7 @@ GROUPS = {
 TORCH = "torch==2.13.0"
 VLLM = "0.32.0"
 TRL = "trl==1.20.0"
+REASONING_GYM = "reasoning-gym==0.1.25"
 VERIFIERS = "verifiers==0.4.0"
 OPENENV = "openenv==0.10.0"
 # TRL collects the chat templates of real models in this folder.
@@ -202,7 +203,7 @@ def install(groups: list[str]) -> None:
         elif name == "cuda-python":
             _cuda()
         elif name == "trl":
-            _link(_environment("trl", TRL, "math-verify", "pint", "pillow") / "bin" / "trl")
+            _link(_environment("trl", TRL, "math-verify", "pint", "pillow", REASONING_GYM) / "bin" / "trl")
         elif name == "bwrap":
             _link(TOOLS / "conda" / "bin" / name)  # rljob itself runs this program, and looks for it on PATH.
         elif name not in CONDA:

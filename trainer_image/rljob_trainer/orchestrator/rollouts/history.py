@@ -18,7 +18,9 @@ _RECORD = np.dtype([("disagreement", "<f2"), ("evidence", "<f2"), ("step", "<i4"
 # goes by the half-life that has lately predicted best. Until one has, it goes by the first.
 HALF_LIVES = np.array([64, 4, 16, 256, 1024, 4096])
 PRIOR_GROUPS = 0.25  # The mean of all rows counts as this many groups of each row's own.
-LEAST_CHANCE = 1 / 32  # Even a row that has never taught anything is taken at this share of its turns.
+# Even a row that has never taught anything is taken at this share of its turns. With a much smaller share, the few rows
+# that were lucky early fill the steps, and the model fits them in place of the task.
+LEAST_CHANCE = 1 / 4
 KEPT = 1 - 1 / 256  # A running mean keeps this share of its past at each new group.
 
 

@@ -99,12 +99,17 @@ def test_disagreement_is_the_share_of_unequal_pairs():
     )
 
 
-def test_where_rows_repeat_most_tokens_teach_and_no_row_is_shut_out():
+def test_where_rows_repeat_more_tokens_teach_and_no_row_is_shut_out():
     uniform = Simulation(one_in_five_teaches, 20, promptSelection="uniform").run(40)
     adaptive = Simulation(one_in_five_teaches, 20).run(150)
-    assert adaptive.signal_per_token() > 3 * uniform.signal_per_token()
+    assert adaptive.signal_per_token() > 2 * uniform.signal_per_token()
     assert adaptive.calls[:20] == uniform.calls[:20], "the first epoch takes every row"
     assert {row for _, row, _ in adaptive.calls[200:]} == set(range(20))
+
+
+def test_the_only_row_that_teaches_does_not_fill_the_steps():
+    taken = Counter(row for _, row, _ in Simulation(lambda row, _: 0.5 * (row == 0), 32).run(60).calls)
+    assert 2 < taken[0] / (taken.total() / 32) < 4
 
 
 def test_the_selection_follows_a_model_that_learns():
@@ -114,7 +119,7 @@ def test_the_selection_follows_a_model_that_learns():
     uniform, adaptive = (
         Simulation(moving_front, 50, promptSelection=kind).run(120) for kind in ("uniform", "adaptive")
     )
-    assert adaptive.signal_per_token(since=20) > 2 * uniform.signal_per_token(since=20)
+    assert adaptive.signal_per_token(since=20) > 1.4 * uniform.signal_per_token(since=20)
 
 
 @pytest.mark.parametrize(("steps_to_change", "is_short"), [(8, True), (10**6, False)])

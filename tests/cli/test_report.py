@@ -6,7 +6,7 @@ import re
 from types import SimpleNamespace
 
 from rljob_cli.report import page
-from rljob_cli.report.places import mirror
+from rljob_cli.report.places import Place, mirror
 from rljob_cli.volume_run import VolumeRun
 from tests.cli.test_remote import Breaking
 from tests.helpers import COLOURS, code_map, game_job, python_reward
@@ -116,7 +116,9 @@ def test_a_page_without_room_for_all_answers_still_has_those_that_it_compares(ru
         page_of(runner, run)
         return set(map(int, re.findall(r'id="answers/0/(\d+)"', (runner.folder / "report.html").read_text())))
 
-    assert steps_with_answers() == set(range(7))
+    fetches = []
+    monkeypatch.setattr(Place, "fetch", lambda _, run, names: fetches.append(len(names)))
+    assert (steps_with_answers(), fetches) == (set(range(7)), [2, 5])
     monkeypatch.setattr(page, "ANSWER_BYTES", 1)
     assert steps_with_answers() == set(page_of(runner, run)[1]["runs"][0]["compared"])
 

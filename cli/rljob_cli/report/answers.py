@@ -17,9 +17,8 @@ _SCORES = ("step", "reward", "rewards", "correct", "truncated")
 Fetch = Callable[[Collection[str]], None]  # A Fetch function copies the named files into a run's folder.
 
 
-def answers_at(folder: Path, step: int, fetch: Fetch) -> Json | None:
+def answers_at(folder: Path, step: int) -> Json | None:
     """Returns the answers of one validation, or None if the run has not kept them."""
-    fetch([answers_name(step)])
     lines = json_lines(folder / answers_name(step))
     answers = list(map(shown, islice(lines, MOST_ANSWERS)))
     return {"answers": answers, "leftOut": sum(1 for _ in lines)} if answers else None

@@ -21,7 +21,7 @@ from rljob_cli.report.settings import differences
 from rljob_cli.report.sweep_table import SweepTable, sweep_table, trials_in
 from rljob_trainer.run.answers import answers_name
 
-# Once a page holds answers from this many bytes of files, it takes only those of the steps that it compares.
+# A page holds the answers from about this many bytes of files, and always those of the steps that it compares.
 ANSWER_BYTES = 2**25
 SCRIPTS = ("dom.js", "charts.js", "comparison.js", "answers.js", "main.js")
 _TEMPLATES = Environment(loader=PackageLoader("rljob_cli.report", "."), autoescape=True)
@@ -36,10 +36,31 @@ class Found:
     place: Place
 
     def answers(self, step: int) -> Json | None:
-        return answers_at(self.folder, step, partial(self.place.fetch, self.folder))
+        self._fetch_answers([step])
+        return answers_at(self.folder, step)
+
+    def answers_within(self, room: int) -> dict[int, Json]:
+        """Returns the answers of the compared steps, and of as many further steps as fit into `room` bytes of files."""
+        waiting = list(by_importance(self.run))
+        batch = [step for step in waiting if step in self.run.compared] or waiting[:1]
+        found: dict[int, Json] = {}
+        while batch:
+            sizes = self._fetch_answers(batch)
+            found |= {step: answers for step in batch if (answers := answers_at(self.folder, step))}
+            room -= sum(sizes)
+            waiting = [step for step in waiting if step not in batch]
+            # A fetch from a cluster is slow, so the next one takes all the files that are likely to fit.
+            batch = waiting[: max(room, 0) // max(*sizes, 1)]
+        return found
 
     def previews(self, names: set[str]) -> dict[str, str]:
         return previews_of(self.folder, names, partial(self.place.fetch, self.folder))
+
+    def _fetch_answers(self, steps: Sequence[int]) -> list[int]:
+        """Brings the files of answers of some steps up to date, and returns their sizes."""
+        names = list(map(answers_name, steps))
+        self.place.fetch(self.folder, names)
+        return [path.stat().st_size if (path := self.folder / name).exists() else 0 for name in names]
 
 
 @dataclass(frozen=True)
@@ -74,16 +95,9 @@ class Report:
         """Returns a page with as many of the validation answers as fit."""
         parts: Json = {}
         for index, each in enumerate(self.found):
-            images: set[str] = set()
-            room = ANSWER_BYTES // len(self.found)
-            for step in by_importance(each.run):
-                if room <= 0 and step not in each.run.compared:
-                    break
-                if answers := each.answers(step):
-                    parts[f"answers/{index}/{step}"] = answers
-                    images |= images_in(answers)
-                    room -= (each.folder / answers_name(step)).stat().st_size
-            parts[f"images/{index}"] = each.previews(images)
+            by_step = each.answers_within(ANSWER_BYTES // len(self.found))
+            parts |= {f"answers/{index}/{step}": answers for step, answers in by_step.items()}
+            parts[f"images/{index}"] = each.previews(set().union(*map(images_in, by_step.values())))
         return page(self.state(), parts, is_live=False)
 
 

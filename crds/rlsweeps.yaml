@@ -847,10 +847,8 @@ spec:
                             maxLength: 8
                         type: object
                         x-kubernetes-validations:
-                        - message: 'cispo takes neither dualClip nor ratioLevel: sequence'
-                          rule: self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')
-                        - message: 'dppo and sapo take neither dualClip nor ratioLevel: sequence'
-                          rule: "!(self.objective in ['dppo', 'sapo']) || (!has(self.dualClip) && self.ratioLevel == 'token')"
+                        - message: 'only the objective ppo takes dualClip or ratioLevel: sequence'
+                          rule: self.objective == 'ppo' || (!has(self.dualClip) && self.ratioLevel == 'token')
                         - message: with dppo, clipHigh limits the rise of a probability, so it must be at most 1
                           rule: self.objective != 'dppo' || self.clipHigh <= 1.0
                         - message: sapo does not clip, so it takes neither clipLow nor clipHigh

@@ -67,16 +67,9 @@ class Loss(Model):
 
     rules = (
         Rule(
-            "cispo takes neither dualClip nor ratioLevel: sequence",
-            "self.objective != 'cispo' || (!has(self.dualClip) && self.ratioLevel == 'token')",
-            lambda self: self.objective != "cispo" or (self.dual_clip is None and self.ratio_level == "token"),
-        ),
-        Rule(
-            "dppo and sapo take neither dualClip nor ratioLevel: sequence",
-            "!(self.objective in ['dppo', 'sapo']) || (!has(self.dualClip) && self.ratioLevel == 'token')",
-            lambda self: (
-                self.objective not in ("dppo", "sapo") or (self.dual_clip is None and self.ratio_level == "token")
-            ),
+            "only the objective ppo takes dualClip or ratioLevel: sequence",
+            "self.objective == 'ppo' || (!has(self.dualClip) && self.ratioLevel == 'token')",
+            lambda self: self.objective == "ppo" or (self.dual_clip is None and self.ratio_level == "token"),
         ),
         Rule(
             "with dppo, clipHigh limits the rise of a probability, so it must be at most 1",

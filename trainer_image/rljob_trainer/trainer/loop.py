@@ -32,11 +32,13 @@ def train(
     while True:
         step = record.step
         with recorder.saving_on_failure(record):
-            spec, is_spent = context.world.on_leader(partial(_orders, context, budget, record))
+            spec, is_spent, has_lost_signal = context.world.on_leader(
+                partial(_orders, context, algorithm, budget, record)
+            )
             run_state.spec = spec
             # A changed reward, or a job that continues another, gets one step in which to find a signal again.
-            is_fresh = step == first_step and bool(record.changed or spec.resume_from)
-            has_lost_signal = context.world.on_leader(algorithm.has_lost_signal) and not is_fresh
+            if step == first_step and (record.changed or spec.resume_from):
+                has_lost_signal = False
             is_forced = record.changed or is_spent or has_lost_signal or (step == first_step and lacks_best)
             bar = None if is_forced else bar_for(spec, step, run_state.validations)
             is_wanted = is_forced or validates(spec, step)
@@ -68,8 +70,10 @@ def _has_inherited_no_best(run_state: RunState) -> bool:
     return bool(spec.resume_from and spec.checkpoint.keep_best) and not run_state.report().best
 
 
-def _orders(context: Context, budget: BudgetTimer, record: StepRecord) -> tuple[Spec, bool]:
-    """Returns the spec with the present values of its editable fields, and whether the budget is spent.
+def _orders(
+    context: Context, algorithm: Algorithm[Any], budget: BudgetTimer, record: StepRecord
+) -> tuple[Spec, bool, bool]:
+    """Returns the spec as it has been edited, whether the budget is spent, and whether the learning signal is lost.
 
     An attempt that began with maxSteps: 0 has read no training data, so its maxSteps stays 0.
     """
@@ -80,4 +84,5 @@ def _orders(context: Context, budget: BudgetTimer, record: StepRecord) -> tuple[
         max_steps=context.spec.max_steps and edited.max_steps,
         generation=context.spec.generation.replace(replicas=edited.generation.replicas),
     )
-    return spec, budget.is_spent(validates_first=validates(spec, record.step) and not record.validation)
+    is_spent = budget.is_spent(validates_first=validates(spec, record.step) and not record.validation)
+    return spec, is_spent, algorithm.has_lost_signal()

@@ -1,13 +1,19 @@
 """Tests that a job names what is going wrong, and that it ends once it has lost its signal."""
 
+import math
 import random
+from itertools import groupby
 
 import pytest
 
 from rljob_api import Grpo
 from rljob_api.manifest import parse_job
+from rljob_trainer.base.stats import Stats, Total
+from rljob_trainer.base.types import StepRecord
 from rljob_trainer.orchestrator.monitors.learning_signal import ZeroAdvantageMonitor
 from rljob_trainer.run.diagnosis import Diagnosis, why_rewards_are_equal
+from rljob_trainer.run.state import RunState
+from rljob_trainer.trainer.advisor import Advisor
 from tests.helpers import code_map, python_reward, read_lines
 from tools.tiny import policy_job
 
@@ -76,6 +82,22 @@ def test_each_fault_gets_its_own_finding_and_no_other(story, words):
 )
 def test_a_healthy_run_gets_no_finding(story):
     assert [found for seed in range(20) for found in findings(story, steps=40, seed=seed)] == []
+
+
+def step_without_scores(step, flat):
+    counts = {"groups": 8, "groups_dropped": 0, "groups_with_equal_rewards": flat, "truncation_rate": step % 2}
+    return StepRecord(step, rollout=Stats({name: Total(count) for name, count in counts.items()}))
+
+
+def test_a_finding_that_comes_and_goes_is_logged_once_even_if_no_completion_has_a_score(tmp_path, caplog):
+    state = RunState(parse_job(policy_job("some/model")).spec)
+    advisor = Advisor(state, tmp_path / "metrics.jsonl", lambda: math.inf)
+    held = []
+    for step, flat in enumerate([0] + [8] * 10 + [0] * 10 + [8] * 10, 1):
+        advisor.emit(step_without_scores(step, flat))
+        held.append(bool(state.findings))
+    assert [holds for holds, _ in groupby(held)] == [False, True, False, True]
+    assert caplog.text.count("groups have equal rewards") == 1
 
 
 @pytest.mark.parametrize(

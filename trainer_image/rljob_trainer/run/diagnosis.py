@@ -148,7 +148,7 @@ def _collapsed_entropy(start: Vitals, now: Vitals) -> str | None:
 def _cut_off(now: Vitals) -> str | None:
     """Returns a finding if many completions are cut off, and earn clearly less than the others."""
     share = now.get("truncation_rate", 0)
-    if not MANY_CUT_OFF <= share < 1 or "reward_from_truncated" not in now:
+    if not MANY_CUT_OFF <= share < 1 or not {"reward_from_truncated", "reward_mean"} <= now.keys():
         return None
     of_cut = now["reward_from_truncated"] / share
     of_others = (now["reward_mean"] - now["reward_from_truncated"]) / (1 - share)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rljob_api.manifest import parse_job
 from rljob_api.stop_rule import goal_of, judge
+from rljob_trainer.run.retention import best_first, saves
 from rljob_trainer.run.stopping.early_end import Bar, bar_for, is_settled, why_never_early
 from tests.helpers import COLOURS, code_map, game_job, python_reward
 from tools.tiny import ANSWERS, policy_job
@@ -32,13 +33,15 @@ def validate(bar, scores):
 def test_early_ends_change_neither_the_ending_nor_the_best_steps(seed, keep_best, consecutive, patience, rows):
     draw = random.Random(seed)
     stop = {"metric": "accuracy", "threshold": draw.choice([0.5, 0.75, 1]), "consecutive": consecutive}
-    spec = spec_of(stop=stop | {"patience": patience}, checkpoint={"keepBest": keep_best})
-    whole, early = {}, {}
+    spec = spec_of(stop=stop | {"patience": patience}, checkpoint={"keepBest": keep_best, "everySteps": 3})
+    whole, early, saved = {}, {}, []
     for step in range(12):
         accuracy = draw.random()
         scores = [int(draw.random() < accuracy) for _ in range(rows)]
         whole[step], early[step] = validate(None, scores), validate(bar_for(spec, step, early), scores)
         assert goal_of(spec).ranking(early)[:keep_best] == goal_of(spec).ranking(whole)[:keep_best]
+        saved += [step] * saves(spec, step, whole)
+        assert best_first(goal_of(spec), saved, early)[:1] == best_first(goal_of(spec), saved, whole)[:1]
         assert (ending := judge(spec, step, early)) == judge(spec, step, whole)
         if ending:
             assert early[step] == whole[step]

@@ -11,7 +11,12 @@ from rljob_api.training import Checkpoint
 def saves(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> bool:
     """Returns whether a step is saved. Step 0 can be a best step too, as the result of a run that never beats it."""
     among_best = step in goal_of(spec).ranking(validations)[: spec.checkpoint.keep_best]
-    return (among_best and spec.max_steps > 0) or (step > 0 and step % spec.checkpoint.every_steps == 0)
+    return (among_best and spec.max_steps > 0) or is_scheduled(spec, step)
+
+
+def is_scheduled(spec: Spec, step: int) -> bool:
+    """Returns whether a step is saved whatever its score."""
+    return step > 0 and step % spec.checkpoint.every_steps == 0
 
 
 def best_first(goal: Goal, saved: Collection[int], validations: Mapping[int, Metrics]) -> list[int]:

@@ -1,7 +1,7 @@
 """Decides when a validation may end before it has measured all rows.
 
-A validation ends early only if it would fall short even with a perfect score on every remaining row. So the job stops
-at the same step as it would with whole validations. It also ships the same model, unless checkpoint.keepBest is 0.
+A validation ends early only if it would fall short even with a perfect score on every remaining row. So, given the
+same answers, the job stops at the same step as it would with whole validations, and ships the same model.
 """
 
 import math
@@ -13,6 +13,7 @@ from rljob_api.confidence import ROWS
 from rljob_api.status import Metrics
 from rljob_api.stop_rule import Goal, goal_of, is_last, is_whole
 from rljob_api.training import SHARES
+from rljob_trainer.run.retention import is_scheduled
 
 # Each batch of rows waits for its slowest answer. So a batch has at least this share of the rows, and it takes all the
 # remaining rows if fewer than this share would be saved.
@@ -50,6 +51,8 @@ def bar_for(spec: Spec, step: int, validations: Mapping[int, Metrics]) -> Bar | 
     """Returns the bar for the validation of a step, or None if it must measure every row."""
     if not spec.validation.end_early or is_last(spec, step):
         return None
+    if not spec.checkpoint.keep_best and is_scheduled(spec, step):
+        return None  # The best steps may all be unsaved, so even a poor score may be the best of the saved steps.
     earlier = {at: metrics for at, metrics in validations.items() if at < step}
     goal = goal_of(spec)
     stop = spec.stop

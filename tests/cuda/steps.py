@@ -23,6 +23,6 @@ def readme_workload(folder):
     return Workload(folder, groups=64, prompt=200, completion=256)
 
 
-def train(learner, samples):
+def train(learner, samples, **loss):
     learner.meter.start()
-    return learner.performance(learner.apply(accumulate(learner, samples, Loss()), 1, 2))
+    return learner.performance(learner.apply(accumulate(learner, samples, Loss(**loss)), 1, 2))

@@ -6,8 +6,10 @@ import torch
 from benchmarks.memory import Case, planned_and_counted
 from rljob_trainer.learner.gpu import release_cached_memory
 from rljob_trainer.learner.model import compilation
+from rljob_trainer.learner.model.head import Distribution
 from rljob_trainer.learner.model.shard_writer import ShardWriter
 from rljob_trainer.learner.model.weights import Weights
+from rljob_trainer.learner.setup import load_models
 from tests.cuda.steps import GIB, ONE_GPU, h100_with, readme_workload, train
 from tools.null_gpu.counters import Counts
 from tools.sizing import CONFIGS
@@ -44,6 +46,18 @@ def test_the_readmes_step_compiles_once_seldom_waits_and_stays_within_its_plan(h
     train(learner, batch.samples)
     needed = learner.meter._size.flops(batch.token_ids.size, len(batch.output_nodes), 0, backward=True)
     assert (Counts.now() - before).flops == pytest.approx(needed, rel=0.005)
+
+
+@pytest.mark.long
+@pytest.mark.null_gpu("h100")
+def test_an_entropy_bonus_compiles_and_stays_within_the_plan(hollow):
+    workload = readme_workload(hollow("1.5b"))
+    spec = workload.spec(ONE_GPU)
+    models = load_models(spec, ONE_GPU, workload.longest, Distribution(trains_entropy=True))
+    for step in (1, 2):
+        figures = train(models.learner, workload.samples(spec, step)[:128], entropy_coefficient=0.01)
+    assert (figures["compilations"], compilation.graph_breaks()) == (3, 0)
+    assert torch.cuda.max_memory_reserved() <= models.plan.peak_bytes
 
 
 @pytest.mark.null_gpu("h100")

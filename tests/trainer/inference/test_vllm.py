@@ -123,6 +123,25 @@ def test_two_ranks_train_against_vllm_with_a_kl_term(runner, model, borrow, serv
 
 
 @pytest.mark.slow
+def test_two_asynchronous_ranks_choose_their_prompts_and_end_validations_early(runner, model, borrow):
+    """Most groups have equal rewards, and the model learns too slowly to come near the threshold."""
+    borrow("lora")
+    settings = {
+        "grpo": {"promptSelection": "adaptive", "maxStaleness": 1, "generationsPerPrompt": 16},
+        "rewards": [{"exactMatch": {}}],
+        "optimizer": {"learningRate": 1e-6},
+        "validation": {"endEarly": True, "everySteps": 4},
+        "stop": {"metric": "accuracy", "threshold": 1},
+        "checkpoint": {"keepBest": 0},
+    }
+    run = runner(job(model, model=LORA, trainer={"replicas": 2}, maxSteps=12, **settings))
+    validations = [line["validation"]["held-out"] for line in run.lines if line["validation"]]
+    assert ["rows_unmeasured" in each for each in validations] == [False, True, True, False]
+    state = json.loads((run.folder / run.result["checkpoint"] / "state.json").read_text())
+    assert state["task"]["prompts"]["skipped"]["train"] > 0
+
+
+@pytest.mark.slow
 def test_the_orchestrator_is_a_process_without_torch_and_the_job_saves_when_it_dies(runner, model, borrow, monkeypatch):
     def kill_the_orchestrator():
         (worker,) = psutil.Process(actors[0]._process.pid).children()

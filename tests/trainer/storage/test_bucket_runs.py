@@ -8,13 +8,16 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import requests
 import torch
 from safetensors.torch import load_file
 
 from rljob_api.errors import JobError
 from rljob_trainer.run.disk_space import GIB, check_own_disk
 from rljob_trainer.storage import bucket as bucket_module
+from tests.browser import live_report
 from tests.trainer.run.test_resume import assert_same_run, job
+from tools.cluster.process import wait_until
 from tools.faulty_proxy import at_random, no_faults
 from tools.programs import ROOT
 from tools.tiny import after, dpo_job, policy_job, reward_model_job, sft_job, sweep_of
@@ -120,6 +123,16 @@ def test_a_chain_passes_its_models_through_the_bucket(runner, bucket, in_bucket,
     more = [in_bucket(dpo_job(model, **resume), folder="more"), runner(dpo_job(model, **resume), output="more")]
     assert all("Resumed at step 2." in run.err for run in more)
     assert_same_run(*more)
+
+
+def test_a_live_report_follows_a_run_in_a_bucket(bucket, in_bucket, model):
+    in_bucket(policy_job(model, maxSteps=2))
+    with live_report(f"{bucket.uri}/run") as address:
+        assert requests.get(f"{address}answers/0/4", timeout=60).json() is None
+        run = in_bucket(policy_job(model, maxSteps=4))
+        wait_until(lambda: requests.get(f"{address}answers/0/4", timeout=60).json(), "the answers of step 4")
+        shown = requests.get(f"{address}answers/0/4", timeout=60).json()["answers"]
+    assert [each["completion"] for each in shown] == [each["completion"] for each in run.answers(4)]
 
 
 @pytest.mark.long

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from rljob_cli.report import page
 from rljob_cli.report.places import Place, mirror
+from rljob_cli.report.run import json_lines
 from rljob_cli.volume_run import VolumeRun
 from tests.cli.test_remote import Breaking
 from tests.helpers import COLOURS, code_map, game_job, python_reward
@@ -121,6 +122,11 @@ def test_a_page_without_room_for_all_answers_still_has_those_that_it_compares(ru
     assert (steps_with_answers(), fetches) == (set(range(7)), [2, 5])
     monkeypatch.setattr(page, "ANSWER_BYTES", 1)
     assert steps_with_answers() == set(page_of(runner, run)[1]["runs"][0]["compared"])
+
+
+def test_empty_lines_and_an_unfinished_last_line_are_passed_over(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 0}\r\n \n\n{"step": 1}\n{"st')
+    assert list(json_lines(tmp_path / "metrics.jsonl")) == [{"step": 0}, {"step": 1}]
 
 
 def test_the_copy_of_a_running_jobs_files_takes_only_what_is_new_and_notices_a_resume(tmp_path, monkeypatch):

@@ -140,7 +140,8 @@ def json_lines(path: Path) -> Iterator[Json]:
                 try:
                     yield json.loads(line, parse_constant=lambda _: None)
                 except ValueError:
-                    if line.endswith(b"\n"):  # A line without a newline is still being written by a running job.
+                    # A line without a newline is still being written by a running job.
+                    if line.endswith(b"\n") and not line.isspace():
                         raise InputError(f"{path}, line {number}: not valid JSON.") from None
 
 

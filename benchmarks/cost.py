@@ -88,20 +88,20 @@ class Outcome:
         groups = sum(step["groups"] + step["groups_dropped"] for step in steps)
         return sum(step["groups_with_equal_rewards"] for step in steps) / groups if groups else math.nan
 
-    def forecasts(self) -> list[bool]:
-        """Returns, for each validation after which the job gave a range, whether the range held the true step.
+    def forecasts(self) -> list[tuple[float, float]]:
+        """Returns the two ends of each range that the job gave, as multiples of the steps that it still needed.
 
-        A run that missed its threshold counts as a miss for every range that ended within the run. The truth about its
-        other ranges is unknown.
+        If the run missed its threshold, each range that ended within the run is a miss, and has both ends at 0. The
+        truth about the other ranges of that run is unknown.
         """
-        held = []
+        ranges = []
         last = self.run.lines[-1]["step"]
         for now in (step for step in self.validations if step < last):
             outlook = outlook_of(self.spec, {step: own for step, own in self.validations.items() if step <= now})
             steps = outlook and outlook.step_range()
             if steps and (math.isfinite(self.step) or steps[1] <= last):
-                held.append(steps[0] <= self.step <= steps[1])
-        return held
+                ranges.append(((steps[0] - now) / (self.step - now), (steps[1] - now) / (self.step - now)))
+        return ranges
 
 
 def job_of(task: Task, variant: str, scratch: Path) -> RLJob:
@@ -135,10 +135,22 @@ def summary(outcomes: Sequence[Outcome]) -> Json:
     return {
         "steps": [each.step for each in outcomes],
         "tokens": median(each.tokens for each in outcomes),
+        "validation_tokens": median(sum(each.validation_tokens) for each in outcomes),
         "seconds": round(median(each.seconds for each in outcomes), 0),
         "groups_with_equal_rewards": round(fmean(each.equal_share for each in outcomes), 2),
         "tokens_a_validation": round(fmean(tokens for each in outcomes for tokens in each.validation_tokens)),
         "seconds_a_validation": round(fmean(validations), 2),
+    }
+
+
+def coverage(outcomes: Sequence[Outcome]) -> Json:
+    """Returns how often the forecast was right, and how wide it was."""
+    ranges = [ends for each in outcomes for ends in each.forecasts()]
+    return {
+        "validations": sum(len(each.validations) - 1 for each in outcomes),
+        "ranges": len(ranges),
+        "held": sum(low <= 1 <= high for low, high in ranges),
+        "median_ends": [round(median(ends), 2) for ends in zip(*ranges, strict=True)],
     }
 
 
@@ -159,8 +171,7 @@ def main() -> None:
     for task, variant in product(options.tasks, options.variants):
         print(task, variant, json.dumps(summary([outcomes[task, variant, seed] for seed in options.seeds])))
     for variant in options.variants:
-        held = [held for run, outcome in outcomes.items() if run[1] == variant for held in outcome.forecasts()]
-        print(f"On the curves of {variant}, the forecast held the true step in {sum(held)} of {len(held)} ranges.")
+        print("forecast", variant, json.dumps(coverage([each for run, each in outcomes.items() if run[1] == variant])))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ VARIANTS = {
     "adaptive": {"grpo.promptSelection": "adaptive", "validation.endEarly": True},
     "trl": {},
 }
-TRL = Peer(micro_batch=16)  # On the words, this was faster than 8 and 32.
+TRL_MICRO_BATCH = 16  # On the words, this was faster than 8 and 32.
+# TRL's bfloat16 passes round the weights to nearest, which acts like a learning rate that is three times lower.
+TRL_RATE_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ def outcome_of(output: Path, task: str, variant: str, seed: int) -> Outcome:
     if not file.exists():
         with tempfile.TemporaryDirectory() as scratch:
             job = changed(job_of(TASKS[task], variant, Path(scratch)), seed=seed)
-            run = run_trl(job, TRL) if variant == "trl" else run_rljob(job)
+            peer = Peer(TRL_MICRO_BATCH, {"learning_rate": TRL_RATE_FACTOR * job.spec.optimizer.learning_rate})
+            run = run_trl(job, peer) if variant == "trl" else run_rljob(job)
         file.write_text(json.dumps({"spec": job.spec.to_json(), "run": vars(run)}))
     stored = json.loads(file.read_text())
     return Outcome(Spec.model_validate(stored["spec"]), Measured(**stored["run"]))

@@ -19,7 +19,7 @@ _RECORD = np.dtype([("disagreement", "<f2"), ("evidence", "<f2"), ("step", "<i4"
 HALF_LIVES = np.array([64, 4, 16, 256, 1024, 4096])
 PRIOR_GROUPS = 0.25  # The mean of all rows counts as this many groups of each row's own.
 # Even a row that has never taught anything is taken at this share of its turns. With a much smaller share, the few rows
-# that were lucky early fill the steps, and the model fits them in place of the task.
+# that were lucky early fill the steps, and the model learns the task more slowly.
 LEAST_CHANCE = 1 / 4
 KEPT = 1 - 1 / 256  # A running mean keeps this share of its past at each new group.
 

@@ -48,7 +48,7 @@ VARIANTS = {
     "adaptive": {"grpo.promptSelection": "adaptive", "validation.endEarly": True},
     "trl": {},
 }
-TRL_MICRO_BATCH = 16  # On the words, this was faster than 8 and 32.
+TRL_MICRO_BATCH = 16  # On the task "words", TRL was faster with this size than with 8 or 32.
 # TRL's bfloat16 passes round the weights to nearest, which acts like a learning rate that is three times lower.
 TRL_RATE_FACTOR = 3
 

@@ -1,4 +1,5 @@
-# A task of benchmarks.cost: reasoning-gym's needle_haystack (Apache-2.0), which asks who one of three statements is about.
+# A task of benchmarks.cost: reasoning-gym's needle_haystack (Apache-2.0).
+# Each row has three statements about people, and asks for the name in one of them.
 # needle_rows.py writes the rows.
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob

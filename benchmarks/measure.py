@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,10 +40,6 @@ class Peer:
 class Measured:
     lines: list[Json]
     peak_bytes: int  # The peak is measured in device memory on a GPU, and otherwise in the process's memory.
-
-    @classmethod
-    def joined(cls, runs: Sequence["Measured"]) -> "Measured":
-        return cls([line for run in runs for line in run.lines], max(run.peak_bytes for run in runs))
 
     @property
     def accuracies(self) -> list[float]:

@@ -31,13 +31,13 @@ def own_figures(job: RLJob, run: Measured) -> dict[str, Any]:
     }
 
 
-def per_step(job: RLJob, peers: list[Peer]) -> tuple[dict[str, Any], Peer]:
+def per_step(job: RLJob, peers: list[Peer]) -> dict[str, Any]:
     ours = run_rljob(job)
     result: dict[str, Any] = {"rljob": own_figures(job, ours)}
     # rljob and TRL get the same preference pairs, so they train on the same number of tokens.
     tokens = ours.mean("train", "tokens") if job.spec.reward_model else None
     runs = [run_trl(job, peer) for peer in peers]
-    best, fastest = min(zip(runs, peers, strict=True), key=lambda tried: tried[0].step_seconds)
+    best = min(runs, key=lambda run: run.step_seconds)
     near = [run for run in runs if run.step_seconds <= 1.1 * best.step_seconds]
     result |= {
         "trl_by_micro_batch": {peer.micro_batch: figures(run, tokens) for peer, run in zip(peers, runs, strict=True)},
@@ -47,29 +47,7 @@ def per_step(job: RLJob, peers: list[Peer]) -> tuple[dict[str, Any], Peer]:
     if job.spec.reward_model:
         losses = zip(*([line["train"]["loss"] for line in run.lines] for run in (ours, best)), strict=True)
         result["largest_loss_difference"] = max(abs(a - b) for a, b in losses)
-    return result, fastest
-
-
-def to_threshold(job: RLJob, seeds: int, peer: Peer) -> dict[str, Any]:
-    """Compares the time to reach the threshold, which counts steps and validations but not start-up.
-
-    The result also has the mean time of a step, over all steps of all seeds.
-    """
-    jobs = [changed(job, seed=seed) for seed in range(seeds)]
-    result: dict[str, Any] = {}
-    our_runs, their_runs = zip(*((run_rljob(seeded), run_trl(seeded, peer)) for seeded in jobs), strict=True)
-    ours = Measured.joined(our_runs)
-    theirs = Measured.joined(their_runs)
-    for name, runs in (("rljob_runs", our_runs), ("trl_runs", their_runs)):
-        result[name] = [
-            {"steps": run.lines[-1]["step"], "seconds": run.total_seconds, "accuracies": run.accuracies} for run in runs
-        ]
-    return result | {
-        "rljob": own_figures(job, ours),
-        "trl": figures(theirs),
-        "step_ratio": theirs.step_seconds / ours.step_seconds,
-        "speed_ratio": theirs.total_seconds / ours.total_seconds,
-    }
+    return result
 
 
 def scaling(job: RLJob, steps: int) -> dict[str, Any]:
@@ -101,7 +79,6 @@ def main() -> None:
         help="the numbers of micro-batches in a step to try for TRL",
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="more settings for TRL")
-    parser.add_argument("--seeds", type=int, default=3, help="the number of times to run workload (a) to its threshold")
     parser.add_argument(
         "--no-scaling", action="store_true", help="skip the run of workload (a) with ten times the prompts"
     )
@@ -132,19 +109,12 @@ def main() -> None:
             )
             if unknown := {reward.kind for reward in job.spec.rewards} - {"exactMatch", "math", "regex"}:
                 parser.error(f"TRL's side has only exactMatch, math and regex rewards, not {', '.join(unknown)}")
-            stop = job.spec.stop
-            plain = stop and (stop.metric, stop.consecutive) == ("accuracy", 1) and stop.direction != "AtMost"
-            if workload == "a" and options.seeds and not plain:
-                parser.error("the time to the threshold needs a stop rule of one accuracy to reach, or --seeds 0")
             peers = [Peer(batch // n, trl_settings) for n in options.splits if batch % n == 0]
             if not peers:
                 parser.error(f"none of --splits divides the {batch} sequences or pairs of a step")
-            result, fastest = per_step(without_validation(job, options.steps), peers)
-            report(f"({workload}) per step", result)
+            report(f"({workload}) per step", per_step(without_validation(job, options.steps), peers))
             if workload == "a" and not options.no_scaling:
                 report("(a) with ten times the prompts", scaling(job, options.steps))
-            if workload == "a" and options.seeds:
-                report("(a) to the threshold", to_threshold(job, options.seeds, fastest))
 
 
 if __name__ == "__main__":

@@ -30,11 +30,13 @@ class EventLog:
             with self._path.open("rb+") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
 
-    def warn(self, step: int, message: str, topic: str | None = None) -> None:
-        """Records a warning, unless this attempt has already recorded the same message."""
-        if message not in self._warned:
-            self._warned.add(message)
-            self.add("warning", step, message=message, topic=topic)
+    def warn(self, step: int, message: str, topic: str | None = None) -> bool:
+        """Records a warning and returns True, unless this attempt has already recorded the same message."""
+        if message in self._warned:
+            return False
+        self._warned.add(message)
+        self.add("warning", step, message=message, topic=topic)
+        return True
 
     def add(
         self, event: Literal["start", "resume", "warning", "ending"], step: int | None, **texts: str | None

@@ -33,7 +33,6 @@ class Advisor:
         self._outlook: Outlook | None = None
         self._outlook_of: object = None  # The outlook is for these validations and settings.
         self._short_of: str | None = None  # The warning about a shortfall names this limit.
-        self._said: set[str] = set()  # A finding that comes and goes is logged once.
         if self._diagnosis and earlier_metrics.exists():
             with earlier_metrics.open(encoding="utf-8") as lines:
                 for line in lines:
@@ -49,10 +48,9 @@ class Advisor:
             self._outlook = outlook_of(state.spec, state.validations)
         step_seconds = state.activity.seconds / state.activity.steps if state.activity.steps else None
         state.forecast = self._forecast(record.step, step_seconds)
-        for finding in (finding for finding in state.findings if finding not in self._said):
-            self._said.add(finding)
-            log.warning(finding)
-            state.events.warn(record.step, finding)
+        for finding in state.findings:
+            if state.events.warn(record.step, finding):  # A finding that comes and goes is logged once.
+                log.warning(finding)
         shortfall = self._shortfall(record.step, step_seconds)
         if shortfall and shortfall != state.shortfall:
             log.warning(shortfall)

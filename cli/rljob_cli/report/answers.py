@@ -47,9 +47,10 @@ def shown(line: Json) -> Json:
 def by_importance(run: Run) -> Iterator[int]:
     """Yields the answered steps. The two compared steps and the last come first, and the rest fill the gaps evenly."""
     steps = run.answered_steps
+    answered = set(steps)
     # The more often 2 divides a position, the wider is the gap that its step fills.
     spread = [step for at, step in sorted(enumerate(steps), key=lambda pair: -(pair[0] & -pair[0]))]
-    yield from dict.fromkeys(step for step in (*run.compared, *steps[-1:], *spread) if step in steps)
+    yield from dict.fromkeys(step for step in (*run.compared, *steps[-1:], *spread) if step in answered)
 
 
 def _cut(text: str) -> str:

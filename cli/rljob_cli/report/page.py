@@ -48,7 +48,7 @@ class Found:
             sizes = self._fetch_answers(batch)
             found |= {step: answers for step in batch if (answers := answers_at(self.folder, step))}
             room -= sum(sizes)
-            waiting = [step for step in waiting if step not in batch]
+            waiting = waiting[len(batch) :]
             # A fetch from a cluster is slow, so the next one takes all the files that are likely to fit.
             batch = waiting[: max(room, 0) // max(*sizes, 1)]
         return found

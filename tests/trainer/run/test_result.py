@@ -16,7 +16,7 @@ from rljob_api.stop_rule import goal_of
 from rljob_trainer.base.pins import POLICY, at_commit, stored_pins
 from rljob_trainer.export.main import export
 from rljob_trainer.model_files import pinning
-from rljob_trainer.run.result import choose_best
+from rljob_trainer.run.result import choose_best, doubts_about
 from rljob_trainer.run.stages import take_over
 from rljob_trainer.storage.store import Store
 from rljob_trainer.trainer.algorithms.sft import SftAlgorithm
@@ -78,6 +78,25 @@ def test_a_run_that_only_got_worse_ships_and_tests_its_starting_model_and_says_s
 def test_a_run_that_keeps_no_best_step_still_warns_that_it_got_worse(runner, model):
     run = runner(sft_job(model, stop=BACKWARDS, checkpoint={"keepBest": 0}))
     assert (run.result["best"]["step"], "Training did not help" in run.result["warnings"][0]) == (4, True)
+
+
+@pytest.mark.parametrize(("keep_best", "shipped"), [(0, 4), (1, 2)])
+def test_a_run_warns_if_it_has_not_kept_its_best_step(runner, model, keep_best, shipped):
+    validation = {"atStart": False, "everySteps": 2}
+    run = runner(
+        sft_job(model, stop=BACKWARDS, validation=validation, checkpoint={"keepBest": keep_best, "everySteps": 9})
+    )
+    assert run.result["best"]["step"] == shipped
+    lost = [text for text in run.result.get("warnings", []) if text.startswith("Step 2 was better than the result")]
+    assert len(lost) == 1 - keep_best
+
+
+def test_a_higher_score_that_the_stop_rule_took_for_luck_is_no_lost_step():
+    validations = {at: {"held-out": {"accuracy": value}} for at, value in enumerate([0.1, 0.8, 0.6, 0.76, 0.77])}
+    goal = goal_of(parse_job(policy_job("a/b")).spec)
+    best = choose_best(goal, [4], validations)
+    assert list(doubts_about(goal, best, validations, "ThresholdReached")) == []
+    assert "Step 1 was better" in next(doubts_about(goal, best, validations, "MaxStepsReached"))
 
 
 def test_a_test_that_fails_is_a_warning_and_the_run_completes_and_exports(runner, model, monkeypatch):

@@ -42,10 +42,20 @@ def choose_best(
     )
 
 
-def doubts_about(goal: Goal, report: Report) -> Iterator[str]:
-    """Yields a warning if a run that has ended ships nothing better than what it started from."""
-    best = report.best
-    if not best or best.start_value is None or not report.step:
+def doubts_about(goal: Goal, best: Best, validations: Mapping[int, Metrics], ending: str) -> Iterator[str]:
+    """Yields warnings if a run that has trained ships nothing better than its start, or has lost a better step."""
+    yield from _no_gain(goal, best)
+    top = goal.ranking(validations)[0]
+    value = validations[top][goal.dataset][goal.metric]
+    if ending != THRESHOLD_REACHED and top and goal.sign * value > goal.sign * best.value:
+        yield (
+            f"Step {top} was better than the result, but its checkpoint was not kept: {goal.metric} was {value:g}"
+            f" there, and it is {best.value:g} at step {best.step}. A job keeps its checkpoint.keepBest best steps."
+        )
+
+
+def _no_gain(goal: Goal, best: Best) -> Iterator[str]:
+    if best.start_value is None:
         return
     start = f"{goal.metric} was {best.start_value:g} at step 0"
     if not best.step:

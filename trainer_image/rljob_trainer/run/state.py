@@ -80,12 +80,15 @@ class RunState:
         rows = latest.get(ROWS, 0) + latest.get(UNMEASURED, 0)
         return why_unprovable(self.spec, int(rows), self.looks[-1]) if rows and self.looks else None
 
+    def doubts_about_result(self, report: Report) -> Iterator[str]:
+        if self.ending in ENDINGS and report.best and report.step:
+            yield from doubts_about(goal_of(self.spec), report.best, self.validations, self.ending)
+
     def _doubts(self, report: Report) -> Iterator[str]:
         if unprovable := self.unprovable():
             yield unprovable
-        if self.ending in ENDINGS:
-            yield from doubts_about(goal_of(self.spec), report)
-        elif self.shortfall:
+        yield from self.doubts_about_result(report)
+        if self.shortfall and self.ending not in ENDINGS:
             yield self.shortfall
 
     def serve(self) -> Report:

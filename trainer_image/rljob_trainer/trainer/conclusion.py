@@ -5,10 +5,10 @@ from typing import Any
 
 from rljob_api.base import Json
 from rljob_api.errors import JobError
-from rljob_api.stop_rule import ENDINGS, goal_of
+from rljob_api.stop_rule import ENDINGS
 from rljob_trainer.base.disk import checkpoint_name
 from rljob_trainer.learner.world import Collective
-from rljob_trainer.run.result import doubts_about, write_result
+from rljob_trainer.run.result import write_result
 from rljob_trainer.run.sinks.console import in_a_line
 from rljob_trainer.run.stopping.looks import without_unused_skews
 from rljob_trainer.trainer.algorithms.base import Algorithm
@@ -64,7 +64,7 @@ class Conclusion:
         last = report.step or 0
         shipped = report.best.step if report.best else last
         if self._run_state.ending in ENDINGS:
-            for doubt in doubts_about(goal_of(self._run_state.spec), report):
+            for doubt in self._run_state.doubts_about_result(report):
                 self._warn(doubt)
             if report.checkpoint:
                 store = self._context.store

@@ -32,6 +32,7 @@ class Task:
     settings: Json
     writer: Path | None = None  # This program writes the rows beside a copy of the manifest.
     training_rows: int | None = None  # Only the first rows of the manifest's CSV file are used, so they repeat sooner.
+    hard_rows: int = 0  # The writer adds this many training rows that the model cannot solve.
 
 
 TASKS = {
@@ -42,6 +43,12 @@ TASKS = {
         training_rows=48,
     ),
     "needles": Task(ROOT / "benchmarks/needles.yaml", {}, ROOT / "benchmarks/needle_rows.py"),
+    "diluted": Task(
+        ROOT / "benchmarks/needles.yaml",
+        {"validation.everySteps": 8, "maxSteps": 240},
+        ROOT / "benchmarks/needle_rows.py",
+        hard_rows=192,
+    ),
 }
 VARIANTS = {
     "uniform": {"grpo.promptSelection": "uniform", "validation.endEarly": False},
@@ -110,7 +117,8 @@ def job_of(task: Task, variant: str, scratch: Path) -> RLJob:
     manifest = task.manifest
     if task.writer:
         manifest = Path(shutil.copy(manifest, scratch))
-        subprocess.run([TOOLS / "trl/bin/python", "-W", "ignore", "-P", task.writer, scratch], check=True)
+        python = TOOLS / "trl/bin/python"
+        subprocess.run([python, "-W", "ignore", "-P", task.writer, scratch, str(task.hard_rows)], check=True)
     settings = [f"spec.{name}={json.dumps(value)}" for name, value in (task.settings | VARIANTS[variant]).items()]
     job = load("a", manifest, settings, scratch)
     if task.training_rows:
@@ -160,7 +168,7 @@ def coverage(outcomes: Sequence[Outcome]) -> Json:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the folder that keeps the finished runs")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=["requests", "words", "needles"])
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--at-once", type=int, default=1, help="the number of runs that share the machine's cores")

@@ -45,9 +45,14 @@ def choose_best(
 def doubts_about(goal: Goal, best: Best, validations: Mapping[int, Metrics], ending: str) -> Iterator[str]:
     """Yields warnings if a run that has trained ships nothing better than its start, or has lost a better step."""
     yield from _no_gain(goal, best)
+    if ending != THRESHOLD_REACHED:
+        yield from _lost_step(goal, best, validations)
+
+
+def _lost_step(goal: Goal, best: Best, validations: Mapping[int, Metrics]) -> Iterator[str]:
     top = goal.ranking(validations)[0]
     value = validations[top][goal.dataset][goal.metric]
-    if ending != THRESHOLD_REACHED and top and goal.sign * value > goal.sign * best.value:
+    if top > 0 and goal.sign * value > goal.sign * best.value:  # A better step 0 has a warning of its own.
         yield (
             f"Step {top} was better than the result, but its checkpoint was not kept: {goal.metric} was {value:g}"
             f" there, and it is {best.value:g} at step {best.step}. A job keeps its checkpoint.keepBest best steps."

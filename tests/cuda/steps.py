@@ -1,5 +1,6 @@
 """Train steps on the null GPU, set up as a job would set them up."""
 
+import gc
 from dataclasses import replace
 
 import torch
@@ -21,6 +22,12 @@ def h100_with(gib):
 def readme_workload(folder):
     """Returns a workload of 64 groups of 8 completions, with about 300 tokens in each completion."""
     return Workload(folder, groups=64, prompt=200, completion=256)
+
+
+def allocated_without_garbage():
+    """Loading a model leaves some tensors in reference cycles, which the garbage collector may free at any time."""
+    gc.collect()
+    return torch.cuda.memory_allocated()
 
 
 def train(learner, samples, **loss):

@@ -8,7 +8,7 @@ import torch
 from rljob_trainer.learner.model.weights import Weights
 from rljob_trainer.weight_sync.ipc.sender import IpcSender
 from rljob_trainer.weight_sync.rounds.receiver import Round
-from tests.cuda.steps import GIB, ONE_GPU, h100_with, readme_workload
+from tests.cuda.steps import GIB, ONE_GPU, allocated_without_garbage, h100_with, readme_workload
 from tools.null_gpu import server
 from tools.tiny import policy_job
 
@@ -70,8 +70,8 @@ def test_a_round_that_this_gpus_server_misses_takes_one_bucket_and_leaves_nothin
     workload = readme_workload(hollow("1.5b"))
     network = workload.load(workload.spec(ONE_GPU), ONE_GPU).learner.network
     sender = IpcSender(Weights(network), ONE_GPU, Receiver())
+    before = allocated_without_garbage()
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(3):
         sender.serve()

@@ -9,7 +9,7 @@ from rljob_trainer.inference.vllm_plugin.rljob_vllm.patches import PIECE_BYTES
 from rljob_trainer.learner.model.weights import Weights
 from rljob_trainer.weight_sync.delta import sender
 from rljob_trainer.weight_sync.delta.store import PieceStore
-from tests.cuda.steps import ONE_GPU, readme_workload
+from tests.cuda.steps import ONE_GPU, allocated_without_garbage, readme_workload
 from tools.null_gpu.counters import Counts
 
 
@@ -35,7 +35,7 @@ def test_staging_takes_no_gpu_memory_pins_a_few_pieces_and_waits_once_for_each_p
     workload = readme_workload(hollow("1.5b", num_hidden_layers=4, vocab_size=8192))
     weights = Weights(workload.load(workload.spec(ONE_GPU), ONE_GPU).learner.network)
     receiver = Receiver()
-    before = torch.cuda.memory_allocated()
+    before = allocated_without_garbage()
     torch.cuda.reset_peak_memory_stats()
     pinned_before = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     with closing(sender.DeltaSender(weights, ONE_GPU, receiver, "127.0.0.1", "a token")) as delta:

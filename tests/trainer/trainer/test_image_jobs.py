@@ -167,7 +167,9 @@ def test_vllm_sees_what_the_trainer_sees(runner, on_images, tmp_path, family):
     model = make_model(tmp_path / "model", family, **WIDE_STATES if is_qwen else {})
     trained = {"trainVision": True, "dtype": "bfloat16" if is_qwen else "float32"}
     settings = {"model": trained, "data": {"maxImagePixels": 4096}, "generation": {"engine": "vllm"}}
-    if not is_qwen:
+    if is_qwen:  # With more tokens, a few large rounding errors of bfloat16 weigh less in a step's mean.
+        settings["grpo"] = {"generationsPerPrompt": 32}
+    else:
         settings["grpo"] = {"teacher": {"name": str(model), "gpus": 0}}
     run = succeeded(runner(on_images(policy_job, model, maxSteps=3, **settings)))
     assert max(engine_errors(run.lines).values()) < (1.01 if is_qwen else 1.0001)
